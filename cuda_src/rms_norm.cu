@@ -1,0 +1,180 @@
+// out = x / sqrt(mean(x^2) + eps) * (weight + weight_shift), over each row. With kAdd, x + residual
+// is rounded to T, written to `summed`, and takes the place of x.
+//
+// A team of threads shares a row, and member r sums the squares of vectors r, r + size, and so on,
+// counted from the row's first element wherever that lies in memory. The host sizes the team from
+// the width alone. So both kernels here give a row the same bits, in any batch, at any address.
+#include "rows.cuh"
+#include "team.cuh"
+#include "vector.cuh"
+
+template <class T>
+__device__ float sum_of_squares(Vector<T> x) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < kPerVector<T>; ++i) sum = fmaf(x[i], x[i], sum);
+  return sum;
+}
+
+template <class T>
+__device__ Vector<T> operator+(Vector<T> a, Vector<T> b) {
+  return Vector<T>::of([&](int i) { return add(a[i], b[i]); });
+}
+
+// One team's row, and the part of the work that the kernels share.
+template <class T, class W>
+struct Row {
+  static constexpr int N = kPerVector<T>;
+  using Weights = Vector<W, N>;
+
+  const T* x;
+  const W* weight;  // may be null, which reads as zeros
+  T* out;
+  i64 width;  // 0 for a team past the last row: it stays, to take part in its warp's shuffles
+  float eps;
+  float weight_shift;
+  bool cast_before_weight;
+
+  // Finds the row's factor 1 / sqrt(mean(x^2) + eps) from each member's share of the squares, and
+  // calls write(factor). If float32 could not hold the squares, it writes the row itself instead.
+  template <class Write>
+  __device__ void normalize(float squares, Write write) const {
+    const float variance = fmaf(team::sum(squares), 1.0f / float(width), eps);
+    const bool lost = width && !(variance >= 0x1p-100f && variance <= 0x1p127f);
+    if (!lost) write(rsqrtf(variance));
+    if (__any_sync(kWholeWarp, lost)) write_in_float64(lost ? width : 0);
+  }
+
+  __device__ Vector<T> scaled(Vector<T> values, float factor, Weights weights) const {
+    const auto normed = [&](int i) { return multiply(values[i], factor); };
+    if (cast_before_weight) {
+      const auto rounded = Vector<T>::of(normed);
+      return Vector<T>::of([&](int i) { return weighted(rounded[i], weights[i]); });
+    }
+    return Vector<T>::of([&](int i) { return weighted(normed(i), weights[i]); });
+  }
+
+ private:
+  __device__ float weighted(float normed, float w) const {
+    return multiply(normed, add(w, weight_shift));
+  }
+
+  // The slow road, for elements above about 1e19, or all below 1e-15 with a tiny eps. Their squares
+  // leave float32's range, which would turn a well-defined row into zeros or infinities.
+  __device__ void write_in_float64(i64 columns) const {
+    team::sync();  // with kAdd, other members wrote x
+    double squares = 0;
+#pragma unroll 1
+    for (i64 at = team::rank(); at < columns; at += team::size()) {
+      const double value = convert<double>(x[at]);
+      squares += value * value;
+    }
+    const double factor = rsqrt(team::sum(squares) / double(columns) + convert<double>(eps));
+#pragma unroll 1
+    for (i64 at = team::rank(); at < columns; at += team::size()) {
+      float normed = convert<float>(convert<double>(x[at]) * factor);
+      if (cast_before_weight) normed = convert<float>(convert<T>(normed));
+      out[at] = convert<T>(weighted(normed, weight ? convert<float>(weight[at]) : 0));
+    }
+  }
+};
+
+// For rows of whole, aligned vectors: each member holds kVectors of them in registers, so the row
+// is read once.
+template <class T, class W, bool kAdd, int kVectors>
+__global__ void __launch_bounds__(team::kMaxThreads)
+    rms_norm_held(Rows<const T> x, Rows<const T> residual, const W* weight, Rows<T> out,
+                  Rows<T> summed, float eps, float weight_shift, bool cast_before_weight) {
+  constexpr int N = kPerVector<T>;
+  const i64 index = team::index();
+  const int width = index < x.count ? x.columns.value : 0;
+  const T* const x_row = x.row(index);
+  const T* const residual_row = residual.row(index);
+  T* const summed_row = summed.row(index);
+  const Row<T, W> row{kAdd ? summed_row : x_row, weight, out.row(index), width, eps, weight_shift,
+                      cast_before_weight};
+  const auto for_each_vector = [&](auto body) {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      const int at = (team::rank() + v * team::size()) * N;
+      if (at < width) body(v, at);
+    }
+  };
+
+  //PREFETCH
+  await_earlier_kernels();
+
+  // Every load is issued before the first is used.
+  Vector<T> values[kVectors] = {}, residuals[kVectors] = {};
+  Vector<W, N> weights[kVectors] = {};
+  for_each_vector([&](int v, int at) { values[v] = load(x_row + at); });
+  if (kAdd) for_each_vector([&](int v, int at) { residuals[v] = load(residual_row + at); });
+  if (weight) for_each_vector([&](int v, int at) { weights[v] = load<W, N>(weight + at); });  //EARLY
+  if (kAdd) {
+    for_each_vector([&](int v, int at) {
+      values[v] = values[v] + residuals[v];
+      store(summed_row + at, values[v]);
+    });
+  }
+
+  float squares = 0;
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) squares += sum_of_squares(values[v]);
+
+  row.normalize(squares, [&](float factor) {
+    for_each_vector([&](int v, int at) {
+      //LATE
+      store(row.out + at, row.scaled(values[v], factor, weights[v]));
+    });
+  });
+}
+
+// For any width and alignment. The row is read again for each pass, normally from cache, so each
+// pass can cut it into vectors where it needs to: the sum from the row's first element, and the
+// stores at their own array's 16-byte boundaries.
+template <class T, class W, bool kAdd>
+__global__ void __launch_bounds__(team::kMaxThreads)
+    rms_norm_streamed(Rows<const T> x, Rows<const T> residual, const W* weight, Rows<T> out,
+                      Rows<T> summed, float eps, float weight_shift, bool cast_before_weight) {
+  constexpr int N = kPerVector<T>;
+  constexpr int kRun = 8;  // at least the largest kVectors
+  const i64 index = team::index();
+  const i64 width = index < x.count ? x.columns.value : 0;
+  const T* const x_row = x.row(index);
+  T* const summed_row = summed.row(index);
+  const Row<T, W> row{kAdd ? summed_row : x_row, weight, out.row(index), width, eps, weight_shift,
+                      cast_before_weight};
+  const int first = team::rank() * N, step = team::size() * N;
+
+  await_earlier_kernels();
+  //STREAM_PREFETCH
+
+  if (kAdd) {
+    const T* const residual_row = residual.row(index);
+    for (i64 at = first - phase(summed_row); at < width; at += step) {
+      const auto sum = load_clipped(x_row, at, width) + load_clipped(residual_row, at, width);
+      store_clipped(summed_row, at, width, sum);
+    }
+    team::sync();
+  }
+
+  // Short runs are summed in float32, as rms_norm_held sums its only one. Adding the runs up in
+  // float64 keeps the error from growing with the width.
+  double squares = 0;
+  for (i64 at = first; at < width;) {
+    float run = 0;
+#pragma unroll 1
+    for (int v = 0; v < kRun && at < width; ++v, at += step) {
+      run += sum_of_squares(load_clipped(row.x, at, width));
+    }
+    squares += run;
+  }
+
+  row.normalize(squares, [&](float factor) {
+    for (i64 at = first - phase(row.out); at < width; at += step) {
+      const auto weights = weight ? load_clipped<W, N>(weight, at, width) : Vector<W, N>{};
+      const auto values = load_clipped(row.x, at, width);
+      store_clipped(row.out, at, width, row.scaled(values, factor, weights));
+    }
+  });
+}

@@ -1,0 +1,66 @@
+// The threads that share one row, from part of a warp to a cluster of blocks.
+//
+// The shape of the launch says which:
+//   blockDim.x   a team's threads in this block: a power of two up to 32, or a multiple of 32
+//   blockDim.y   teams in a block; more than 1 only if blockDim.x <= 32. Blocks hold whole warps.
+//   gridDim.y    blocks in a team, launched as one cluster; more than 1 only on sm_90 and later
+#pragma once
+
+#include "ptx.cuh"
+
+// The sum over each run of `width` lanes, given to all of them. Addition commutes, so every lane of
+// the butterfly ends with the same bits.
+template <class F>
+__device__ F warp_sum(F value, int width) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    if (distance < width) value += __shfl_xor_sync(kWholeWarp, value, distance);
+  }
+  return value;
+}
+
+namespace team {
+
+constexpr int kMaxThreads = 512;  // in one block
+constexpr int kMaxBlocks = 8;     // the largest portable cluster
+
+__device__ inline i64 index() { return i64(blockIdx.x) * blockDim.y + threadIdx.y; }
+__device__ inline int rank() { return blockIdx.y * blockDim.x + threadIdx.x; }
+__device__ inline int size() { return gridDim.y * blockDim.x; }
+
+// Makes each member's writes visible to the others.
+__device__ inline void sync() {
+#if __CUDA_ARCH__ >= 900
+  if (gridDim.y > 1) return cluster_sync();
+#endif
+  blockDim.x > kWarpSize ? __syncthreads() : __syncwarp();
+}
+
+// The team's sum, in an order fixed by its shape, given to every member. A second call with the
+// same type reuses the shared memory, so it needs a sync() before it.
+template <class F>
+__device__ F sum(F value) {
+  if (blockDim.x <= kWarpSize) return warp_sum(value, blockDim.x);
+
+  constexpr int kMaxWarps = kMaxThreads / kWarpSize;
+  __shared__ F of_warp[kMaxWarps];
+  value = warp_sum(value, kWarpSize);
+  if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  const u32 warp = threadIdx.x % kMaxWarps;
+  value = warp_sum(warp < blockDim.x / kWarpSize ? of_warp[warp] : F(0), kMaxWarps);
+
+#if __CUDA_ARCH__ >= 900
+  if (gridDim.y > 1) {
+    __shared__ F of_block[kMaxBlocks];
+    cluster_meet();  // a block's shared memory exists only once the block has started
+    if (threadIdx.x < gridDim.y) *in_block(&of_block[blockIdx.y], threadIdx.x) = value;
+    cluster_sync();
+    const u32 block = threadIdx.x % kMaxBlocks;
+    value = warp_sum(block < gridDim.y ? of_block[block] : F(0), kMaxBlocks);
+  }
+#endif
+  return value;
+}
+
+}  // namespace team

@@ -1,0 +1,125 @@
+// Sixteen bytes at a time: the widest access a thread has, and the one that fills the memory bus.
+#pragma once
+
+#include "numeric.cuh"
+
+constexpr int kVectorBytes = 16;
+
+// How many T make one access.
+template <class T>
+constexpr int kPerVector = kVectorBytes / sizeof(T);
+
+// N floating-point elements, kept packed so that 16-bit types take half a register each.
+// Index one only with constants (in unrolled loops), or it moves to local memory.
+template <class T, int N = kPerVector<T>>
+struct alignas(kVectorBytes) Vector {
+  static constexpr int kWords = N * sizeof(T) / sizeof(u32);
+  u32 words[kWords];
+
+  __device__ float operator[](int i) const {
+    if constexpr (kSame<T, float>) {
+      return __uint_as_float(words[i]);
+    } else if constexpr (kSame<T, bf16>) {  // a bfloat16 is the upper half of its float32
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+    } else {
+      return __half2float(__ushort_as_half(words[i / 2] >> i % 2 * 16));
+    }
+  }
+
+  // The vector of element(0) to element(N - 1). Floats are rounded to T two at a time.
+  template <class Element>
+  __device__ static Vector of(Element element) {
+    Vector vector;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      if constexpr (kSame<T, float>) {
+        vector.words[w] = __float_as_uint(convert<float>(element(w)));
+      } else {
+        const auto low = element(2 * w), high = element(2 * w + 1);
+        vector.words[w] = pack(low, high);
+      }
+    }
+    return vector;
+  }
+
+ private:
+  template <class From>
+  __device__ static u32 pack(From low, From high) {
+    u32 word;
+    if constexpr (kSame<From, T>) {
+      const T pair[] = {low, high};
+      memcpy(&word, pair, sizeof word);
+    } else if constexpr (kSame<T, bf16>) {
+      const auto pair = __floats2bfloat162_rn(convert<float>(low), convert<float>(high));
+      memcpy(&word, &pair, sizeof word);
+    } else {
+      const auto pair = __floats2half2_rn(convert<float>(low), convert<float>(high));
+      memcpy(&word, &pair, sizeof word);
+    }
+    return word;
+  }
+};
+
+// How many elements `address` lies past a vector boundary.
+template <class T>
+__device__ int phase(const T* address) {
+  return reinterpret_cast<u64>(address) % kVectorBytes / sizeof(T);
+}
+
+// `address` must lie on a vector boundary.
+template <class T, int N = kPerVector<T>>
+__device__ Vector<T, N> load(const T* address) {
+  return *reinterpret_cast<const Vector<T, N>*>(address);
+}
+
+// PTX, because the compiler is apt to split a plain assignment into four stores.
+template <class T>
+__device__ void store(T* address, Vector<T> vector) {
+  const auto [a, b, c, d] = vector.words;
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(address)),
+               "r"(a), "r"(b), "r"(c), "r"(d)
+               : "memory");
+}
+
+// row[at] to row[at + N - 1] at any alignment, with zeros for what lies outside [0, width).
+// It loads the aligned vectors that cover them and shifts the bytes into place. Where those would
+// reach outside the row, it loads element by element instead.
+template <class T, int N = kPerVector<T>>
+__device__ Vector<T, N> load_clipped(const T* row, i64 at, i64 width) {
+  const int skew = phase(row + at);
+  const i64 first = at - skew;
+  if (first < 0 || first + N + (skew ? kPerVector<T> : 0) > width) {
+    return Vector<T, N>::of([&](int i) { return u64(at + i) < u64(width) ? row[at + i] : T{}; });
+  }
+  Vector<T, N> vector = load<T, N>(row + first);
+  if (skew == 0) return vector;
+
+  constexpr int kWords = Vector<T, N>::kWords;
+  const Vector<T> next = load(row + first + N);
+  const int bytes = skew * sizeof(T);
+  u32 words[kWords + 4];
+  memcpy(words, &vector, sizeof vector);
+  memcpy(words + kWords, &next, sizeof next);
+  // Registers have no run-time index, so shift by 8, by 4 and by the remaining bytes in turn.
+#pragma unroll
+  for (int w = 0; w < kWords + 2; ++w) words[w] = bytes & 8 ? words[w + 2] : words[w];
+#pragma unroll
+  for (int w = 0; w < kWords + 1; ++w) words[w] = bytes & 4 ? words[w + 1] : words[w];
+#pragma unroll
+  for (int w = 0; w < kWords; ++w) {
+    vector.words[w] = __funnelshift_r(words[w], words[w + 1], bytes % 4 * 8);
+  }
+  return vector;
+}
+
+// Stores the part of `vector` that falls inside [0, width). row + at must lie on a vector boundary.
+template <class T>
+__device__ void store_clipped(T* row, i64 at, i64 width, Vector<T> vector) {
+  if (at >= 0 && at + kPerVector<T> <= width) return store(row + at, vector);
+  T elements[kPerVector<T>];
+  memcpy(elements, &vector, sizeof vector);
+#pragma unroll
+  for (int i = 0; i < kPerVector<T>; ++i) {
+    if (u64(at + i) < u64(width)) row[at + i] = elements[i];
+  }
+}

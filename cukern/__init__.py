@@ -1,0 +1,22 @@
+"""CUDA inference kernels for CuPy arrays. Given NumPy arrays, each op runs its reference."""
+
+from cukern import geometry, reference
+from cukern.checkpoint import load_checkpoint
+from cukern.errors import CukernError
+from cukern.ops.dequantize import dequantize
+from cukern.ops.patch_layout import patch_layout
+from cukern.ops.rms_norm import add_rms_norm, rms_norm
+from cukern.quantized import QuantizedArray
+
+__version__ = "0.1.0"
+__all__ = [
+    "CukernError",
+    "QuantizedArray",
+    "add_rms_norm",
+    "dequantize",
+    "geometry",
+    "load_checkpoint",
+    "patch_layout",
+    "reference",
+    "rms_norm",
+]

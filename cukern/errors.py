@@ -1,0 +1,56 @@
+"""The errors that cukern raises."""
+
+import importlib
+from typing import Any
+
+
+class CukernError(Exception):
+    """The base of every error that cukern raises."""
+
+
+class ArgumentValueError(CukernError, ValueError):
+    """An argument has the wrong size, value or place in memory."""
+
+
+class ArgumentTypeError(CukernError, TypeError):
+    """An argument has the wrong type or dtype."""
+
+
+class CheckpointError(CukernError, ValueError):
+    """A file is not a checkpoint that cukern can read."""
+
+
+class CompileError(CukernError, RuntimeError):
+    """The compiler refused a kernel."""
+
+
+class DeviceError(CukernError, RuntimeError):
+    """There is no usable GPU, or the driver refused a launch."""
+
+
+class MissingDependencyError(CukernError, ImportError):
+    """A package from the `cuda12` or `cuda13` extra is not installed."""
+
+
+def wrong_value(name: str, expected: object, actual: object) -> ArgumentValueError:
+    return ArgumentValueError(f"{name}: expected {expected}, got {actual}")
+
+
+def wrong_type(name: str, expected: object, actual: object) -> ArgumentTypeError:
+    return ArgumentTypeError(f"{name}: expected {expected}, got {actual}")
+
+
+def type_name(value: object) -> str:
+    kind = type(value)
+    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+
+
+def import_extra(module: str) -> Any:
+    """Import a module that comes with the CUDA extras, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingDependencyError(
+            f"this needs {module}, which did not import ({error}). In cukern's source folder, run: "
+            "pip install '.[cuda13]' (or '.[cuda12]' for a CUDA 12 driver)"
+        ) from error

@@ -1,0 +1,49 @@
+"""Size arithmetic that refuses to overflow."""
+
+import math
+import operator
+from typing import SupportsIndex
+
+import numpy as np
+
+from cukern.errors import wrong_type, wrong_value
+
+__all__ = ["narrow", "product", "require"]
+
+INT64_MAX = 2**63 - 1
+UINT32_MAX = 2**32 - 1
+
+
+def integer(name: str, value: object, low: int, high: int) -> int:
+    """`value` as a Python int, which cannot wrap, if it is an integer from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise wrong_type(name, "an integer", repr(value))
+    number = operator.index(value)
+    if not low <= number <= high:
+        raise wrong_value(name, f"an integer from {low} to {high}", number)
+    return number
+
+
+def product(*dims: SupportsIndex) -> int:
+    """The product of non-negative integers, if it and each of them fits an int64."""
+    sizes = [integer("dimension", dim, 0, INT64_MAX) for dim in dims]
+    total = math.prod(sizes)
+    if total > INT64_MAX:
+        raise wrong_value(f"product of {tuple(sizes)}", f"at most {INT64_MAX}", total)
+    return total
+
+
+def narrow(value: SupportsIndex) -> np.uint32:
+    """`value` as a uint32, if it fits one."""
+    return np.uint32(integer("value", value, 0, UINT32_MAX))
+
+
+def require(operand: str, expected: object, actual: object) -> None:
+    """Raise unless the size or shape of `operand` is the expected one."""
+    if expected != actual:
+        kind = "shape" if isinstance(expected, tuple) else "size"
+        raise wrong_value(operand, f"{kind} {expected}", actual)
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)

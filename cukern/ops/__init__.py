@@ -1,0 +1,1 @@
+"""One module an op: its own checks, and its choice of launch."""

@@ -1,0 +1,11 @@
+"""The definition of each op, in NumPy.
+
+These take the op's arguments, less `out` and `stream`, and check none of them: the op itself, given
+NumPy arrays, checks its arguments and then runs its reference.
+"""
+
+from cukern.reference.dequantize import dequantize
+from cukern.reference.patch_layout import patch_layout
+from cukern.reference.rms_norm import add_rms_norm, rms_norm
+
+__all__ = ["add_rms_norm", "dequantize", "patch_layout", "rms_norm"]

@@ -1,0 +1,107 @@
+"""Loading a kernel and launching it. CuPy and the driver are imported on first use."""
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cukern.errors import CompileError, DeviceError, import_extra
+from cukern.geometry import ceil_div
+from cukern.runtime.kernel import Launch, Variant
+
+HOPPER = 90
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a plan may know about the GPU."""
+
+    arch: int
+    """The compute capability: 90 for an H100."""
+
+    @property
+    def has_clusters(self) -> bool:
+        return self.arch >= HOPPER
+
+
+@functools.cache
+def target_of(device: int) -> Target:
+    return Target(int(import_extra("cupy").cuda.Device(device).compute_capability))
+
+
+@functools.cache
+def _load(variant: Variant, device: int) -> Any:
+    """The `RawKernel`, compiled or taken from CuPy's disk cache. `device` must be current."""
+    cupy, program = import_extra("cupy"), variant.program()
+    module = cupy.RawModule(
+        code=program.code, options=program.options, name_expressions=[program.name_expression]
+    )
+    try:
+        return module.get_function(program.name_expression)
+    except cupy.cuda.compiler.CompileException as error:
+        raise CompileError(f"{variant} did not compile:\n{error}") from error
+
+
+class Launcher:
+    """A launch made ready on the current device, so that a call only fills in the addresses.
+
+    It calls the driver itself, because CuPy's launch has no attributes and takes longer. It owns
+    one argument buffer, so it belongs to the thread that made it.
+    """
+
+    def __init__(self, launch: Launch) -> None:
+        runtime = import_extra("cupy").cuda.runtime
+        driver = import_extra("cuda.bindings.driver")
+        device = runtime.getDevice()
+        runtime.setDevice(device)  # a new thread has no context until this
+        kernel = _load(launch.variant, device)
+
+        words = [ceil_div(len(argument), 8) for argument in launch.arguments]
+        starts = list(itertools.accumulate(words, initial=0))
+        self._buffer = (ctypes.c_uint64 * starts.pop())()
+        addresses = [ctypes.addressof(self._buffer) + 8 * start for start in starts]
+        for address, argument in zip(addresses, launch.arguments, strict=True):
+            ctypes.memmove(address, argument, len(argument))
+        self._table = (ctypes.c_void_p * len(addresses))(*addresses)
+        self._table_address = ctypes.addressof(self._table)
+        self._slots = [(starts[position], slot) for position, slot in launch.slots]
+
+        # Code built for an older target has no wait in it, whichever GPU runs it.
+        overlaps = launch.variant.kernel.overlaps and kernel.ptx_version >= HOPPER
+        self._config = _configure(driver, launch, overlaps)
+        self._stream = 0
+        self._function = driver.CUfunction(kernel.kernel.ptr)
+        self._launch = driver.cuLaunchKernelEx
+        self._variant = launch.variant
+
+    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+        buffer = self._buffer
+        for word, slot in self._slots:
+            buffer[word] = addresses[slot]
+        if stream != self._stream:
+            self._config.hStream = self._stream = stream
+        (status,) = self._launch(self._config, self._function, self._table_address, 0)
+        if status:
+            raise DeviceError(f"the driver refused to launch {self._variant}: {status.name}")
+
+
+def _configure(driver: Any, launch: Launch, overlaps: bool) -> Any:
+    ids, attributes = driver.CUlaunchAttributeID, []
+    if overlaps:
+        overlap = driver.CUlaunchAttribute()
+        overlap.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(overlap)
+    if launch.cluster != (1, 1, 1):
+        cluster = driver.CUlaunchAttribute()
+        cluster.id = ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        dims = cluster.value.clusterDim
+        dims.x, dims.y, dims.z = launch.cluster
+        attributes.append(cluster)
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config

@@ -1,0 +1,91 @@
+"""Where a call runs: its arrays' device, its stream, and GPU arrays of other libraries."""
+
+import collections
+import contextlib
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from cukern.errors import import_extra, type_name, wrong_type, wrong_value
+from cukern.values import Array
+
+_DLPACK_GPU_TYPES = (2, 13)  # kDLCUDA, kDLCUDAManaged
+
+on_loan: collections.deque[tuple[Any, list[Array]]] = collections.deque()
+"""Borrowed arrays, each list with the event after which its kernel has finished."""
+_loan_lock = threading.Lock()
+
+
+def common_device(arrays: Mapping[str, Array]) -> int | None:
+    """The number of the GPU that holds all the arrays, or None if they are all NumPy's."""
+    devices = {name: _device_of(name, array) for name, array in arrays.items()}
+    leader = next(iter(devices), "")
+    for name, device in devices.items():
+        if device != devices[leader]:
+            refuse = wrong_type if None in (device, devices[leader]) else wrong_value
+            raise refuse(name, f"{_describe(devices[leader])}, like {leader}", _describe(device))
+    return devices.get(leader)
+
+
+def cupy_stream(stream: Any, device: int) -> Any:
+    """The `stream` argument as a CuPy stream that `device` can use."""
+    cuda = import_extra("cupy").cuda
+    if stream is None:
+        return cuda.get_current_stream(device)
+    if not isinstance(stream, cuda.Stream | cuda.ExternalStream):
+        if not hasattr(stream, "__cuda_stream__"):
+            raise wrong_type("stream", "a CuPy stream or one with __cuda_stream__", repr(stream))
+        stream = cuda.Stream.from_external(stream)
+    if stream.device_id not in (-1, device):
+        raise wrong_value("stream", f"a stream of cuda:{device}", f"one of cuda:{stream.device_id}")
+    return stream
+
+
+@contextlib.contextmanager
+def borrow(arrays: Mapping[str, Array], device: int, stream: Any) -> Iterator[dict[str, Array]]:
+    """CuPy views of GPU arrays, with `stream` made current and ordered after their producers.
+
+    Their owners know nothing of `stream`, and would reuse a temporary's memory as soon as the call
+    returns. So the views are kept until the work enqueued meanwhile has finished.
+    """
+    cupy = import_extra("cupy")
+    with cupy.cuda.Device(device), cupy_stream(stream, device) as current:
+        views = {name: _view(cupy, name, array) for name, array in arrays.items()}
+        yield views
+        if not current.is_capturing():
+            finished = current.record(cupy.cuda.Event(disable_timing=True))
+            on_loan.append((finished, list(views.values())))
+
+
+def return_loans(stream: Any) -> None:
+    """Let go of the borrowed arrays whose kernels have finished."""
+    if stream.is_capturing():  # asking about an event can invalidate a capture
+        return
+    with _loan_lock:
+        while on_loan and on_loan[0][0].done:
+            on_loan.popleft()
+
+
+def _view(cupy: Any, name: str, array: Array) -> Array:
+    if isinstance(array, cupy.ndarray):
+        return array.view(type=cupy.ndarray)
+    try:
+        return cupy.from_dlpack(array)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise wrong_type(name, "an array that DLPack can share", f"a refusal: {error}") from error
+
+
+def _device_of(name: str, array: Array) -> int | None:
+    if isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray):
+        return None
+    if hasattr(array, "__dlpack_device__"):
+        kind, number = array.__dlpack_device__()
+        if kind in _DLPACK_GPU_TYPES:
+            return int(number)
+    raise wrong_type(name, "a NumPy array or an array on a CUDA GPU", type_name(array))
+
+
+def _describe(device: int | None) -> str:
+    return "a NumPy array" if device is None else f"an array on cuda:{device}"

@@ -1,0 +1,80 @@
+"""Dense stand-ins for arrays whose layout a kernel cannot address."""
+
+import contextlib
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cukern.errors import import_extra
+from cukern.geometry import ceil_div, integer, product
+from cukern.runtime.kernel import Kernel, Launch, combinations
+from cukern.runtime.layout import Layout, Rows, merge_axes
+from cukern.runtime.parameters import encode_divisor
+from cukern.toolchain.options import CUDA_SRC
+
+_THREADS = 256
+_MAX_AXES = 48  # kMaxAxes
+_WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4)}
+
+_RESTRIDE = Kernel(
+    CUDA_SRC / "restride.cu",
+    "restride",
+    {"source": "const void*", "target": "void*", "axes": "Axes", "words": "i64"},
+    variants=combinations(Word=_WORDS.values()),
+    overlaps=True,
+)
+
+
+@dataclass(frozen=True)
+class Axes:
+    """`Axes` in restride.cu, from (extent, source stride, target stride), the slowest first."""
+
+    axes: Sequence[tuple[int, ...]]
+
+    def __bytes__(self) -> bytes:
+        count = integer("axes", len(self.axes), 0, _MAX_AXES)
+        packed = [encode_divisor("axis", n) + struct.pack("2q", *steps) for n, *steps in self.axes]
+        return struct.pack("q", count) + b"".join(reversed(packed)).ljust(40 * _MAX_AXES, b"\0")
+
+
+def plan_copy(source: Layout, source_slot: int, target: Layout, target_slot: int) -> Launch:
+    """The launch that copies one layout to another of the same shape and dtype."""
+    # Elements that are not aligned to their own size move in smaller words.
+    item = source.dtype.itemsize
+    word = math.gcd(4, item, source.phase, target.phase, *source.strides, *target.strides)
+    shape = (*source.shape, item // word)
+    words = product(*shape)
+
+    def first_word(slot: int) -> Rows:
+        return Rows(slot, (), _WORDS[word], 0, 1, 1, 1, 1, 0)
+
+    return _RESTRIDE.variant(Word=_WORDS[word]).launch(
+        grid=ceil_div(words, _THREADS),
+        block=_THREADS,
+        source=first_word(source_slot),
+        target=first_word(target_slot),
+        axes=Axes(merge_axes(shape, (*source.strides, word), (*target.strides, word))),
+        words=words,
+    )
+
+
+@contextlib.contextmanager
+def scratch(sizes: Sequence[int], stream: Any) -> Iterator[list[int]]:
+    """Addresses of buffers that last for the work enqueued meanwhile on `stream`, the current one."""
+    cuda = import_extra("cupy").cuda
+    if not stream.is_capturing():
+        buffers = [cuda.alloc(size) for size in sizes]
+        yield [buffer.ptr for buffer in buffers]
+        return
+    # CuPy's pool would lend the buffers out again while the graph still writes to them. These
+    # become nodes of the graph, which then owns the memory.
+    with contextlib.ExitStack() as stack:
+        addresses = []
+        for size in sizes:
+            addresses.append(cuda.runtime.mallocAsync(size, stream.ptr))
+            stack.callback(cuda.runtime.freeAsync, addresses[-1], stream.ptr)
+        yield addresses

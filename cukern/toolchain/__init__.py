@@ -1,0 +1,1 @@
+"""Compiling kernels. Nothing here needs a GPU."""

@@ -1,0 +1,58 @@
+"""The dtypes and scalars that ops accept."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from cukern.errors import wrong_type, wrong_value
+
+Array: TypeAlias = Any
+"""A NumPy array, a CuPy array, or another library's GPU array that supports DLPack."""
+DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+FLOAT16: DType = np.dtype(np.float16)
+FLOAT32: DType = np.dtype(np.float32)
+INT8: DType = np.dtype(np.int8)
+UINT8: DType = np.dtype(np.uint8)
+FLOATS = (BFLOAT16, FLOAT16, FLOAT32)
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_REALS = (int, float, np.integer, np.floating, ml_dtypes.bfloat16)
+
+
+def require_dtype(name: str, actual: DType, *allowed: DType) -> None:
+    if actual not in allowed:
+        raise wrong_type(name, "dtype " + " or ".join(map(str, dict.fromkeys(allowed))), actual)
+
+
+def float_dtype(name: str, value: Any) -> DType:
+    """`value` as one of the three floating-point dtypes."""
+    try:
+        dtype: DType | None = None if value is None else np.dtype(value)
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is None:
+        raise wrong_type(name, "a NumPy dtype such as ml_dtypes.bfloat16", repr(value))
+    require_dtype(name, dtype, *FLOATS)
+    return dtype
+
+
+def finite(name: str, value: Any) -> float:
+    """`value` as a Python float, if it is a number within float32's range."""
+    if type(value) is not float:
+        if isinstance(value, bool) or not isinstance(value, _REALS):
+            raise wrong_type(name, "a number", repr(value))
+        if not isinstance(value, int):  # a huge int compares, but does not convert
+            value = float(value)
+    if not -_FLOAT32_MAX <= value <= _FLOAT32_MAX:
+        raise wrong_value(name, "a finite float32", value)
+    return float(value) + 0.0  # -0.0 equals 0.0 as a cache key, so it must act like it too
+
+
+def flag(name: str, value: object) -> bool:
+    if value is True or value is False or isinstance(value, np.bool_):
+        return bool(value)
+    raise wrong_type(name, "True or False", repr(value))

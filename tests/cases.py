@@ -1,0 +1,67 @@
+"""One small call of each op, for the tests of what all ops promise. A new op adds one here."""
+
+import dataclasses
+from collections.abc import Callable
+
+import pytest
+
+import cukern
+from cukern.testing.data import random_floats, random_quantized
+from cukern.values import FLOAT32
+from tests.support import put
+
+
+@dataclasses.dataclass
+class Case:
+    name: str
+    function: Callable
+    make: Callable
+    """From a number of rows and a seed to the array arguments, on the host."""
+    outputs: tuple = ("out",)
+
+    def inputs(self, xp, rows=6, seed=0):
+        return {name: put(xp, array) for name, array in self.make(rows, seed).items()}
+
+    def __call__(self, **arguments):
+        """The outputs, always as a list."""
+        result = self.function(**arguments)
+        return list(result) if isinstance(result, tuple) else [result]
+
+
+def _norm_inputs(rows, seed):
+    return {"x": random_floats((rows, 64), seed=seed), "weight": random_floats((64,), seed=seed)}
+
+
+def _dequantize(codes, scales, **options):
+    q = cukern.QuantizedArray(
+        format="int8",
+        shape=(len(scales), 64),
+        dtype="bfloat16",
+        block_size=64,
+        codes=codes,
+        scales=scales,
+    )
+    return cukern.dequantize(q, **options)
+
+
+def _int8_parts(rows, seed):
+    q = random_quantized((rows, 64), "int8", seed=seed)
+    return {"codes": q.codes, "scales": q.scales}
+
+
+CASES = [
+    Case("rms_norm", cukern.rms_norm, _norm_inputs),
+    Case(
+        "add_rms_norm",
+        cukern.add_rms_norm,
+        lambda rows, seed: _norm_inputs(rows, seed) | {"residual": random_floats((rows, 64))},
+        ("out", "residual_out"),
+    ),
+    Case(
+        "patch_layout",
+        cukern.patch_layout,
+        lambda rows, seed: {"x": random_floats((rows, 3, 2, 8), FLOAT32, seed)},
+    ),
+    Case("dequantize", _dequantize, _int8_parts),
+]
+every_op = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

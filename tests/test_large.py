@@ -1,0 +1,85 @@
+"""Offsets past 32 bits. Each array is zeros, but for its end."""
+
+import numpy as np
+import pytest
+
+import cukern
+from cukern import QuantizedArray, reference
+from cukern.testing.compare import ulps
+from cukern.testing.data import random_floats, random_quantized
+from cukern.values import BFLOAT16
+from tests.support import assert_same_bits, get, put
+
+pytestmark = pytest.mark.gpu
+
+HUGE = 2**32 + 64
+
+
+@pytest.fixture(autouse=True)
+def room(cupy):
+    cupy.get_default_memory_pool().free_all_blocks()
+    if cupy.cuda.Device().mem_info[1] < 30 * 2**30:
+        pytest.skip("needs a GPU with 32 GB")
+    yield
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+def ending_in(cupy, shape, tail):
+    array = cupy.zeros(shape, tail.dtype)
+    array.reshape(-1)[-tail.size :].set(tail.ravel())
+    return array
+
+
+@pytest.mark.parametrize("shape", [(524289, 4096), (1048580, 4099), (HUGE, 1)], ids=str)
+def test_rms_norm_of_many_rows(cupy, shape):
+    tail = random_floats((2, shape[1]))
+    x = ending_in(cupy, shape, tail)
+    assert_same_bits(cukern.rms_norm(x)[-2:], cukern.rms_norm(put(cupy, tail)))
+    normed, summed = cukern.add_rms_norm(x, x, residual_out=x)
+    assert_same_bits(summed[-2:], tail + tail)
+    assert_same_bits(normed[-2:], cukern.rms_norm(put(cupy, tail + tail)))
+
+
+def test_rms_norm_of_one_huge_row(cupy):
+    x = cupy.empty(HUGE, BFLOAT16)
+    x.data.memset(0x3F, x.nbytes)  # every element 0.746: a float32 running sum would drift
+    x[-1:].set(np.array([-0.746], BFLOAT16))
+    assert get(cukern.rms_norm(x, out=x)[-2:]).tolist() == [1, -1]
+
+
+def test_a_row_stride_of_two_to_the_31(cupy):
+    values = random_floats((3, 64))
+    buffer = cupy.zeros(HUGE, BFLOAT16)
+    x = cupy.ndarray((3, 64), BFLOAT16, buffer.data, (2**31 * 2, 2))
+    for row in range(3):
+        x[row].set(values[row])
+    assert ulps(get(cukern.rms_norm(x.T)), reference.rms_norm(values.T)).max() <= 1
+    cukern.rms_norm(x, out=x)
+    assert_same_bits(buffer[-64:], cukern.rms_norm(put(cupy, values[-1])))
+
+
+def test_a_strided_copy(cupy):
+    tail = random_floats((64,))
+    x = ending_in(cupy, (HUGE // 64, 64), tail)[:, ::-1]
+    assert_same_bits(cukern.rms_norm(x)[-1], cukern.rms_norm(put(cupy, tail[::-1].copy())))
+
+
+def test_patch_layout(cupy):
+    tail = random_floats((2, 3, 2, 196))
+    x = ending_in(cupy, (HUGE // 1176 + 2, 3, 2, 196), tail)
+    assert_same_bits(cukern.patch_layout(x)[-2:], reference.patch_layout(tail))
+
+
+@pytest.mark.parametrize("format", ["nf4", "dynamic8", "int8"])
+def test_dequantize(cupy, format):
+    tail, rows = random_quantized((1, 64), format), HUGE // 64
+    q = QuantizedArray(
+        format=format,
+        shape=(rows, 64),
+        dtype=BFLOAT16,
+        block_size=64,
+        codes=ending_in(cupy, rows * tail.codes.size, tail.codes),
+        scales=ending_in(cupy, rows, tail.scales),
+        table=tail.to_device().table,
+    )
+    assert_same_bits(cukern.dequantize(q)[-1:], reference.dequantize(tail))

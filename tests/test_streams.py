@@ -1,0 +1,253 @@
+"""What every op promises about streams, graphs, threads, processes and other libraries."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import cukern
+from cukern.runtime import placement
+from cukern.testing.data import random_floats
+from cukern.values import FLOAT32
+from tests.cases import CASES, every_op
+from tests.support import Placed, assert_same_bits, get, put, run_python
+
+pytestmark = pytest.mark.gpu
+
+SPIN_CYCLES = 100_000_000
+
+
+@pytest.fixture(scope="module")
+def stall(cupy):
+    """Keeps the current stream busy for about 50 ms."""
+    code = """extern "C" __global__ void spin(long long cycles) {
+      for (const long long start = clock64(); clock64() - start < cycles;) {}
+    }"""
+    kernel = cupy.RawKernel(code, "spin")
+    kernel.compile()
+    return lambda: kernel((1,), (1,), (SPIN_CYCLES,))
+
+
+def overwrite(targets, sources):
+    for name, target in targets.items():
+        target.data.copy_from_device_async(sources[name].data, target.nbytes)
+
+
+@every_op
+@pytest.mark.parametrize("passed", [True, False], ids=["argument", "current"])
+def test_work_waits_for_a_slow_producer_on_its_stream(cupy, stall, case, passed):
+    inputs, fresh = case.inputs(cupy), case.inputs(cupy, seed=1)
+    expected = get(case(**fresh)[0])
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with stream:
+        stall()
+        overwrite(inputs, fresh)
+        if not passed:
+            result = case(**inputs)[0]
+    if passed:
+        result = case(**inputs, stream=stream)[0]
+    assert cupy.cuda.get_current_stream() == cupy.cuda.Stream.null
+    stream.synchronize()
+    assert_same_bits(result, expected)
+
+
+@every_op
+def test_the_output_is_allocated_on_the_stream(cupy, case):
+    inputs, stream, seen = case.inputs(cupy), cupy.cuda.Stream(), set()
+
+    def allocate(size):
+        seen.add(cupy.cuda.get_current_stream())
+        return cupy.get_default_memory_pool().malloc(size)
+
+    with cupy.cuda.using_allocator(allocate):
+        case(**inputs, stream=stream)
+    assert seen == {stream}
+
+
+@every_op
+def test_capture_change_the_input_and_replay(cupy, case):
+    inputs = case.inputs(cupy, 11)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        result = case(**inputs)[0]
+        graph = stream.end_capture()
+        for seed in (1, 2):
+            fresh = case.inputs(cupy, 11, seed)
+            overwrite(inputs, fresh)
+            graph.launch()
+            assert_same_bits(result, case(**fresh)[0])
+
+
+def test_a_graph_owns_its_scratch_memory(cupy):
+    values = random_floats((32, 64))
+    x, out = Placed(cupy, values, "transposed"), Placed.poisoned(cupy, values, "every_other")
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        cukern.rms_norm(x.array, out=out.array)
+        graph = stream.end_capture()
+        bystanders = [put(cupy, np.zeros_like(values)) for _ in range(4)]
+        graph.launch()
+        graph.launch()
+        assert_same_bits(out.read(), cukern.rms_norm(put(cupy, values)))
+        assert not any(get(each).any() for each in bystanders)
+
+
+@pytest.mark.parametrize("shape", [(1, 4096), (64, 4096), (3000, 1024), (300, 769), (9, 65536)])
+@pytest.mark.parametrize("captured", [False, True], ids=["eager", "graph"])
+def test_overlapped_launches_see_their_predecessors(cupy, stall, shape, captured):
+    """Each call reads what the last one wrote, as input and as weight, and overwrites its input."""
+
+    def chain(settle):
+        a, b, c = (put(cupy, random_floats(shape, FLOAT32, seed)) for seed in range(3))
+        weight = put(cupy, np.ones(shape[1], FLOAT32))
+
+        def steps():
+            for _ in range(20):
+                cukern.add_rms_norm(a, c, weight, out=b, residual_out=c)
+                settle()
+                cukern.rms_norm(b[-1], out=weight)
+                settle()
+                cukern.patch_layout(b[:, None, :], dtype=FLOAT32, out=a[::-1, :, None])
+                settle()
+
+        return steps, c
+
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        steps, expected = chain(stream.synchronize)
+        steps()
+        steps, result = chain(lambda: None)
+        if captured:
+            stream.begin_capture()
+            steps()
+            stream.end_capture().launch()
+        else:
+            stall()  # so that the launches queue up
+            steps()
+        assert np.isfinite(get(expected)).all()
+        assert_same_bits(result, expected)
+
+
+def test_eight_threads(cupy):
+    inputs = [[case.inputs(cupy, seed=seed) for case in CASES] for seed in range(8)]
+    expected = [[get(c(**i)[0]) for c, i in zip(CASES, each, strict=True)] for each in inputs]
+
+    def work(thread):
+        stream = cupy.cuda.Stream(non_blocking=True) if thread % 2 else None
+        calls = list(zip(CASES, inputs[thread], expected[thread], strict=True)) * 100
+        results = [(case(**each, stream=stream)[0], values) for case, each, values in calls]
+        cupy.cuda.Device().synchronize()
+        for result, values in results:
+            assert_same_bits(result, values)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+
+
+def test_a_new_thread_that_allocates_nothing(cupy):
+    x = put(cupy, random_floats((4, 64)))
+    expected = cukern.rms_norm(x)
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(cukern.rms_norm, x, out=x).result(), expected)
+
+
+def test_an_array_on_a_device_that_is_not_current(cupy):
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    values = random_floats((4, 64))
+    with cupy.cuda.Device(1):
+        x = put(cupy, values)
+    result = cukern.rms_norm(x)
+    assert (result.device.id, cupy.cuda.runtime.getDevice()) == (1, 0)
+    assert_same_bits(result, cukern.rms_norm(put(cupy, values)))
+    with pytest.raises(ValueError, match=r"^weight: .*cuda:1, like x, got an array on cuda:0"):
+        cukern.rms_norm(x, put(cupy, values[0]))
+    with pytest.raises(ValueError, match=r"^stream: .*cuda:1.*cuda:0"):
+        cukern.rms_norm(x, stream=cupy.cuda.Stream())
+
+
+def test_a_bad_stream(cupy):
+    with pytest.raises(TypeError, match=r"^stream: .*got 7"):
+        cukern.rms_norm(put(cupy, random_floats((8,))), stream=7)
+
+
+def test_import_then_fork():
+    code = """
+import os, numpy, cukern
+if os.fork():
+    raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+import cupy
+print(cukern.rms_norm(cupy.asarray(numpy.full(4, 3, "float16"))).get().tolist())
+"""
+    assert run_python(code) == "[1.0, 1.0, 1.0, 1.0]"
+
+
+def test_a_new_process_with_a_warm_cache_does_not_compile(tmp_path):
+    code = """
+import numpy, cupy, cukern
+from cupy.cuda import compiler
+compiled, original = [], compiler._NVRTCProgram.compile
+def spy(program, *args):
+    compiled.extend(program.name_expressions or ())
+    return original(program, *args)
+compiler._NVRTCProgram.compile = spy
+cukern.rms_norm(cupy.asarray(numpy.ones(64, "float32")))
+print(len(compiled))
+"""
+    env = os.environ | {"CUPY_CACHE_DIR": str(tmp_path)}
+    assert [run_python(code, env=env) for _ in range(2)] == ["1", "0"]
+
+
+def test_a_subclass_of_cupy_ndarray(cupy):
+    x = put(cupy, random_floats((4, 64)))
+    subclass = type("Subclass", (cupy.ndarray,), {})
+    assert_same_bits(cukern.rms_norm(x.view(type=subclass)), cukern.rms_norm(x))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_torch_in_and_out_after_its_own_stream(cupy, dtype):
+    torch = pytest.importorskip("torch")
+    values = random_floats((8, 64), np.dtype(dtype))
+    expected = cukern.rms_norm(put(cupy, values))
+    fresh = torch.from_numpy(values.astype(FLOAT32)).to("cuda", getattr(torch, dtype))
+    x, out = torch.zeros_like(fresh), torch.zeros_like(fresh)
+    torch.cuda.synchronize()
+    stream = cupy.cuda.Stream(non_blocking=True)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(SPIN_CYCLES)
+        x.copy_(fresh)
+        assert cukern.rms_norm(x, out=out, stream=stream) is out
+    stream.synchronize()
+    assert_same_bits(out.float().cpu().numpy().astype(dtype), expected)
+    result = cukern.rms_norm(x.T.contiguous().T, stream=torch.cuda.current_stream())
+    assert_same_bits(result, expected)
+
+
+def test_a_borrowed_temporary_outlives_its_kernel(cupy, stall):
+    torch = pytest.importorskip("torch")
+    cukern.rms_norm(torch.zeros(64, device="cuda").fill_(2))
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stall()
+        result = cukern.rms_norm(torch.full((64,), 2.0, device="cuda"), eps=12)
+        squatters = [torch.zeros(64, device="cuda") for _ in range(8)]
+        stream.synchronize()
+        assert get(result).tolist() == [0.5] * 64
+        assert len(squatters) == 8
+        cukern.rms_norm(result)
+    assert not placement.on_loan
+
+
+def test_torch_tensors_that_cannot_be_shared(cupy):
+    torch = pytest.importorskip("torch")
+    with pytest.raises(TypeError, match=r"^x: .*CUDA GPU, got torch\.Tensor"):
+        cukern.rms_norm(torch.ones(8))
+    with pytest.raises(TypeError, match=r"^x: .*detach"):
+        cukern.rms_norm(torch.ones(8, device="cuda", requires_grad=True))
+
+
+def test_jax_in(cupy, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jnp = pytest.importorskip("jax.numpy")
+    values = random_floats((8, 64))
+    with cupy.cuda.Stream(non_blocking=True):
+        assert_same_bits(cukern.rms_norm(-jnp.asarray(values)), cukern.rms_norm(put(cupy, -values)))
