@@ -7,7 +7,8 @@
 #include "vector.cuh"
 
 constexpr int kThreads = 256;
-constexpr int kInFlight = 4;
+constexpr int kInFlight = 2;
+constexpr int kTilesAhead = 1024;  // about as many blocks as a GPU runs at once
 
 // Up to eight neighbouring codes, the first in the lowest byte, and the scale that they share.
 struct Group {
@@ -34,6 +35,11 @@ struct Blockwise {
   const float* nested_table;
   const float* nested_offset;
   u32 log2_block_size;
+
+  __device__ void prefetch(u64 first, u32 count) const {
+    prefetch_to_l2(codes + first / (8 / kBits), count / (8 / kBits));
+    prefetch_to_l2(scales + (first >> log2_block_size), count >> log2_block_size);
+  }
 
   template <int N>
   __device__ Group fetch(u64 first) const {
@@ -79,6 +85,8 @@ struct Rowwise {
   const float* scales;
   Divisor columns;
 
+  __device__ void prefetch(i64 first, u32 count) const { prefetch_to_l2(codes + first, count); }
+
   template <int N>
   __device__ Group fetch(i64 first) const {
     return {load_bytes<N>(codes + first), scales[first / columns]};
@@ -102,6 +110,8 @@ __device__ void expand(const Format& format, const Rows<T>& out, i64 vectored) {
   const i64 tile = i64(blockIdx.x) * kTile;
   const int last = min(vectored - tile, i64(kTile)) - N;
   const auto offset = [](int v) { return int(v * kThreads + threadIdx.x) * N; };
+  const i64 ahead = tile + kTilesAhead * kTile;
+  if (threadIdx.x == 0 && ahead + kTile <= vectored) format.prefetch(ahead, kTile);
   await_earlier_kernels();
 
   if (tile < vectored) {

@@ -9,40 +9,37 @@
 
 constexpr int kThreads = 256;
 
-// The rows of x and out are tokens. The first `vectored` elements of out are whole, aligned vectors.
+// The rows of x and out are tokens. The first `vectored` elements of out are whole, aligned
+// vectors; the rest go one by one. Unless it is 0, a token has from one vector to 2^30 elements.
 template <class In, class Out>
 __global__ void __launch_bounds__(kThreads)
     patch_layout(Rows<const In> x, Rows<Out> out, Divisor channels, i64 positions, i64 vectored) {
   constexpr int N = kPerVector<Out>;
-  const auto source_of = [&](i64 index) {
-    const i64 within = index % x.columns;
-    return x.row(index / x.columns) + within % channels * positions + within / channels;
-  };
-  const auto move_singly = [&](i64 index, i64 end, int step) {
-#pragma unroll 1
-    for (; index < end; index += step) *out.element(index) = convert<Out>(*source_of(index));
+  const auto source_column = [&](i64 column) {
+    return column % channels * positions + column / channels;
   };
   const i64 tile = i64(blockIdx.x) * kThreads * N;
   const i64 first = tile + threadIdx.x * N;
   await_earlier_kernels();
 
   if (first < vectored) {
-    const i64 within = first % x.columns;
-    if (within + N <= x.columns.value) {
-      // Inside one token, the next source is a plane further, or back in the first plane.
-      const In* source = source_of(first);
-      const i64 back = 1 - (x.columns.value - positions);
-      i64 planes_left = channels.value - within % channels;
-      store(out.element(first), Vector<Out>::of([&](int) {
-        const In value = *source;
-        const bool wraps = --planes_left == 0;
-        source += wraps ? back : positions;
-        planes_left = wraps ? channels.value : planes_left;
-        return value;
-      }));
-    } else {
-      move_singly(first, first + N, 1);
-    }
+    const i64 token = first / x.columns;
+    const int size = x.columns.value, column = first % x.columns;
+    const In *source = x.row(token), *next_token = x.row(token + 1);
+    int at = source_column(column);
+    store(out.element(first), Vector<Out>::of([&](int i) {
+            if (i == size - column) source = next_token, at = 0;
+            const In value = source[at];
+            at += int(positions);            // the same position in the next channel,
+            if (at >= size) at -= size - 1;  // or the next position in the first
+            return value;
+          }));
   }
-  move_singly(max(tile, vectored) + threadIdx.x, min(tile + kThreads * N, out.size()), kThreads);
+
+  const i64 end = min(tile + kThreads * N, out.size());
+#pragma unroll 1
+  for (i64 index = max(tile, vectored) + threadIdx.x; index < end; index += kThreads) {
+    const In value = x.row(index / x.columns)[source_column(index % x.columns)];
+    *out.element(index) = convert<Out>(value);
+  }
 }

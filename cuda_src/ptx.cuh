@@ -17,10 +17,20 @@ __device__ inline void await_earlier_kernels() {
 #endif
 }
 
-// Asks for a line without holding a register for it. Unlike a load, it is safe before
-// await_earlier_kernels(): every write passes through L2, so the line cannot go stale there.
-__device__ inline void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+// Asks for `count` elements in one instruction, with no register held for them, on sm_90 and later.
+// Unlike a load, it is safe before await_earlier_kernels(): every write passes through L2, so
+// nothing can go stale there.
+template <class T>
+__device__ void prefetch_to_l2(const T* first, u32 count) {
+#if __CUDA_ARCH__ >= 900
+  // It takes whole 16-byte units, so take those that lie inside the range.
+  const u64 start = __cvta_generic_to_global(first);
+  const int skipped = -start % 16;
+  const int bytes = (int(count * sizeof(T)) - skipped) & ~15;
+  if (bytes > 0) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + skipped), "r"(bytes));
+  }
+#endif
 }
 
 #if __CUDA_ARCH__ >= 900
@@ -30,17 +40,58 @@ __device__ inline void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-// The same meeting without the memory fence, which would wait for every store in flight.
-__device__ inline void cluster_meet() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
+// One value from each block of a cluster, delivered to all of them; in shared memory, for one use.
+// Stores between two cluster_sync() would do too, but that barrier fences all of global memory.
+// Here the stores count themselves in, on an mbarrier that expects their bytes.
+template <class T, int kMaxBlocks>
+struct Mailbox {
+  static_assert(sizeof(T) % sizeof(u32) == 0);
+  u64 mbarrier;
+  T from_block[kMaxBlocks];
 
-// The same shared variable in the cluster's block number `rank`.
-template <class T>
-__device__ T* in_block(T* shared, u32 rank) {
-  T* remote;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(shared), "r"(rank));
-  return remote;
-}
+  // Every thread of the cluster calls this, with its block's rank and value.
+  __device__ void exchange(T value, u32 rank, u32 blocks) {
+    const u32 barrier = __cvta_generic_to_shared(&mbarrier);
+    if (threadIdx.x == 0) {
+      asm volatile(
+          "mbarrier.init.shared.b64 [%0], 1;"
+          "fence.mbarrier_init.release.cluster;"
+          "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
+          "r"(blocks * u32(sizeof(T)))
+          : "memory");
+    }
+    // No block may send before all are ready to receive.
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+
+    if (const u32 receiver = threadIdx.x; receiver < blocks) {
+      u32 words[sizeof(T) / sizeof(u32)];
+      memcpy(words, &value, sizeof value);
+      u32 slot = in_block(__cvta_generic_to_shared(&from_block[rank]), receiver);
+      for (const u32 word : words) {
+        asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];"
+                     :
+                     : "r"(slot), "r"(word), "r"(in_block(barrier, receiver))
+                     : "memory");
+        slot += sizeof word;
+      }
+    }
+    for (u32 full = false; !full;) {
+      asm volatile(
+          "{.reg .pred p;"
+          "mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%1], 0;"
+          "selp.u32 %0, 1, 0, p;}"
+          : "=r"(full)
+          : "r"(barrier)
+          : "memory");
+    }
+  }
+
+ private:
+  // The same shared address in the cluster's block number `rank`.
+  __device__ static u32 in_block(u32 address, u32 rank) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+    return address;
+  }
+};
 
 #endif

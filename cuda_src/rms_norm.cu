@@ -4,12 +4,17 @@
 // A team of threads shares a row, and member r sums the squares of vectors r, r + size, and so on,
 // counted from the row's first element wherever that lies in memory. The host sizes the team from
 // the width alone. So both kernels here give a row the same bits, in any batch, at any address.
+#include "ragged.cuh"
 #include "rows.cuh"
 #include "team.cuh"
-#include "vector.cuh"
 
 template <class T>
 __device__ float sum_of_squares(Vector<T> x) {
+  // Squares need no sign. Without it these are not the floats that are scaled later, so the
+  // compiler keeps the row packed until then, in half the registers.
+  if constexpr (sizeof(T) == 2) {
+    for (u32& word : x.words) word &= 0x7fff7fff;
+  }
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < kPerVector<T>; ++i) sum = fmaf(x[i], x[i], sum);
@@ -25,7 +30,6 @@ __device__ Vector<T> operator+(Vector<T> a, Vector<T> b) {
 template <class T, class W>
 struct Row {
   static constexpr int N = kPerVector<T>;
-  using Weights = Vector<W, N>;
 
   const T* x;
   const W* weight;  // may be null, which reads as zeros
@@ -45,7 +49,7 @@ struct Row {
     if (__any_sync(kWholeWarp, lost)) write_in_float64(lost ? width : 0);
   }
 
-  __device__ Vector<T> scaled(Vector<T> values, float factor, Weights weights) const {
+  __device__ Vector<T> scaled(Vector<T> values, float factor, Vector<W, N> weights) const {
     const auto normed = [&](int i) { return multiply(values[i], factor); };
     if (cast_before_weight) {
       const auto rounded = Vector<T>::of(normed);
@@ -101,59 +105,66 @@ __global__ void __launch_bounds__(team::kMaxThreads)
     }
   };
 
-  //PREFETCH
+  // The first blocks may have a while to wait. For the rest, prefetching would only add requests.
+  if (blockIdx.x * gridDim.y < 256) {
+    team::prefetch(x_row, width);
+    if (kAdd) team::prefetch(residual_row, width);
+    if (weight && index == 0) team::prefetch(weight, width);
+  }
   await_earlier_kernels();
 
-  // Every load is issued before the first is used.
-  Vector<T> values[kVectors] = {}, residuals[kVectors] = {};
-  Vector<W, N> weights[kVectors] = {};
+  // Each loop issues all its loads before anything waits for one.
+  Vector<T> values[kVectors] = {};
   for_each_vector([&](int v, int at) { values[v] = load(x_row + at); });
-  if (kAdd) for_each_vector([&](int v, int at) { residuals[v] = load(residual_row + at); });
-  if (weight) for_each_vector([&](int v, int at) { weights[v] = load<W, N>(weight + at); });  //EARLY
   if (kAdd) {
+    Vector<T> residuals[kVectors];
+    for_each_vector([&](int v, int at) { residuals[v] = load(residual_row + at); });
     for_each_vector([&](int v, int at) {
       values[v] = values[v] + residuals[v];
       store(summed_row + at, values[v]);
     });
   }
+  Vector<W, N> weights[kVectors] = {};
+  if (weight) for_each_vector([&](int v, int at) { weights[v] = load<W, N>(weight + at); });
 
   float squares = 0;
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) squares += sum_of_squares(values[v]);
 
   row.normalize(squares, [&](float factor) {
-    for_each_vector([&](int v, int at) {
-      //LATE
-      store(row.out + at, row.scaled(values[v], factor, weights[v]));
-    });
+    for_each_vector(
+        [&](int v, int at) { store(row.out + at, row.scaled(values[v], factor, weights[v])); });
   });
 }
 
 // For any width and alignment. The row is read again for each pass, normally from cache, so each
 // pass can cut it into vectors where it needs to: the sum from the row's first element, and the
 // stores at their own array's 16-byte boundaries.
-template <class T, class W, bool kAdd>
+template <class T, class W, bool kAdd, class Index>
 __global__ void __launch_bounds__(team::kMaxThreads)
     rms_norm_streamed(Rows<const T> x, Rows<const T> residual, const W* weight, Rows<T> out,
                       Rows<T> summed, float eps, float weight_shift, bool cast_before_weight) {
   constexpr int N = kPerVector<T>;
   constexpr int kRun = 8;  // at least the largest kVectors
   const i64 index = team::index();
-  const i64 width = index < x.count ? x.columns.value : 0;
+  const Index width = index < x.count ? x.columns.value : 0;
   const T* const x_row = x.row(index);
+  const T* const residual_row = residual.row(index);
   T* const summed_row = summed.row(index);
   const Row<T, W> row{kAdd ? summed_row : x_row, weight, out.row(index), width, eps, weight_shift,
                       cast_before_weight};
   const int first = team::rank() * N, step = team::size() * N;
 
+  // The loops below wait for each vector in turn, so this is what keeps memory busy.
+  team::prefetch(x_row, width);
+  if (kAdd) team::prefetch(residual_row, width);
   await_earlier_kernels();
-  //STREAM_PREFETCH
 
   if (kAdd) {
-    const T* const residual_row = residual.row(index);
-    for (i64 at = first - phase(summed_row); at < width; at += step) {
-      const auto sum = load_clipped(x_row, at, width) + load_clipped(residual_row, at, width);
-      store_clipped(summed_row, at, width, sum);
+    const int start = -phase(summed_row);
+    const RowReader values(x_row, width, start), residuals(residual_row, width, start);
+    for (Index at = start + first; at < width; at += step) {
+      store_clipped(summed_row, at, width, values(at) + residuals(at));
     }
     team::sync();
   }
@@ -161,20 +172,23 @@ __global__ void __launch_bounds__(team::kMaxThreads)
   // Short runs are summed in float32, as rms_norm_held sums its only one. Adding the runs up in
   // float64 keeps the error from growing with the width.
   double squares = 0;
-  for (i64 at = first; at < width;) {
+  const RowReader vectors(row.x, width, 0);
+  for (Index at = first; at < width;) {
     float run = 0;
 #pragma unroll 1
     for (int v = 0; v < kRun && at < width; ++v, at += step) {
-      run += sum_of_squares(load_clipped(row.x, at, width));
+      run += sum_of_squares(vectors(at));
     }
     squares += run;
   }
 
   row.normalize(squares, [&](float factor) {
-    for (i64 at = first - phase(row.out); at < width; at += step) {
-      const auto weights = weight ? load_clipped<W, N>(weight, at, width) : Vector<W, N>{};
-      const auto values = load_clipped(row.x, at, width);
-      store_clipped(row.out, at, width, row.scaled(values, factor, weights));
+    const int start = -phase(row.out);
+    const RowReader values(row.x, width, start);
+    const RowReader<W, Index, N> weights(weight, width, start);
+    for (Index at = start + first; at < width; at += step) {
+      const auto vector = row.scaled(values(at), factor, weight ? weights(at) : Vector<W, N>{});
+      store_clipped(row.out, at, width, vector);
     }
   });
 }

@@ -28,6 +28,15 @@ __device__ inline i64 index() { return i64(blockIdx.x) * blockDim.y + threadIdx.
 __device__ inline int rank() { return blockIdx.y * blockDim.x + threadIdx.x; }
 __device__ inline int size() { return gridDim.y * blockDim.x; }
 
+// Asks for the team's row, or the start of a very long one. Each block takes its part.
+template <class T>
+__device__ void prefetch(const T* row, i64 width) {
+  constexpr int kMostInBlock = 65536 / sizeof(T);
+  if (threadIdx.x > 0) return;
+  const int part = min(u32(min(width, i64(kMostInBlock * kMaxBlocks))) / gridDim.y, kMostInBlock);
+  prefetch_to_l2(row + blockIdx.y * part, part);
+}
+
 // Makes each member's writes visible to the others.
 __device__ inline void sync() {
 #if __CUDA_ARCH__ >= 900
@@ -36,8 +45,8 @@ __device__ inline void sync() {
   blockDim.x > kWarpSize ? __syncthreads() : __syncwarp();
 }
 
-// The team's sum, in an order fixed by its shape, given to every member. A second call with the
-// same type reuses the shared memory, so it needs a sync() before it.
+// The team's sum, in an order fixed by its shape, given to every member. A kernel may call this
+// once for each type.
 template <class F>
 __device__ F sum(F value) {
   if (blockDim.x <= kWarpSize) return warp_sum(value, blockDim.x);
@@ -52,12 +61,10 @@ __device__ F sum(F value) {
 
 #if __CUDA_ARCH__ >= 900
   if (gridDim.y > 1) {
-    __shared__ F of_block[kMaxBlocks];
-    cluster_meet();  // a block's shared memory exists only once the block has started
-    if (threadIdx.x < gridDim.y) *in_block(&of_block[blockIdx.y], threadIdx.x) = value;
-    cluster_sync();
+    __shared__ Mailbox<F, kMaxBlocks> mailbox;
+    mailbox.exchange(value, blockIdx.y, gridDim.y);
     const u32 block = threadIdx.x % kMaxBlocks;
-    value = warp_sum(block < gridDim.y ? of_block[block] : F(0), kMaxBlocks);
+    value = warp_sum(block < gridDim.y ? mailbox.from_block[block] : F(0), kMaxBlocks);
   }
 #endif
   return value;

@@ -32,10 +32,10 @@ class QuantizedArray:
     """How many elements share a scale: for int8, a whole row."""
     codes: Array
     scales: Array
-    table: Array | None = None
-    nested_scales: Array | None = None
-    nested_table: Array | None = None
-    nested_offset: Array | None = None
+    table: Array = None
+    nested_scales: Array = None
+    nested_table: Array = None
+    nested_offset: Array = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.format, str) or self.format not in BITS:

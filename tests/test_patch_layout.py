@@ -53,7 +53,9 @@ def test_matches_the_reference(xp, shape, source_dtype, dtype, x_layout, out_lay
     source.assert_unchanged()
 
 
-@pytest.mark.parametrize(("source_dtype", "dtype"), list(itertools.product(FLOATS, FLOATS)), ids=str)
+@pytest.mark.parametrize(
+    ("source_dtype", "dtype"), list(itertools.product(FLOATS, FLOATS)), ids=str
+)
 @pytest.mark.parametrize(
     "shape",
     [(301, 3, 2, 14, 14), (64, 3, 2, 256), (77, 3, 1, 196), (3, 2050, 1, 7), (2, 3, 5, 4099)],

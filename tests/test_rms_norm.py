@@ -25,7 +25,7 @@ from tests.support import (
     seeds,
 )
 
-# In float32: up to 3 from the sum, 2 from the reciprocal square root and 3 from the other roundings.
+# In float32, the roundings of the sum, the reciprocal square root and the products all show.
 ULPS = {BFLOAT16: 1, FLOAT16: 1, FLOAT32: 8}
 
 widths = st.one_of(
@@ -40,7 +40,9 @@ batches = st.lists(st.integers(1, 4), max_size=3).map(tuple)
 def in_float64(x, weight=None, eps=1e-6, shift=0.0):
     wide = x.astype(np.float64)
     normed = wide / np.sqrt(np.square(wide).sum(-1, keepdims=True) / x.shape[-1] + eps)
-    return (normed if weight is None else normed * (weight.astype(np.float64) + shift)).astype(x.dtype)
+    return (normed if weight is None else normed * (weight.astype(np.float64) + shift)).astype(
+        x.dtype
+    )
 
 
 def assert_close(actual, expected):
@@ -50,7 +52,9 @@ def assert_close(actual, expected):
 @st.composite
 def problems(draw):
     dtype, width, seed = draw(dtypes), draw(widths), draw(seeds)
-    x = random_floats((*draw(batches), width), FLOAT32, seed) * draw(st.sampled_from([1, 1e-3, 500]))
+    x = random_floats((*draw(batches), width), FLOAT32, seed) * draw(
+        st.sampled_from([1, 1e-3, 500])
+    )
     weight_dtype = draw(st.sampled_from([dtype, FLOAT32, None]))
     weight = None if weight_dtype is None else random_floats((width,), weight_dtype, seed + 1)
     eps = draw(st.sampled_from([1e-6, 1e-5, 0.25]))
@@ -102,7 +106,11 @@ def test_add_normalises_the_rounded_sum(xp, problem, cast, where):
     inputs = Placed(xp, x, where[0], guard=0), Placed(xp, residual, where[1], guard=0)
     out, summed = Placed.poisoned(xp, x, where[2]), Placed.poisoned(xp, x, where[3])
     cukern.add_rms_norm(
-        *(each.array for each in inputs), weight, out=out.array, residual_out=summed.array, **options
+        *(each.array for each in inputs),
+        weight,
+        out=out.array,
+        residual_out=summed.array,
+        **options,
     )
     exact = (x.astype(np.float64) + residual.astype(np.float64)).astype(x.dtype)
     assert_same_bits(summed.read(), exact)
@@ -128,7 +136,9 @@ def test_awkward_and_wide_rows(xp, dtype, width):
     for weight in (random_floats((width,), dtype, 2), random_floats((width,), FLOAT32, 2)):
         aligned = cukern.rms_norm(put(xp, x), put(xp, weight))
         assert_close(aligned, in_float64(x, weight))
-        assert_same_bits(cukern.rms_norm(Placed(xp, x, "offset", 0).array, put(xp, weight)), aligned)
+        assert_same_bits(
+            cukern.rms_norm(Placed(xp, x, "offset", 0).array, put(xp, weight)), aligned
+        )
         normed, summed = cukern.add_rms_norm(put(xp, x), put(xp, residual), put(xp, weight))
         assert_same_bits(summed, x + residual)
         assert_close(normed, in_float64(x + residual, weight))
@@ -249,7 +259,7 @@ def test_bad_arguments(xp, change, error, message):
 
 def plan(shape, dtype=BFLOAT16, arch=90, phase=0):
     x = Layout.dense(shape, dtype)._replace(phase=phase)
-    signature, options = op._RMS_NORM.signature, (1e-6, 0.0, False)
+    signature, options = op._RMS_NORM.signature, op.Options(1e-6, 0.0, False)
     layouts = signature.complete([x, None, None, None, None], options)
     (launch,), scratch = signature.launches(Target(arch), layouts, options)
     assert not scratch

@@ -70,13 +70,14 @@ def test_capture_change_the_input_and_replay(cupy, case):
     inputs = case.inputs(cupy, 11)
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
-        result = case(**inputs)[0]
+        results = case(**inputs)
         graph = stream.end_capture()
         for seed in (1, 2):
             fresh = case.inputs(cupy, 11, seed)
             overwrite(inputs, fresh)
             graph.launch()
-            assert_same_bits(result, case(**fresh)[0])
+            for result, expected in zip(results, case(**fresh), strict=True):
+                assert_same_bits(result, expected)
 
 
 def test_a_graph_owns_its_scratch_memory(cupy):

@@ -1,6 +1,6 @@
 """Quantized arrays to floats."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import DTypeLike
 
@@ -10,7 +10,7 @@ from cukern.geometry import ceil_div
 from cukern.quantized import BITS, PARTS, QuantizedArray
 from cukern.runtime.driver import Target
 from cukern.runtime.kernel import Kernel, Launch, combinations
-from cukern.runtime.layout import Rows, per_vector
+from cukern.runtime.layout import Layout, Rows, per_vector
 from cukern.runtime.op import Op
 from cukern.runtime.signature import Operand, Signature
 from cukern.toolchain.options import CUDA_SRC
@@ -30,22 +30,45 @@ def dequantize(
     """
     if not isinstance(q, QuantizedArray):
         raise wrong_type("q", "a QuantizedArray", type_name(q))
-    if dtype is not None:
-        dtype = float_dtype("dtype", dtype)
-    elif out is None:
-        dtype = q.dtype
-    (values,) = _OP(
-        [q.codes, q.scales, q.table, q.nested_scales, q.nested_table, q.nested_offset, out],
-        (q.format, q.shape, q.block_size, dtype),
-        stream,
-        lambda: [reference.dequantize(q, dtype=dtype if out is None else out.dtype)],
-    )
-    return values
+    arrays = [q.codes, q.scales, q.table, q.nested_scales, q.nested_table, q.nested_offset, out]
+    return _OP.run(arrays, (q.format, q.shape, q.block_size, q.dtype, dtype), stream)[0]
+
+
+class Options(NamedTuple):
+    """What a QuantizedArray has besides its parts, and the `dtype` argument."""
+
+    format: str
+    shape: Shape
+    block_size: int
+    dtype: DType
+    requested: DType | None
+
+    def dtype_for(self, out: Layout | Array | None) -> DType:
+        if self.requested is not None:
+            return self.requested
+        return self.dtype if out is None else float_dtype("out", out.dtype)
+
+
+def _settle(format: str, shape: Shape, block_size: int, dtype: DType, requested: Any) -> Options:
+    requested = None if requested is None else float_dtype("dtype", requested)
+    return Options(format, shape, block_size, dtype, requested)
 
 
 def _check(*arguments: Any) -> list[tuple[Shape, DType]]:
-    *_parts, out, _format, shape, _block_size, dtype = arguments  # q has checked its own parts
-    return [(shape, float_dtype("out", out.dtype) if dtype is None else dtype)]
+    *_parts, out, options = arguments  # the QuantizedArray has checked its own parts
+    return [(options.shape, options.dtype_for(out))]
+
+
+def _reference(*arguments: Any) -> list[Array]:
+    *parts, out, options = arguments
+    q = QuantizedArray(
+        format=options.format,
+        shape=options.shape,
+        block_size=options.block_size,
+        dtype=options.dtype_for(out),
+        **dict(zip(PARTS, parts, strict=True)),
+    )
+    return [reference.dequantize(q)]
 
 
 def _plan(
@@ -57,14 +80,11 @@ def _plan(
     nested_table: Rows | None,
     nested_offset: Rows | None,
     out: Rows,
-    format: str,
-    shape: Shape,
-    block_size: int,
-    dtype: DType | None,
+    options: Options,
 ) -> Launch:
-    width, bits = per_vector(out.dtype), BITS[format]
+    width, bits = per_vector(out.dtype), BITS[options.format]
     # A vector's codes come in one aligned load, and share one scale.
-    fits = codes.phase % (width * bits // 8) == 0 and block_size % width == 0
+    fits = codes.phase % (width * bits // 8) == 0 and options.block_size % width == 0
     common: dict[str, Any] = {
         "grid": ceil_div(out.size, _THREADS * _IN_FLIGHT * width),
         "block": _THREADS,
@@ -73,20 +93,20 @@ def _plan(
         "out": out,
         "vectored": out.vectored if fits else 0,
     }
-    if format == "int8":
+    if options.format == "int8":
         return _ROWWISE.variant(T=out.dtype).launch(**common)
     return _BLOCKWISE.variant(T=out.dtype, kBits=bits, Scale=scales.dtype).launch(
         table=table,
         nested_scales=nested_scales,
         nested_table=nested_table,
         nested_offset=nested_offset,
-        log2_block_size=block_size.bit_length() - 1,
+        log2_block_size=options.block_size.bit_length() - 1,
         **common,
     )
 
 
 _THREADS = 256  # kThreads
-_IN_FLIGHT = 4  # kInFlight
+_IN_FLIGHT = 2  # kInFlight
 _NESTED = ("nested_scales", "nested_table", "nested_offset")
 _BLOCKWISE = Kernel(
     CUDA_SRC / "dequantize.cu",
@@ -110,5 +130,13 @@ _ROWWISE = Kernel(
     variants=combinations(T=FLOATS),
     overlaps=True,
 )
-_INPUTS = [Operand(f"q.{part}", optional=True) for part in PARTS]
-_OP = Op(Signature(_INPUTS, [Operand("out", row_axis=-1)], _check, _plan))
+_OP = Op(
+    Signature(
+        inputs=[Operand(f"q.{part}", optional=True) for part in PARTS],
+        outputs=[Operand("out", row_axis=-1)],
+        settle=_settle,
+        check=_check,
+        plan=_plan,
+        reference=_reference,
+    )
+)

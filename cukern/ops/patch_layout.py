@@ -21,9 +21,7 @@ def patch_layout(
     x: Array, *, dtype: DTypeLike = bfloat16, out: Array | None = None, stream: Any = None
 ) -> Array:
     """(tokens, C, T, *area) to (tokens, T, *area, C), rounded to nearest even in `dtype`."""
-    options = (float_dtype("dtype", dtype),)
-    (patches,) = _OP([x, out], options, stream, lambda: [reference.patch_layout(x, dtype=dtype)])
-    return patches
+    return _OP.run([x, out], (dtype,), stream)[0]
 
 
 def _check(x: Layout, out: Layout | None, dtype: DType) -> list[tuple[Shape, DType]]:
@@ -43,7 +41,7 @@ def _plan(target: Target, x: Rows, out: Rows, dtype: DType) -> Launch:
         out=out,
         channels=channels,
         positions=product(*positions),
-        vectored=out.vectored,
+        vectored=out.vectored if per_vector(dtype) <= x.columns <= 2**30 else 0,
     )
 
 
@@ -61,4 +59,13 @@ _KERNEL = Kernel(
     variants=combinations(In=FLOATS, Out=FLOATS),
     overlaps=True,
 )
-_OP = Op(Signature([Operand("x", row_axis=1)], [Operand("out", row_axis=1)], _check, _plan))
+_OP = Op(
+    Signature(
+        inputs=[Operand("x", row_axis=1)],
+        outputs=[Operand("out", row_axis=1)],
+        settle=lambda dtype: float_dtype("dtype", dtype),
+        check=_check,
+        plan=_plan,
+        reference=lambda x, out, dtype: [reference.patch_layout(x, dtype=dtype)],
+    )
+)

@@ -1,6 +1,9 @@
 """RMS normalisation, alone and after a residual addition."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from cukern import reference
 from cukern.errors import wrong_value
@@ -29,18 +32,8 @@ def rms_norm(
     `weight` has one value a column, in x's dtype or float32. `cast_before_weight` rounds the
     quotient to x's dtype first, as Llama does. `out` may be `x`.
     """
-    normed, _ = _RMS_NORM(
-        [x, None, weight, out, None],
-        _options(weight, eps, weight_shift, cast_before_weight),
-        stream,
-        lambda: [
-            reference.rms_norm(
-                x, weight, eps=eps, weight_shift=weight_shift, cast_before_weight=cast_before_weight
-            ),
-            None,
-        ],
-    )
-    return normed
+    scalars = (eps, weight_shift, cast_before_weight)
+    return _RMS_NORM.run([x, None, weight, out, None], scalars, stream)[0]
 
 
 def add_rms_norm(
@@ -59,33 +52,31 @@ def add_rms_norm(
 
     `out` and `residual_out` may each be `x` or `residual`.
     """
-    normed, summed = _ADD_RMS_NORM(
-        [x, residual, weight, out, residual_out],
-        _options(weight, eps, weight_shift, cast_before_weight),
-        stream,
-        lambda: reference.add_rms_norm(
-            x,
-            residual,
-            weight,
-            eps=eps,
-            weight_shift=weight_shift,
-            cast_before_weight=cast_before_weight,
-        ),
-    )
+    scalars = (eps, weight_shift, cast_before_weight)
+    normed, summed = _ADD_RMS_NORM.run([x, residual, weight, out, residual_out], scalars, stream)
     return normed, summed
 
 
-def _options(weight: Array, eps: float, shift: float, cast: bool) -> tuple[float, float, bool]:
-    eps, shift = finite("eps", eps), finite("weight_shift", shift)
-    if eps < 0:
+class Options(NamedTuple):
+    eps: float
+    weight_shift: float
+    cast_before_weight: bool
+
+
+def _settle(eps: Any, weight_shift: Any, cast_before_weight: Any) -> Options:
+    if finite("eps", eps) < 0:
         raise wrong_value("eps", "a number that is not negative", eps)
-    if weight is None and shift:
-        raise wrong_value("weight_shift", "0 when there is no weight to shift", shift)
-    return eps, shift, flag("cast_before_weight", cast)
+    shift = finite("weight_shift", weight_shift)
+    return Options(float(eps), shift, flag("cast_before_weight", cast_before_weight))
 
 
 def _check(
-    x: Layout, residual: Layout | None, weight: Layout | None, *_: object
+    x: Layout,
+    residual: Layout | None,
+    weight: Layout | None,
+    out: Layout | None,
+    summed: Layout | None,
+    options: Options,
 ) -> list[tuple[Shape, DType]]:
     require_dtype("x", x.dtype, *FLOATS)
     if not x.shape or not x.shape[-1]:
@@ -96,14 +87,28 @@ def _check(
     if weight:
         require("weight", x.shape[-1:], weight.shape)
         require_dtype("weight", weight.dtype, x.dtype, FLOAT32)
+    elif options.weight_shift:
+        raise wrong_value(
+            "weight_shift", "0 when there is no weight to shift", options.weight_shift
+        )
     return [(x.shape, x.dtype)] * (2 if residual else 1)
+
+
+def _reference(
+    x: Array, residual: Array, weight: Array, out: Array, summed: Array, options: Options
+) -> Sequence[Array]:
+    if residual is None:
+        return reference.rms_norm(x, weight, **options._asdict()), None
+    return reference.add_rms_norm(x, residual, weight, **options._asdict())
 
 
 _WARP = 32
 _MAX_THREADS = 512  # team::kMaxThreads
 _MAX_BLOCKS = 8  # team::kMaxBlocks
-_SHARED_BLOCK = 128  # threads in a block of several rows
-_HELD_VECTORS = (2, 4, 8)
+_HELD_VECTORS = (2, 4)
+_INDEXES = (np.dtype(np.int32), np.dtype(np.int64))
+# A GPU starts about one block a nanosecond, too few if a block moves less than 4 KB.
+_THREADS_IN_A_SHARED_BLOCK = 256
 
 
 class Team(NamedTuple):
@@ -112,20 +117,28 @@ class Team(NamedTuple):
     vectors: int
     """For each thread."""
     threads: int
-    blocks: int = 1
+    blocks: int
 
 
-def _team(target: Target, vectors: int) -> Team:
-    """The team for a row of this many vectors. Nothing else decides it, so nor the row's bits."""
-    if vectors <= 2 * _WARP:
-        return Team(2, 1 << (ceil_div(vectors, 2) - 1).bit_length())
-    each = 2 if vectors <= 2 * _MAX_THREADS else 4
-    blocks = 1
-    while target.has_clusters and blocks < _MAX_BLOCKS and vectors > each * _MAX_THREADS * blocks:
-        blocks *= 2
-    if vectors > each * _MAX_THREADS * blocks:
-        each = max(8, ceil_div(vectors, _MAX_THREADS * blocks))
-    return Team(each, _WARP * ceil_div(vectors, each * blocks * _WARP), blocks)
+def _team(target: Target, columns: int, dtype: DType) -> Team:
+    """The team for a row. Nothing but these arguments may decide it, since it decides the bits."""
+    vectors = ceil_div(columns, per_vector(dtype))
+    whole = columns % per_vector(dtype) == 0
+    if not whole:
+        each = 7  # always streamed, where a longer loop spreads the cost of the ragged ends
+    elif vectors <= 2 * _WARP or 8 * _WARP <= vectors <= 16 * _WARP:
+        each = 2  # the lowest latency
+    else:
+        each = 4  # fewer, fuller warps
+    threads = ceil_div(vectors, each)
+    if threads <= _WARP:
+        threads, blocks = 1 << (threads - 1).bit_length(), 1
+    else:
+        blocks = 1
+        if threads > _MAX_THREADS and target.has_clusters:
+            blocks = _MAX_BLOCKS  # small blocks fill a multiprocessor best
+        threads = min(_WARP * ceil_div(threads, blocks * _WARP), _MAX_THREADS)
+    return Team(max(each, ceil_div(vectors, threads * blocks)), threads, blocks)
 
 
 def _plan(
@@ -135,18 +148,16 @@ def _plan(
     weight: Rows | None,
     out: Rows,
     summed: Rows | None,
-    eps: float,
-    weight_shift: float,
-    cast_before_weight: bool,
+    options: Options,
 ) -> Launch:
-    team = _team(target, ceil_div(x.columns, per_vector(x.dtype)))
+    team = _team(target, x.columns, x.dtype)
     types = {"T": x.dtype, "W": weight.dtype if weight else x.dtype, "kAdd": residual is not None}
     aligned = all(rows.aligned for rows in (x, residual, weight, out, summed) if rows)
     if aligned and team.vectors in _HELD_VECTORS:
         variant = _HELD.variant(**types, kVectors=team.vectors)
     else:
-        variant = _STREAMED.variant(**types)
-    rows_in_block = _SHARED_BLOCK // team.threads if team.threads <= _WARP else 1
+        variant = _STREAMED.variant(**types, Index=_INDEXES[x.columns > 2**30])
+    rows_in_block = _THREADS_IN_A_SHARED_BLOCK // team.threads if team.threads <= _WARP else 1
     return variant.launch(
         grid=(ceil_div(x.number, rows_in_block), team.blocks),
         block=(team.threads, rows_in_block),
@@ -156,13 +167,13 @@ def _plan(
         weight=weight,
         out=out,
         summed=summed,
-        eps=eps,
-        weight_shift=weight_shift if weight else 1.0,  # a missing weight reads as zeros
-        cast_before_weight=cast_before_weight,
+        eps=options.eps,
+        weight_shift=options.weight_shift if weight else 1,  # a missing weight reads as zeros
+        cast_before_weight=options.cast_before_weight,
     )
 
 
-def _declare(name: str, **more: tuple[int, ...]) -> Kernel:
+def _declare(name: str, **more: Sequence[Any]) -> Kernel:
     choices = combinations(T=FLOATS, W=FLOATS, kAdd=(False, True), **more)
     return Kernel(
         CUDA_SRC / "rms_norm.cu",
@@ -190,10 +201,10 @@ def _op(add: bool) -> Op:
         Operand("weight", optional=True),
     ]
     outputs = [Operand("out", row_axis=-1), Operand("residual_out", row_axis=-1)]
-    return Op(Signature(inputs, outputs, _check, _plan))
+    return Op(Signature(inputs, outputs, _settle, _check, _plan, _reference))
 
 
 _HELD = _declare("rms_norm_held", kVectors=_HELD_VECTORS)
-_STREAMED = _declare("rms_norm_streamed")
+_STREAMED = _declare("rms_norm_streamed", Index=_INDEXES)
 _RMS_NORM = _op(add=False)
 _ADD_RMS_NORM = _op(add=True)

@@ -9,6 +9,7 @@ from cukern.quantized import BITS, NESTED_BLOCK_SIZE, QuantizedArray
 @np.errstate(all="ignore")
 def dequantize(q: QuantizedArray, *, dtype: DTypeLike | None = None) -> np.ndarray:
     """The values of a host array: each step rounded to float32, and the last to `dtype`."""
+    values: np.ndarray
     if q.format == "int8":
         values = _scaled(q.codes.astype(np.float32), q.scales, q.block_size) * np.float32(1 / 127)
     else:
@@ -23,4 +24,4 @@ def dequantize(q: QuantizedArray, *, dtype: DTypeLike | None = None) -> np.ndarr
 
 
 def _scaled(values: np.ndarray, scales: np.ndarray, block_size: int) -> np.ndarray:
-    return values * np.repeat(scales, block_size)[: values.size]
+    return np.asarray(values * np.repeat(scales, block_size)[: values.size])

@@ -76,7 +76,7 @@ class Launcher:
         self._launch = driver.cuLaunchKernelEx
         self._variant = launch.variant
 
-    def __call__(self, addresses: Sequence[int], stream: int) -> None:
+    def enqueue(self, addresses: Sequence[int], stream: int) -> None:
         buffer = self._buffer
         for word, slot in self._slots:
             buffer[word] = addresses[slot]

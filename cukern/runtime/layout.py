@@ -19,7 +19,7 @@ def per_vector(dtype: DType) -> int:
 
 
 class Rows(NamedTuple):
-    """An array as a kernel addresses it: see `Rows` in cuda_src/rows.cuh. Strides are in elements."""
+    """An array as a kernel addresses it, with strides in elements: see cuda_src/rows.cuh."""
 
     slot: int
     """Which of the launch's addresses is this array's."""
@@ -78,6 +78,10 @@ class Layout(NamedTuple):
         reaches = [(n - 1) * stride for n, stride in merge_axes(self.shape, self.strides)]
         low = sum(reach for reach in reaches if reach < 0)
         return low, sum(reaches) - low + self.dtype.itemsize
+
+    def elements(self) -> object:
+        """Equal for layouts that put every element in the same place."""
+        return self.shape, self.dtype, merge_axes(self.shape, self.strides)
 
     def rows(self, axis: int, slot: int) -> Rows | None:
         """The array as rows made of the axes from `axis` on, or None if it is not such an array."""

@@ -64,7 +64,7 @@ def plan_copy(source: Layout, source_slot: int, target: Layout, target_slot: int
 
 @contextlib.contextmanager
 def scratch(sizes: Sequence[int], stream: Any) -> Iterator[list[int]]:
-    """Addresses of buffers that last for the work enqueued meanwhile on `stream`, the current one."""
+    """Addresses of buffers for the work enqueued meanwhile on `stream`, the current one."""
     cuda = import_extra("cupy").cuda
     if not stream.is_capturing():
         buffers = [cuda.alloc(size) for size in sizes]

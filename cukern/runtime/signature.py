@@ -1,16 +1,18 @@
 """What an op takes and gives, and all that follows from its arrays' layouts. Needs no GPU."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cukern.errors import ArgumentValueError, wrong_type, wrong_value
+from cukern.errors import wrong_type, wrong_value
 from cukern.geometry import require
 from cukern.runtime.driver import Target
 from cukern.runtime.kernel import Launch
-from cukern.runtime.layout import Layout, Rows, may_share_bytes, merge_axes
+from cukern.runtime.layout import Layout, Rows, may_share_bytes
 from cukern.runtime.restride import plan_copy
-from cukern.values import DType, Shape, require_dtype
+from cukern.values import Array, DType, Shape, require_dtype
 
 Layouts = Sequence[Layout | None]
 
@@ -35,32 +37,41 @@ class Neighbours(NamedTuple):
     nearest: int
     farthest: int
     """Their spans meet if `other` starts strictly between these distances after `output`."""
+    layouts: tuple[Layout, Layout]
+    same_elements: bool
+    """Whether they are one and the same array when they start at the same address."""
 
 
 @dataclass(frozen=True)
 class Signature:
-    """An op, as functions of layouts. Both take one argument an operand, then the op's options.
+    """An op, as four functions.
 
-    `check(*layouts, *options)` makes the op's own checks and gives each output's shape and dtype.
-    `plan(target, *rows, *options)` chooses the launch; it never sees an empty output.
+    `settle(*given)` checks the arguments that are not arrays, and makes one value of them: the
+    options. The others take an argument for each operand, which may be None, and then the options:
+
+    `check(*layouts, options)` makes the op's own checks, and gives each output's shape and dtype.
+    `plan(target, *rows, options)` chooses the launch; it never sees an empty output.
+    `reference(*arrays, options)` gives the outputs as new NumPy arrays.
     """
 
     inputs: Sequence[Operand]
     outputs: Sequence[Operand]
+    settle: Callable[..., Any]
     check: Callable[..., Sequence[tuple[Shape, DType]]]
     plan: Callable[..., Launch]
+    reference: Callable[..., Sequence[Array]]
 
-    @property
+    @functools.cached_property
     def operands(self) -> list[Operand]:
         return [*self.inputs, *self.outputs]
 
-    def complete(self, layouts: Layouts, options: Sequence[object]) -> list[Layout | None]:
+    def complete(self, layouts: Layouts, options: Any) -> list[Layout | None]:
         """Check the layouts, and fill in those of the outputs that the caller left out."""
         completed = list(layouts)
         for operand, layout in zip(self.inputs, layouts, strict=False):
             if layout is None and not operand.optional:
                 raise wrong_type(operand.name, "an array", None)
-        for slot, (shape, dtype) in enumerate(self.check(*layouts, *options), len(self.inputs)):
+        for slot, (shape, dtype) in enumerate(self.check(*layouts, options), len(self.inputs)):
             name, given = self.operands[slot].name, layouts[slot]
             if given is None:
                 completed[slot] = Layout.dense(shape, dtype)
@@ -77,35 +88,35 @@ class Signature:
 
     def neighbours(self, layouts: Layouts) -> list[Neighbours]:
         """The pairs for `refuse_overlaps`, among the arrays that the caller gave."""
-        spans = {slot: each.span for slot, each in enumerate(layouts) if each and each.size}
+        given = {slot: layout for slot, layout in enumerate(layouts) if layout and layout.size}
         return [
-            Neighbours(output, other, low - other_high, high - other_low)
-            for output, (low, high) in spans.items()
-            for other, (other_low, other_high) in spans.items()
-            if output >= len(self.inputs) and other < output
+            Neighbours(
+                output,
+                other,
+                nearest=a.span[0] - b.span[1],
+                farthest=a.span[1] - b.span[0],
+                layouts=(a, b),
+                same_elements=a.elements() == b.elements(),
+            )
+            for (other, b), (output, a) in itertools.combinations(given.items(), 2)
+            if output >= len(self.inputs)
         ]
 
-    def refuse_overlaps(
-        self, pairs: Sequence[Neighbours], layouts: Layouts, addresses: Sequence[int]
-    ) -> None:
-        for output, other, nearest, farthest in pairs:
+    def refuse_overlaps(self, pairs: Sequence[Neighbours], addresses: Sequence[int]) -> None:
+        for output, other, nearest, farthest, layouts, same_elements in pairs:
             distance = addresses[other] - addresses[output]
             if not nearest < distance < farthest:
                 continue
-            a, b, operands = layouts[output], layouts[other], self.operands
-            assert a and b
-            in_place = operands[other].in_place
-            if in_place and distance == 0 and _same_elements(a, b):
+            operand = self.operands[other]
+            if operand.in_place and same_elements and distance == 0:
                 continue
-            if may_share_bytes(a, b, distance):
-                name = operands[other].name
-                raise ArgumentValueError(
-                    f"{operands[output].name}: expected memory apart from {name}"
-                    f"{f', or exactly {name}' if in_place else ''}, got an array that overlaps it"
-                )
+            if may_share_bytes(*layouts, distance):
+                alias = f", or exactly {operand.name}" if operand.in_place else ""
+                expected = f"memory apart from {operand.name}{alias}"
+                raise wrong_value(self.operands[output].name, expected, "an overlap")
 
     def launches(
-        self, target: Target, layouts: Layouts, options: Sequence[object]
+        self, target: Target, layouts: Layouts, options: Any
     ) -> tuple[list[Launch], list[int]]:
         """The launches for completed layouts, and the sizes of the scratch buffers that they need.
 
@@ -126,10 +137,4 @@ class Signature:
                 else:
                     after.append(plan_copy(dense, spare, layout, slot))
             arrays.append(rows)
-        return [*before, self.plan(target, *arrays, *options), *after], scratch
-
-
-def _same_elements(a: Layout, b: Layout) -> bool:
-    if a.strides == b.strides:
-        return a == b
-    return a.shape == b.shape and merge_axes(a.shape, a.strides) == merge_axes(b.shape, b.strides)
+        return [*before, self.plan(target, *arrays, options), *after], scratch

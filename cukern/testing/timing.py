@@ -75,8 +75,10 @@ def time_copy(nbytes: int) -> float:
     )
 
     def copy(source: Any, target: Any) -> None:
-        launcher([source.data.ptr, target.data.ptr], cupy.cuda.get_current_stream().ptr)
+        launcher.enqueue([source.data.ptr, target.data.ptr], cupy.cuda.get_current_stream().ptr)
 
     noise = np.resize(np.random.default_rng(0).random(2**20, np.float32), layout.size)
-    sets = [(cupy.asarray(noise), cupy.empty(layout.size, FLOAT32)) for _ in range(buffer_sets(nbytes))]
+    sets = [
+        (cupy.asarray(noise), cupy.empty(layout.size, FLOAT32)) for _ in range(buffer_sets(nbytes))
+    ]
     return time_calls([functools.partial(copy, *each) for each in sets])

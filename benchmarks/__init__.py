@@ -1,0 +1,1 @@
+"""cukern beside its peers, on the GPU. See docs/performance.md."""

@@ -1,0 +1,29 @@
+"""Measure everything, and rewrite the tables and the chart of docs/performance.md."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import dequantize, overheads, patch_layout, report, rms_norm
+from benchmarks.measure import measure
+
+SUITES = {
+    "rms_norm": rms_norm.plain,
+    "add_rms_norm": rms_norm.with_residual,
+    "patch_layout": patch_layout.workloads,
+    "dequantize": dequantize.workloads,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("--only", choices=[*SUITES, "overheads"], help="print one table; write nothing")
+only = parser.parse_args().only
+
+results = {op: [measure(w) for w in suite()] for op, suite in SUITES.items() if only in (None, op)}
+sections = [report.table(op, rows) for op, rows in results.items()]
+if only in (None, "overheads"):
+    sections.append(report.markdown("Overheads", overheads.rows()))
+text = "\n\n".join([report.setting(), *sections])
+print(text)
+if only is None:
+    docs = Path(__file__).parents[1] / "docs"
+    report.replace_figures(docs / "performance.md", text)
+    report.chart(docs / "performance.svg", results)

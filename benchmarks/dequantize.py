@@ -1,0 +1,54 @@
+from collections.abc import Iterator
+from typing import Any
+
+import bitsandbytes.functional as bnb
+import cupy
+import torch
+
+import cukern
+from benchmarks.measure import Call, Workload, random
+from cukern.values import BFLOAT16
+
+BLOCK_SIZE = 64
+
+
+def workloads() -> Iterator[Workload]:
+    for shape in [(14336, 4096), (28672, 8192)]:
+        for format in ("nf4", "fp4", "dynamic8", "int8"):
+            for nested in (False,) if format == "int8" else (False, True):
+                yield _workload(shape, format, nested)
+
+
+def _workload(shape: tuple[int, int], format: str, nested: bool) -> Workload:
+    def contenders() -> dict[str, Call]:
+        q, peer = _quantize(random(*shape), format, nested)
+        return {"cukern": lambda: cukern.dequantize(q), "bitsandbytes": peer}
+
+    nbytes = _quantize(random(*shape), format, nested)[0].nbytes + 2 * shape[0] * shape[1]
+    return Workload(f"{format}{' nested' * nested}, {shape[0]} × {shape[1]}", nbytes, contenders)
+
+
+def _quantize(weight: Any, format: str, nested: bool) -> tuple[cukern.QuantizedArray, Call]:
+    """bitsandbytes' own quantization, as cukern takes it, and its own way back to bfloat16."""
+
+    def array(block_size: int, **parts: Any) -> cukern.QuantizedArray:
+        flat = {name: cupy.from_dlpack(part.reshape(-1)) for name, part in parts.items()}
+        return cukern.QuantizedArray(
+            format=format, shape=tuple(weight.shape), dtype=BFLOAT16, block_size=block_size, **flat
+        )
+
+    if format == "int8":
+        codes, scales, _ = bnb.int8_vectorwise_quant(weight.half())
+        q = array(weight.shape[1], codes=codes, scales=scales)
+        return q, lambda: bnb.int8_vectorwise_dequant(codes, scales).to(torch.bfloat16)
+    if format == "dynamic8":
+        codes, state = bnb.quantize_blockwise(weight, blocksize=BLOCK_SIZE, nested=nested)
+    else:
+        options = {"blocksize": BLOCK_SIZE, "quant_type": format, "compress_statistics": nested}
+        codes, state = bnb.quantize_4bit(weight, **options)
+    parts = {"codes": codes, "scales": state.absmax, "table": state.code}
+    if nested:
+        parts["nested_scales"], parts["nested_table"] = state.state2.absmax, state.state2.code
+        parts["nested_offset"] = state.offset
+    back = bnb.dequantize_blockwise if format == "dynamic8" else bnb.dequantize_4bit
+    return array(BLOCK_SIZE, **parts), lambda: back(codes, state)

@@ -1,0 +1,74 @@
+"""What a call costs besides its kernel: host time, the first call, and memory."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+
+import cupy
+import torch
+
+import cukern
+from benchmarks.measure import Call, random
+
+_BURST, _BURSTS = 200, 51
+
+_FIRST_CALL = """
+import time, cupy, cukern
+from cukern.testing.data import random_floats
+x = cupy.asarray(random_floats((64, {columns})))
+start = time.perf_counter()
+cukern.{call}
+cupy.cuda.Device().synchronize()
+print(time.perf_counter() - start)
+"""
+
+
+def rows() -> list[list[str]]:
+    tensor, weight_tensor = random(64, 4096), random(4096)
+    x, weight = cupy.from_dlpack(tensor), cupy.from_dlpack(weight_tensor)
+    out, rms_norm, torch_norm = cupy.empty_like(x), cukern.rms_norm, torch.nn.functional.rms_norm
+    host = _host_times(
+        {
+            "`rms_norm`, allocating its output": lambda: rms_norm(x, weight),
+            "torch's `rms_norm`": lambda: torch_norm(tensor, (4096,), weight_tensor, 1e-6),
+            "`rms_norm` with `out`": lambda: rms_norm(x, weight, out=out),
+            "`rms_norm` on torch tensors, by DLPack": lambda: rms_norm(tensor, weight_tensor),
+        }
+    )
+    table = [["Measure", "Value"]]
+    table += [[f"Host time of {name}", f"{taken:.1f} µs"] for name, taken in host.items()]
+    # The second needs the variant that takes longest to compile.
+    for call, columns in [("rms_norm(x)", 4096), ("add_rms_norm(x, x)", 4099)]:
+        cold, warm = _first_calls(_FIRST_CALL.format(call=call, columns=columns))
+        title = f"First `{call}` of a process, width {columns}: cold cache, warm cache"
+        table.append([title, f"{cold:.2f} s, {warm:.2f} s"])
+    with cupy.cuda.using_allocator((pool := cupy.cuda.MemoryPool()).malloc):
+        extra = -rms_norm(x[:, :2048]).nbytes + pool.total_bytes()
+    table.append(["Device memory beyond the output, for row-strided input", f"{extra} bytes"])
+    return table
+
+
+def _host_times(calls: Mapping[str, Call]) -> dict[str, float]:
+    """Median microseconds to enqueue each call. The bursts take turns, so that drift hits all."""
+    bursts: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(_BURSTS):
+        for name, call in calls.items():
+            call()
+            cupy.cuda.Device().synchronize()
+            start = time.perf_counter()
+            for _ in range(_BURST):
+                call()
+            bursts[name].append((time.perf_counter() - start) / _BURST * 1e6)
+    return {name: statistics.median(times) for name, times in bursts.items()}
+
+
+def _first_calls(program: str) -> list[float]:
+    """Seconds in two new processes that share a cache: empty for the first."""
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"CUPY_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
+        command = [sys.executable, "-c", program]
+        return [float(subprocess.check_output(command, env=env)) for _ in range(2)]

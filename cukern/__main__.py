@@ -1,0 +1,3 @@
+from cukern.cli import main
+
+raise SystemExit(main())

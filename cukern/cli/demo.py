@@ -1,0 +1,137 @@
+"""`cukern demo`: run each op, check it against its reference, and time it."""
+
+import argparse
+import functools
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import cukern
+from cukern import QuantizedArray
+from cukern.errors import CheckpointError, DeviceError, MissingDependencyError, import_extra
+from cukern.quantized import count_gpus, upload
+from cukern.runtime.kernel import Kernel
+from cukern.testing import timing
+from cukern.testing.compare import same_bits, ulps
+from cukern.testing.data import random_floats, random_quantized
+from cukern.toolchain.nvrtc import compile_program
+from cukern.values import FLOAT32
+
+_GPU_ROWS, _CPU_ROWS, _COLUMNS = 8192, 256, 4096
+
+
+@dataclass(frozen=True)
+class Example:
+    op: Callable[..., Any]
+    title: str
+    inputs: list[Any]
+    exact: bool = True
+    """Whether the kernel must give the reference's bits, rather than come within 1 ulp."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.op.__name__:<13} {self.title:<46}"
+
+    def run(self, inputs: list[Any]) -> tuple[Any, ...]:
+        result = self.op(*inputs)
+        return result if isinstance(result, tuple) else (result,)
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("demo", help="run, check and time each op")
+    parser.add_argument("file", nargs="?", help="a safetensors file with layers to dequantize")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    layers = _layers_in(arguments.file) if arguments.file is not None else None
+    try:
+        count_gpus()
+    except MissingDependencyError as error:
+        print(f"No kernel will run or compile: {error}")
+    except DeviceError as error:
+        print(f"No kernel will run: {error}.")
+        _compile_kernels()
+    else:
+        return 0 if _run_on_gpu(_examples(_GPU_ROWS, layers)) else 1
+    _run_references(_examples(_CPU_ROWS, layers))
+    return 0
+
+
+def _layers_in(path: str) -> dict[str, QuantizedArray]:
+    """One layer of each kind and shape, so that a whole model takes no longer than one block."""
+    tensors = cukern.load_checkpoint(path)
+    layers = {name: q for name, q in tensors.items() if isinstance(q, QuantizedArray)}
+    if not layers:
+        raise CheckpointError(f"{path}: none of its {len(tensors)} tensors is a quantized layer")
+    chosen = dict(sorted({repr(q): (name, q) for name, q in reversed(layers.items())}.values()))
+    print(f"{path}: using {len(chosen)} of {len(layers)} quantized layers, one of each kind.")
+    return chosen
+
+
+def _examples(rows: int, layers: dict[str, QuantizedArray] | None) -> Iterator[Example]:
+    shape = (rows, _COLUMNS)
+    x, weight = random_floats(shape), random_floats((_COLUMNS,), seed=1)
+    yield Example(cukern.rms_norm, f"{shape} bfloat16", [x, weight], exact=False)
+    inputs = [x, random_floats(shape, seed=2), weight]
+    yield Example(cukern.add_rms_norm, f"{shape} bfloat16", inputs, exact=False)
+    patches = random_floats((3 * rows, 3, 2, 14, 14), FLOAT32)
+    yield Example(cukern.patch_layout, f"{patches.shape} float32", [patches])
+    if layers is None:
+        layers = {f: random_quantized(shape, f) for f in ("nf4", "fp4", "dynamic8", "int8")}
+        layers["nf4, nested"] = random_quantized(shape, "nf4", nested=True)
+    for name, q in layers.items():
+        yield Example(cukern.dequantize, f"{q.shape} {name}", [q])
+
+
+def _run_on_gpu(examples: Iterator[Example]) -> bool:
+    runtime = import_extra("cupy").cuda.runtime
+    print(f"On {runtime.getDeviceProperties(runtime.getDevice())['name'].decode()}:\n")
+    print(f"{'op':<13} {'input':<46} {'vs reference':<13} {'time':>10}  of copy speed")
+    verdicts = [_check_and_time(example) for example in examples]
+    print("\nAll results are right." if all(verdicts) else "\nSOME RESULTS ARE WRONG.")
+    return all(verdicts)
+
+
+def _check_and_time(example: Example) -> bool:
+    def new_inputs() -> list[Any]:
+        return [
+            each.to_device() if isinstance(each, QuantizedArray) else upload(each, None)
+            for each in example.inputs
+        ]
+
+    expected = example.run(example.inputs)
+    pairs = list(zip((each.get() for each in example.run(new_inputs())), expected, strict=True))
+    if all(same_bits(*pair) for pair in pairs):
+        verdict = "same bits"
+    elif not example.exact and all(np.all(ulps(*pair) <= 1) for pair in pairs):
+        verdict = "within 1 ulp"
+    else:
+        print(f"{example.label} WRONG", flush=True)
+        return False
+    nbytes = sum(each.nbytes for each in (*example.inputs, *expected))
+    sets = range(timing.buffer_sets(nbytes))
+    taken = timing.time_calls([functools.partial(example.run, new_inputs()) for _ in sets])
+    share = timing.time_copy(nbytes) / taken
+    print(f"{example.label} {verdict:<13} {taken:7.1f} us  {share:.0%}", flush=True)
+    return True
+
+
+def _compile_kernels() -> None:
+    print("\nCompiling one variant of each kernel for sm_90:")
+    for kernel in Kernel.built_in:
+        variant = kernel.variants[0]
+        compiled = compile_program(variant.program(), "sm_90")
+        print(f"  {variant!s:<58} {compiled.registers} registers", flush=True)
+
+
+def _run_references(examples: Iterator[Example]) -> None:
+    print("\nRunning the NumPy references on the CPU:")
+    for example in examples:
+        start = time.perf_counter()
+        result = example.run(example.inputs)[0]
+        taken = 1000 * (time.perf_counter() - start)
+        print(f"  {example.label} {taken:6.1f} ms  -> {result.shape} {result.dtype}", flush=True)
