@@ -241,6 +241,7 @@ def test_scalars_convert(xp, one):
         ({"eps": 1e39}, ValueError, "eps: .*finite"),
         ({"eps": 10**400}, ValueError, "eps: .*finite"),
         ({"eps": "1e-6"}, TypeError, "eps: .*number"),
+        ({"eps": [1e-6]}, TypeError, "eps: .*number"),
         ({"eps": True}, TypeError, "eps: .*number"),
         ({"weight_shift": -math.inf}, ValueError, "weight_shift: .*finite"),
         ({"cast_before_weight": "no"}, TypeError, "cast_before_weight: .*'no'"),

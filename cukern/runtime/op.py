@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from cukern.errors import wrong_type, wrong_value
+from cukern.errors import CukernError, wrong_type, wrong_value
 from cukern.runtime import placement, restride
 from cukern.runtime.driver import Launcher, target_of
 from cukern.runtime.layout import VECTOR_BYTES, Layout
@@ -56,8 +56,9 @@ class Op:
                 return self.run(arrays, scalars, stream)
         try:
             call = self._thread.prepare(device, tuple(layouts), *scalars)
-        except TypeError:
-            self.signature.settle(*scalars)  # names an argument that could not even be hashed
+        except TypeError as error:
+            if not isinstance(error, CukernError):
+                self.signature.settle(*scalars)  # names the argument that could not be hashed
             raise
         current = cuda.get_current_stream(device)
         if stream is None or stream is current:

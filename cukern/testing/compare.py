@@ -27,7 +27,8 @@ def same_bits(actual: np.ndarray, expected: np.ndarray) -> bool:
 
 
 def _bits(array: np.ndarray) -> np.ndarray:
-    return array.view(np.dtype(f"i{array.dtype.itemsize}"))
+    bits: np.ndarray = array.view(f"i{array.dtype.itemsize}")
+    return bits
 
 
 def _rank(array: np.ndarray) -> np.ndarray:

@@ -1,0 +1,42 @@
+"""Every kernel of cukern's own, through NVRTC. This needs no GPU, and computes nothing."""
+
+import re
+
+import pytest
+
+import cukern.testing.timing  # noqa: F401  (declares the copy kernel)
+from cukern.runtime.kernel import Kernel
+from cukern.toolchain.nvrtc import compile_program
+from cukern.toolchain.options import CUDA_SRC
+
+VARIANTS = [variant for kernel in Kernel.built_in for variant in kernel.variants]
+
+
+def test_every_kernel_in_the_sources_is_declared():
+    pattern = r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\("
+    found = {
+        (f, name) for f in CUDA_SRC.glob("*.cu") for name in re.findall(pattern, f.read_text())
+    }
+    assert found == {(kernel.source, kernel.name) for kernel in Kernel.built_in}
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_each_variant_for_hopper(variant):
+    compiled = compile_program(variant.program(), "sm_90")
+    assert compiled.local_bytes == 0, "registers spill"
+    if variant.kernel.name != "restride":
+        assert re.search(r"st\.global\.(v4|v2\.[bu]64)", compiled.ptx), "no 16-byte store"
+    if variant.kernel.overlaps:
+        before, wait, _ = compiled.ptx.partition("griddepcontrol.wait")
+        assert wait
+        assert not re.search(r"\b(ld|st)\.global", before)
+        assert "ld.global.nc" not in compiled.ptx, "such a load may move above the wait"
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_100", "sm_120"])
+@pytest.mark.parametrize("kernel", Kernel.built_in, ids=lambda kernel: kernel.name)
+def test_each_kernel_for_other_gpus(kernel, arch):
+    variants = kernel.variants
+    for variant in {variants[0], variants[len(variants) // 2], variants[-1]}:
+        compiled = compile_program(variant.program(), arch)
+        assert ("griddepcontrol" in compiled.ptx) == (kernel.overlaps and int(arch[3:]) >= 90)
