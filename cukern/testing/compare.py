@@ -27,15 +27,14 @@ def same_bits(actual: np.ndarray, expected: np.ndarray) -> bool:
 
 
 def _bits(array: np.ndarray) -> np.ndarray:
-    bits: np.ndarray = array.view(f"i{array.dtype.itemsize}")
-    return bits
+    return array.view(f"i{array.dtype.itemsize}")
 
 
 def _rank(array: np.ndarray) -> np.ndarray:
     """Sign and magnitude as integers, which count the floats in order."""
     bits = _bits(array)
     magnitude = (bits & np.iinfo(bits.dtype).max).astype(np.int64)
-    return np.where(bits < 0, -magnitude, magnitude)
+    return np.asarray(np.where(bits < 0, -magnitude, magnitude))
 
 
 @np.errstate(invalid="ignore")
