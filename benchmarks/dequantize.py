@@ -31,10 +31,15 @@ def _workload(shape: tuple[int, int], format: str, nested: bool) -> Workload:
 def _quantize(weight: Any, format: str, nested: bool) -> tuple[cukern.QuantizedArray, Call]:
     """bitsandbytes' own quantization, as cukern takes it, and its own way back to bfloat16."""
 
-    def array(block_size: int, **parts: Any) -> cukern.QuantizedArray:
+    def array(block_size: int, nested_block_size: int = 256, **parts: Any) -> cukern.QuantizedArray:
         flat = {name: cupy.from_dlpack(part.reshape(-1)) for name, part in parts.items()}
         return cukern.QuantizedArray(
-            format=format, shape=tuple(weight.shape), dtype=BFLOAT16, block_size=block_size, **flat
+            format=format,
+            shape=tuple(weight.shape),
+            dtype=BFLOAT16,
+            block_size=block_size,
+            nested_block_size=nested_block_size,
+            **flat,
         )
 
     if format == "int8":
@@ -49,6 +54,6 @@ def _quantize(weight: Any, format: str, nested: bool) -> tuple[cukern.QuantizedA
     parts = {"codes": codes, "scales": state.absmax, "table": state.code}
     if nested:
         parts["nested_scales"], parts["nested_table"] = state.state2.absmax, state.state2.code
-        parts["nested_offset"] = state.offset
+        parts["nested_offset"], parts["nested_block_size"] = state.offset, state.state2.blocksize
     back = bnb.dequantize_blockwise if format == "dynamic8" else bnb.dequantize_4bit
     return array(BLOCK_SIZE, **parts), lambda: back(codes, state)

@@ -25,7 +25,7 @@ __device__ u64 load_bytes(const void* address) {
 }
 
 // nf4, fp4 and dynamic8: table[code] * scale, with one scale a block. If Scale is u8, the scales
-// are nested: codes themselves, into a second table, in blocks of 256.
+// are nested: codes themselves, into a second table, in blocks of their own.
 template <int kBits, class Scale>
 struct Blockwise {
   const u8* codes;
@@ -35,6 +35,7 @@ struct Blockwise {
   const float* nested_table;
   const float* nested_offset;
   u32 log2_block_size;
+  u32 log2_nested_block_size;
 
   __device__ void prefetch(u64 first, u32 count) const {
     prefetch_to_l2(codes + first / (8 / kBits), count / (8 / kBits));
@@ -48,8 +49,8 @@ struct Blockwise {
     if constexpr (kSame<Scale, float>) {
       return {bytes, scales[block]};
     } else {
-      const float centered = multiply(nested_table[scales[block]], nested_scales[block / 256]);
-      return {bytes, add(centered, *nested_offset)};
+      const float nested_scale = nested_scales[block >> log2_nested_block_size];
+      return {bytes, add(multiply(nested_table[scales[block]], nested_scale), *nested_offset)};
     }
   }
 
@@ -141,9 +142,9 @@ __global__ void __launch_bounds__(kThreads)
     dequantize_blockwise(const u8* codes, const Scale* scales, const float* table,
                          const float* nested_scales, const float* nested_table,
                          const float* nested_offset, Rows<T> out, u32 log2_block_size,
-                         i64 vectored) {
+                         u32 log2_nested_block_size, i64 vectored) {
   expand(Blockwise<kBits, Scale>{codes, scales, table, nested_scales, nested_table, nested_offset,
-                                 log2_block_size},
+                                 log2_block_size, log2_nested_block_size},
          out, vectored);
 }
 

@@ -12,7 +12,6 @@ from cukern.values import FLOAT32, INT8, UINT8, Array, DType, Shape, float_dtype
 
 BITS = {"nf4": 4, "fp4": 4, "dynamic8": 8, "int8": 8}
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
-NESTED_BLOCK_SIZE = 256
 PARTS = ("codes", "scales", "table", "nested_scales", "nested_table", "nested_offset")
 
 
@@ -36,6 +35,8 @@ class QuantizedArray:
     nested_scales: Array = None
     nested_table: Array = None
     nested_offset: Array = None
+    nested_block_size: int = 256
+    """How many scales share a nested scale."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.format, str) or self.format not in BITS:
@@ -46,6 +47,7 @@ class QuantizedArray:
             "shape": tuple(integer("shape", dim, 0, INT64_MAX) for dim in self.shape),
             "dtype": float_dtype("dtype", self.dtype),
             "block_size": integer("block_size", self.block_size, 0, INT64_MAX),
+            "nested_block_size": _block_size("nested_block_size", self.nested_block_size),
         }
         for name, value in settled.items():
             object.__setattr__(self, name, value)
@@ -92,17 +94,15 @@ class QuantizedArray:
         }
 
     def _blockwise_parts(self) -> dict[str, tuple[DType, int]]:
-        if self.block_size not in BLOCK_SIZES:
-            raise wrong_value("block_size", "a power of two from 32 to 4096", self.block_size)
         size, bits = product(*self.shape), BITS[self.format]
-        blocks = ceil_div(size, self.block_size)
+        blocks = ceil_div(size, _block_size("block_size", self.block_size))
         parts = {
             "codes": (UINT8, ceil_div(size * bits, 8)),
             "scales": (UINT8 if self.nested else FLOAT32, blocks),
             "table": (FLOAT32, 2**bits),
         }
         if self.nested:
-            parts["nested_scales"] = (FLOAT32, ceil_div(blocks, NESTED_BLOCK_SIZE))
+            parts["nested_scales"] = (FLOAT32, ceil_div(blocks, self.nested_block_size))
             parts["nested_table"] = (FLOAT32, 256)
             parts["nested_offset"] = (FLOAT32, 1)
         return parts
@@ -118,6 +118,13 @@ class QuantizedArray:
                 raise wrong_value(name, f"an array on {_place(self.codes)}", _place(part))
             require_dtype(name, part.dtype, dtype)
             require(name, (size,), part.shape)
+
+
+def _block_size(name: str, value: object) -> int:
+    size = integer(name, value, 0, INT64_MAX)
+    if size not in BLOCK_SIZES:
+        raise wrong_value(name, "a power of two from 32 to 4096", size)
+    return size
 
 
 def _place(part: Any) -> str | None:

@@ -54,7 +54,8 @@ def state(**change):
         (state(dtype="float64"), f"{WEIGHT}: dtype: .*float64"),
         (state(quant_type="fp4"), f"{WEIGHT}: quant_type: .*nf4.*fp4"),
         (state(nested_offset=None), f"{WEIGHT}: nested_offset: "),
-        (state(nested_blocksize=128), f"{WEIGHT}: nested_blocksize: .*256.*128"),
+        (state(nested_blocksize=128), f"{WEIGHT}: nested_scales: "),
+        (state(nested_blocksize=None), f"{WEIGHT}: nested_block_size: .*None"),
     ],
 )
 def test_a_broken_layer_names_the_file_and_the_tensor(tmp_path, change, message):

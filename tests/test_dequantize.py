@@ -37,6 +37,7 @@ quantized_arrays = st.builds(
     st.sampled_from(list(BITS)),
     block_size=st.sampled_from(BLOCK_SIZES),
     nested=st.booleans(),
+    nested_block_size=st.sampled_from(BLOCK_SIZES),
     dtype=dtypes,
     seed=seeds,
 )
@@ -55,7 +56,8 @@ def test_layers_from_bitsandbytes(xp):
 def test_dynamic8_from_bitsandbytes(xp, case):
     parts = {k.split(".")[1]: v for k, v in EXPECTED.items() if k.startswith(f"{case}.")}
     values = parts.pop("values")
-    q = QuantizedArray(format="dynamic8", shape=values.shape, dtype=FLOAT32, block_size=64, **parts)
+    sizes = {"block_size": 64, "nested_block_size": 64}  # for dynamic8, bitsandbytes ties the two
+    q = QuantizedArray(format="dynamic8", shape=values.shape, dtype=FLOAT32, **sizes, **parts)
     assert_same_bits(cukern.dequantize(put_quantized(xp, q)), values)
 
 

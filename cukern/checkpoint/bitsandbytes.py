@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from cukern.errors import CheckpointError, CukernError, wrong_value
-from cukern.geometry import require
-from cukern.quantized import NESTED_BLOCK_SIZE, QuantizedArray
+from cukern.quantized import QuantizedArray
 from cukern.values import FLOAT32, FLOATS, INT8, UINT8, finite, require_dtype
 
 _STATE = re.compile(r"(.+)\.quant_state\.bitsandbytes__(\w+)")
@@ -51,14 +50,14 @@ def _take_4bit(tensors: Tensors, name: str, state_key: str, format: str) -> Quan
         raise wrong_value("quant_type", f"{format}, as in {state_key}", repr(state["quant_type"]))
     packed = _take(tensors, name)
     require_dtype("storage", packed.dtype, UINT8, *FLOATS)
-    nested = {}
+    nested: dict[str, Any] = {}
     if "nested_offset" in state or f"{name}.nested_absmax" in tensors:
-        require("nested_blocksize", NESTED_BLOCK_SIZE, state.get("nested_blocksize"))
         offset = finite("nested_offset", state.get("nested_offset"))
         nested = {
             "nested_scales": _take(tensors, f"{name}.nested_absmax"),
             "nested_table": _take(tensors, f"{name}.nested_quant_map"),
             "nested_offset": np.array([offset], FLOAT32),
+            "nested_block_size": state.get("nested_blocksize"),
         }
     return QuantizedArray(
         format=format,

@@ -31,7 +31,8 @@ def dequantize(
     if not isinstance(q, QuantizedArray):
         raise wrong_type("q", "a QuantizedArray", type_name(q))
     arrays = [q.codes, q.scales, q.table, q.nested_scales, q.nested_table, q.nested_offset, out]
-    return _OP.run(arrays, (q.format, q.shape, q.block_size, q.dtype, dtype), stream)[0]
+    scalars = (q.format, q.shape, q.block_size, q.nested_block_size, q.dtype, dtype)
+    return _OP.run(arrays, scalars, stream)[0]
 
 
 class Options(NamedTuple):
@@ -40,6 +41,7 @@ class Options(NamedTuple):
     format: str
     shape: Shape
     block_size: int
+    nested_block_size: int
     dtype: DType
     requested: DType | None
 
@@ -49,9 +51,11 @@ class Options(NamedTuple):
         return self.dtype if out is None else float_dtype("out", out.dtype)
 
 
-def _settle(format: str, shape: Shape, block_size: int, dtype: DType, requested: Any) -> Options:
-    requested = None if requested is None else float_dtype("dtype", requested)
-    return Options(format, shape, block_size, dtype, requested)
+def _settle(*scalars: Any) -> Options:
+    options = Options(*scalars)
+    if options.requested is None:
+        return options
+    return options._replace(requested=float_dtype("dtype", options.requested))
 
 
 def _check(*arguments: Any) -> list[tuple[Shape, DType]]:
@@ -65,6 +69,7 @@ def _reference(*arguments: Any) -> list[Array]:
         format=options.format,
         shape=options.shape,
         block_size=options.block_size,
+        nested_block_size=options.nested_block_size,
         dtype=options.dtype_for(out),
         **dict(zip(PARTS, parts, strict=True)),
     )
@@ -101,6 +106,7 @@ def _plan(
         nested_table=nested_table,
         nested_offset=nested_offset,
         log2_block_size=options.block_size.bit_length() - 1,
+        log2_nested_block_size=options.nested_block_size.bit_length() - 1,
         **common,
     )
 
@@ -117,6 +123,7 @@ _BLOCKWISE = Kernel(
         **dict.fromkeys(("table", *_NESTED), "const float*"),
         "out": "Rows<T>",
         "log2_block_size": "u32",
+        "log2_nested_block_size": "u32",
         "vectored": "i64",
     },
     variants=combinations(T=FLOATS, kBits=(4, 8), Scale=(FLOAT32, UINT8)),

@@ -3,7 +3,7 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cukern.quantized import BITS, NESTED_BLOCK_SIZE, QuantizedArray
+from cukern.quantized import BITS, QuantizedArray
 
 
 @np.errstate(all="ignore")
@@ -17,7 +17,7 @@ def dequantize(q: QuantizedArray, *, dtype: DTypeLike | None = None) -> np.ndarr
         if BITS[q.format] == 4:
             codes = np.stack([codes >> 4, codes & 15], axis=-1).ravel()[: math.prod(q.shape)]
         if q.nested:
-            scales = _scaled(q.nested_table[scales], q.nested_scales, NESTED_BLOCK_SIZE)
+            scales = _scaled(q.nested_table[scales], q.nested_scales, q.nested_block_size)
             scales += q.nested_offset
         values = _scaled(q.table[codes], scales, q.block_size)
     return values.astype(q.dtype if dtype is None else dtype).reshape(q.shape)

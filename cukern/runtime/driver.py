@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -65,15 +66,15 @@ class Launcher:
         for address, argument in zip(addresses, launch.arguments, strict=True):
             ctypes.memmove(address, argument, len(argument))
         self._table = (ctypes.c_void_p * len(addresses))(*addresses)
-        self._table_address = ctypes.addressof(self._table)
         self._slots = [(starts[position], slot) for position, slot in launch.slots]
 
         # Code built for an older target has no wait in it, whichever GPU runs it.
         overlaps = launch.variant.kernel.overlaps and kernel.ptx_version >= HOPPER
         self._config = _configure(driver, launch, overlaps)
         self._stream = 0
-        self._function = driver.CUfunction(kernel.kernel.ptr)
-        self._launch = driver.cuLaunchKernelEx
+        pointers = (self._config.getPtr(), kernel.kernel.ptr, ctypes.addressof(self._table), 0)
+        self._arguments = tuple(map(ctypes.c_void_p.from_param, pointers))
+        self._launch = _launch_kernel_ex()
         self._variant = launch.variant
 
     def enqueue(self, addresses: Sequence[int], stream: int) -> None:
@@ -82,9 +83,19 @@ class Launcher:
             buffer[word] = addresses[slot]
         if stream != self._stream:
             self._config.hStream = self._stream = stream
-        (status,) = self._launch(self._config, self._function, self._table_address, 0)
-        if status:
-            raise DeviceError(f"the driver refused to launch {self._variant}: {status.name}")
+        if status := self._launch(*self._arguments):
+            reason = import_extra("cuda.bindings.driver").CUresult(status).name
+            raise DeviceError(f"the driver refused to launch {self._variant}: {reason}")
+
+
+@functools.cache
+def _launch_kernel_ex() -> Any:
+    """cuLaunchKernelEx, straight from the driver.
+
+    The first call through cuda.bindings looks up every function that it knows. On a driver older
+    than the package some are missing, and compute-sanitizer reports each as an error.
+    """
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuLaunchKernelEx
 
 
 def _configure(driver: Any, launch: Launch, overlaps: bool) -> Any:

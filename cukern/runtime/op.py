@@ -62,9 +62,9 @@ class Op:
             raise
         current = cuda.get_current_stream(device)
         if stream is None or stream is current:
-            return call.run(cupy, arrays, addresses, current)
+            return call.run(native, arrays, addresses, current)
         with placement.cupy_stream(stream, device) as current:  # CuPy allocates on the current one
-            return call.run(cupy, arrays, addresses, current)
+            return call.run(native, arrays, addresses, current)
 
     def _run_elsewhere(
         self, arrays: list[Array], scalars: tuple[Any, ...], stream: Any
@@ -108,13 +108,17 @@ class _Call:
         launches, self._scratch = signature.launches(target_of(device), layouts, options)
         self._launchers = [Launcher(launch) for launch in launches]
 
-    def run(self, cupy: Any, arrays: list[Array], addresses: list[int], stream: Any) -> list[Array]:
+    def run(
+        self, ndarray: Any, arrays: list[Array], addresses: list[int], stream: Any
+    ) -> list[Array]:
         if self._neighbours:
             self._signature.refuse_overlaps(self._neighbours, addresses)
         if placement.on_loan:
             placement.return_loans(stream)
         for slot, shape, dtype in self._new:
-            arrays[slot] = array = cupy.ndarray(shape, dtype)
+            arrays[slot] = array = ndarray.__new__(
+                ndarray, shape, dtype
+            )  # as in NumPy, no __init__
             addresses[slot] = array.data.ptr
         if self._scratch:
             with restride.scratch(self._scratch, stream) as spares:

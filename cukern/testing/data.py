@@ -3,7 +3,7 @@
 import numpy as np
 
 from cukern.geometry import ceil_div, product
-from cukern.quantized import BITS, NESTED_BLOCK_SIZE, QuantizedArray
+from cukern.quantized import BITS, QuantizedArray
 from cukern.values import BFLOAT16, DType, Shape
 
 
@@ -18,6 +18,7 @@ def random_quantized(
     *,
     block_size: int = 64,
     nested: bool = False,
+    nested_block_size: int = 256,
     dtype: DType = BFLOAT16,
     seed: int = 0,
 ) -> QuantizedArray:
@@ -41,6 +42,13 @@ def random_quantized(
             "table": floats(2 ** BITS[format]),
         }
         if nested:
-            parts["nested_scales"] = floats(ceil_div(blocks, NESTED_BLOCK_SIZE))
+            parts["nested_scales"] = floats(ceil_div(blocks, nested_block_size))
             parts["nested_table"], parts["nested_offset"] = floats(256), floats(1)
-    return QuantizedArray(format=format, shape=shape, dtype=dtype, block_size=block_size, **parts)
+    return QuantizedArray(
+        format=format,
+        shape=shape,
+        dtype=dtype,
+        block_size=block_size,
+        nested_block_size=nested_block_size,
+        **parts,
+    )
