@@ -68,9 +68,11 @@ class Launcher:
         self._table = (ctypes.c_void_p * len(addresses))(*addresses)
         self._slots = [(starts[position], slot) for position, slot in launch.slots]
 
-        # Code built for an older target has no wait in it, whichever GPU runs it.
-        overlaps = launch.variant.kernel.overlaps and kernel.ptx_version >= HOPPER
-        self._config = _configure(driver, launch, overlaps)
+        # Code built for an older target has no wait and no clusters, whichever GPU runs it.
+        modern = kernel.ptx_version >= HOPPER
+        if launch.cluster != (1, 1, 1) and not modern:
+            raise DeviceError(f"{launch.variant} was built for a target that has no clusters")
+        self._config = _configure(driver, launch, launch.variant.kernel.overlaps and modern)
         self._stream = 0
         pointers = (self._config.getPtr(), kernel.kernel.ptr, ctypes.addressof(self._table), 0)
         self._arguments = tuple(map(ctypes.c_void_p.from_param, pointers))
