@@ -32,7 +32,7 @@ __device__ inline int size() { return gridDim.y * blockDim.x; }
 template <class T>
 __device__ void prefetch(const T* row, i64 width) {
   constexpr int kMostInBlock = 65536 / sizeof(T);
-  if (threadIdx.x > 0) return;
+  if (threadIdx.x > 0 || width * sizeof(T) < 256) return;  // less is not worth a request
   const int part = min(u32(min(width, i64(kMostInBlock * kMaxBlocks))) / gridDim.y, kMostInBlock);
   prefetch_to_l2(row + blockIdx.y * part, part);
 }

@@ -129,7 +129,7 @@ def test_a_row_has_the_same_bits_in_any_batch(xp, dtype, width, rows, seed):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(
-    "width", [1, 46, 769, 3584, 4099, 16384, 40000, 131072, 131073, 262144, 600_008]
+    "width", [1, 46, 769, 3584, 4099, 16384, 18432, 40000, 131072, 131073, 262144, 600_008]
 )
 def test_awkward_and_wide_rows(xp, dtype, width):
     x, residual = random_floats((3, width), dtype), random_floats((3, width), dtype, 1)

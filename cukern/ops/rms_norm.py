@@ -107,8 +107,12 @@ _MAX_THREADS = 512  # team::kMaxThreads
 _MAX_BLOCKS = 8  # team::kMaxBlocks
 _HELD_VECTORS = (2, 4)
 _INDEXES = (np.dtype(np.int32), np.dtype(np.int64))
-# A GPU starts about one block a nanosecond, too few if a block moves less than 4 KB.
-_THREADS_IN_A_SHARED_BLOCK = 256
+# A GPU starts about one block a nanosecond, too few if each moves less than 4 KB. So narrow rows
+# share a block, and the blocks of a cluster are not made as small as they could be.
+_THREADS_IN_A_SHARED_BLOCK = 128
+_THREADS_IN_A_CLUSTERED_BLOCK = 256
+# Two vectors a thread has the lower latency, but keeps memory busy only where it fills its blocks.
+_ROWS_OF_TWO_EACH = (1, 2, 4, 8, 16, 32, 64, 256, 384, 512)
 
 
 class Team(NamedTuple):
@@ -123,20 +127,16 @@ class Team(NamedTuple):
 def _team(target: Target, columns: int, dtype: DType) -> Team:
     """The team for a row. Nothing but these arguments may decide it, since it decides the bits."""
     vectors = ceil_div(columns, per_vector(dtype))
-    whole = columns % per_vector(dtype) == 0
-    if not whole:
-        each = 7  # always streamed, where a longer loop spreads the cost of the ragged ends
-    elif vectors <= 2 * _WARP or 8 * _WARP <= vectors <= 16 * _WARP:
-        each = 2  # the lowest latency
+    if columns % per_vector(dtype):
+        each = min(7, ceil_div(vectors, 2))  # always streamed: a long loop dilutes the ragged ends
     else:
-        each = 4  # fewer, fuller warps
-    threads = ceil_div(vectors, each)
+        each = 2 if vectors in _ROWS_OF_TWO_EACH else 4
+    threads, blocks = ceil_div(vectors, each), 1
+    if threads > _MAX_THREADS and target.has_clusters:
+        blocks = min(ceil_div(threads, _THREADS_IN_A_CLUSTERED_BLOCK), _MAX_BLOCKS)
     if threads <= _WARP:
-        threads, blocks = 1 << (threads - 1).bit_length(), 1
+        threads = 1 << (threads - 1).bit_length()
     else:
-        blocks = 1
-        if threads > _MAX_THREADS and target.has_clusters:
-            blocks = _MAX_BLOCKS  # small blocks fill a multiprocessor best
         threads = min(_WARP * ceil_div(threads, blocks * _WARP), _MAX_THREADS)
     return Team(max(each, ceil_div(vectors, threads * blocks)), threads, blocks)
 
