@@ -116,9 +116,8 @@ class _Call:
         if placement.on_loan:
             placement.return_loans(stream)
         for slot, shape, dtype in self._new:
-            arrays[slot] = array = ndarray.__new__(
-                ndarray, shape, dtype
-            )  # as in NumPy, no __init__
+            # As in NumPy, __new__ does all the work; calling the class would add an empty __init__.
+            arrays[slot] = array = ndarray.__new__(ndarray, shape, dtype)
             addresses[slot] = array.data.ptr
         if self._scratch:
             with restride.scratch(self._scratch, stream) as spares:
