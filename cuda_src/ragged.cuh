@@ -24,8 +24,8 @@ class RowReader {
 
   __device__ Vector<T, N> operator()(Index at) const {
     const Index first = at - skew_;
-    if (first < 0 ||
-        first >= starts_) {  // the aligned vectors that cover it would stick out of the row
+    if (first < 0 || first >= starts_) {
+      // The aligned vectors that cover it would stick out of the row.
       const u32 present = inside<N>(at, width_);
       return Vector<T, N>::of([&](int i) { return present >> i & 1 ? row_[at + i] : T{}; });
     }
