@@ -1,14 +1,15 @@
 // Codes and scales to floats, with the roundings of bitsandbytes.
 //
 // Most of the traffic is the output, so the work is cut by it: a thread turns 2 to 8 bytes of codes
-// into one 16-byte store, and has kInFlight such loads under way before it uses the first.
+// into one 16-byte store. Loads so small cannot keep memory busy, so each block asks L2 for the
+// codes of a later one.
 #include "ptx.cuh"
 #include "rows.cuh"
 #include "vector.cuh"
 
 constexpr int kThreads = 256;
-constexpr int kInFlight = 2;
-constexpr int kTilesAhead = 1024;  // about as many blocks as a GPU runs at once
+// About as many blocks as a GPU runs at once. Any further, and the output evicts the codes unread.
+constexpr int kTilesAhead = 1024;
 
 // Up to eight neighbouring codes, the first in the lowest byte, and the scale that they share.
 struct Group {
@@ -107,27 +108,20 @@ struct Rowwise {
 template <class Format, class T>
 __device__ void expand(const Format& format, const Rows<T>& out, i64 vectored) {
   constexpr int N = kPerVector<T>;
-  constexpr int kTile = kThreads * kInFlight * N;
+  constexpr int kTile = kThreads * N;
   const i64 tile = i64(blockIdx.x) * kTile;
   const int last = min(vectored - tile, i64(kTile)) - N;
-  const auto offset = [](int v) { return int(v * kThreads + threadIdx.x) * N; };
+  const int offset = threadIdx.x * N;
   const i64 ahead = tile + kTilesAhead * kTile;
   if (threadIdx.x == 0 && ahead + kTile <= vectored) format.prefetch(ahead, kTile);
   await_earlier_kernels();
 
   if (tile < vectored) {
-    // A thread past the end fetches the last vector again: with no branch, the loads stay together.
-    Group groups[kInFlight];
-#pragma unroll
-    for (int v = 0; v < kInFlight; ++v) {
-      groups[v] = format.template fetch<N>(tile + u32(min(offset(v), last)));
-    }
+    // Decoding takes every thread, so one past the end fetches the last vector again.
+    const Group group = format.template fetch<N>(tile + u32(min(offset, last)));
     const auto decode = format.decoder();
-#pragma unroll
-    for (int v = 0; v < kInFlight; ++v) {
-      const auto vector = Vector<T>::of([&](int i) { return decode(groups[v], i); });
-      if (offset(v) <= last) store(out.element(tile + offset(v)), vector);
-    }
+    const auto vector = Vector<T>::of([&](int i) { return decode(group, i); });
+    if (offset <= last) store(out.element(tile + offset), vector);
   }
 
   const i64 end = min(tile + kTile, out.size());

@@ -1,36 +1,32 @@
 // Vector access to a row that starts and ends anywhere. Index is i32, or i64 for rows that need it:
-// these loops are bound by their instructions, and 64-bit compares slow them by a sixth.
+// these loops are bound by their integer instructions, which 64-bit indices would double.
 #pragma once
 
+#include "team.cuh"
 #include "vector.cuh"
 
-// Bit i says whether at + i lies in [0, width), for i below N. `at` must lie in (-N, width).
-template <int N, class Index>
-__device__ u32 inside(Index at, Index width) {
-  const int before = at < 0 ? -int(at) : 0, until = min(width - at, Index(N));
-  return (1u << until) - (1u << before);
-}
-
 // Reads a row N elements at a time, from the columns start, start + N and so on, whatever their
-// alignment. Nothing outside the row is touched: it reads as zeros.
-template <class T, class Index, int N = kPerVector<T>>
+// alignment, by loading the aligned vectors that cover them.
+template <class T, int N = kPerVector<T>>
 class RowReader {
  public:
-  __device__ RowReader(const T* row, Index width, int start)
-      : row_(row),
-        width_(width),
-        skew_(phase(row + start)),
-        starts_(max(width - N - (skew_ ? kPerVector<T> : 0) + 1, Index(0))) {}
+  __device__ RowReader(const T* row, int start) : row_(row), skew_(phase(row + start)) {}
 
+  // May touch up to N - 1 more elements on either side, so these must lie in the row too.
+  template <class Index>
   __device__ Vector<T, N> operator()(Index at) const {
-    const Index first = at - skew_;
-    if (first < 0 || first >= starts_) {
-      // The aligned vectors that cover it would stick out of the row.
-      const u32 present = inside<N>(at, width_);
-      return Vector<T, N>::of([&](int i) { return present >> i & 1 ? row_[at + i] : T{}; });
-    }
-    const Vector<T, N> vector = load<T, N>(row_ + first);
-    return skew_ ? shifted(vector, load(row_ + first + N)) : vector;
+    const T* const first = row_ - skew_ + at;
+    const Vector<T, N> vector = load<T, N>(first);
+    return skew_ ? shifted(vector, load(first + N)) : vector;
+  }
+
+  // For any `at` in the row. Nothing outside it is touched: past its end, it reads as zeros.
+  template <class Index>
+  __device__ Vector<T, N> clipped(Index at, Index width) const {
+    if (at >= skew_ && at <= width - (skew_ ? 2 * N - skew_ : N)) return (*this)(at);
+    const T* const first = row_ + at;
+    const Index left = width - at;
+    return Vector<T, N>::of([&](int i) { return i < left ? first[i] : T{}; });
   }
 
  private:
@@ -53,21 +49,24 @@ class RowReader {
   }
 
   const T* row_;
-  Index width_;
   int skew_;
-  Index starts_;  // how many columns an aligned read can start from
 };
 
-// Stores the part of `vector` that falls inside [0, width). row + at must lie on a vector boundary.
-template <class T, class Index>
-__device__ void store_clipped(T* row, Index at, Index width, Vector<T> vector) {
+// Has a team fill a row: with aligned stores of vector(at), and near the ends with element(at).
+// Those ends are long enough for `vector` to call a RowReader that starts at -phase(row).
+template <class T, class Index, class MakeVector, class MakeElement>
+__device__ void write_row(T* row, Index width, MakeVector vector, MakeElement element) {
   constexpr int N = kPerVector<T>;
-  if (at >= 0 && at <= width - N) return store(row + at, vector);
-  const u32 present = inside<N>(at, width);
-  T elements[N];
-  memcpy(elements, &vector, sizeof vector);
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (present >> i & 1) row[at + i] = elements[i];
+  constexpr int kBoundaryBytes = 16;
+  const int head = N - 1 + -reinterpret_cast<u64>(row + N - 1) % kBoundaryBytes / sizeof(T);
+  const Index body = max(width - head - (N - 1), Index(0)) / N * N;
+#pragma unroll 1
+  for (Index at = head + team::rank() * N; at < head + body; at += team::size() * N) {
+    store(row + at, vector(at));
+  }
+#pragma unroll 1
+  for (int i = team::rank(); i < int(width - body); i += team::size()) {
+    const Index at = i < head ? i : i + body;
+    row[at] = element(at);
   }
 }

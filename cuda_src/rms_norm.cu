@@ -10,15 +10,20 @@
 
 template <class T>
 __device__ float sum_of_squares(Vector<T> x) {
-  // Squares need no sign. Without it these are not the floats that are scaled later, so the
-  // compiler keeps the row packed until then, in half the registers.
-  if constexpr (sizeof(T) == 2) {
-    for (u32& word : x.words) word &= 0x7fff7fff;
-  }
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < kPerVector<T>; ++i) sum = fmaf(x[i], x[i], sum);
   return sum;
+}
+
+// Squares need no sign. Without it they do not unpack the floats that are scaled later, so the
+// compiler keeps a held row packed until then, in half the registers.
+template <class T>
+__device__ Vector<T> for_squaring(Vector<T> x) {
+  if constexpr (sizeof(T) == 2) {
+    for (u32& word : x.words) word &= 0x7fff7fff;
+  }
+  return x;
 }
 
 template <class T>
@@ -58,6 +63,12 @@ struct Row {
     return Vector<T>::of([&](int i) { return weighted(normed(i), weights[i]); });
   }
 
+  // The output for one column, from its normalised value.
+  __device__ T finished(float normed, i64 column) const {
+    if (cast_before_weight) normed = convert<float>(convert<T>(normed));
+    return convert<T>(weighted(normed, weight ? convert<float>(weight[column]) : 0));
+  }
+
  private:
   __device__ float weighted(float normed, float w) const {
     return multiply(normed, add(w, weight_shift));
@@ -76,9 +87,7 @@ struct Row {
     const double factor = rsqrt(team::sum(squares) / double(columns) + convert<double>(eps));
 #pragma unroll 1
     for (i64 at = team::rank(); at < columns; at += team::size()) {
-      float normed = convert<float>(convert<double>(x[at]) * factor);
-      if (cast_before_weight) normed = convert<float>(convert<T>(normed));
-      out[at] = convert<T>(weighted(normed, weight ? convert<float>(weight[at]) : 0));
+      out[at] = finished(convert<float>(convert<double>(x[at]) * factor), at);
     }
   }
 };
@@ -129,7 +138,7 @@ __global__ void __launch_bounds__(team::kMaxThreads)
 
   float squares = 0;
 #pragma unroll
-  for (int v = 0; v < kVectors; ++v) squares += sum_of_squares(values[v]);
+  for (int v = 0; v < kVectors; ++v) squares += sum_of_squares(for_squaring(values[v]));
 
   row.normalize(squares, [&](float factor) {
     for_each_vector(
@@ -153,7 +162,6 @@ __global__ void __launch_bounds__(team::kMaxThreads)
   T* const summed_row = summed.row(index);
   const Row<T, W> row{kAdd ? summed_row : x_row, weight, out.row(index), width, eps, weight_shift,
                       cast_before_weight};
-  const int first = team::rank() * N, step = team::size() * N;
 
   // The loops below wait for each vector in turn, so this is what keeps memory busy.
   team::prefetch(x_row, width);
@@ -162,33 +170,38 @@ __global__ void __launch_bounds__(team::kMaxThreads)
 
   if (kAdd) {
     const int start = -phase(summed_row);
-    const RowReader values(x_row, width, start), residuals(residual_row, width, start);
-    for (Index at = start + first; at < width; at += step) {
-      store_clipped(summed_row, at, width, values(at) + residuals(at));
-    }
+    const RowReader values(x_row, start), residuals(residual_row, start);
+    write_row(
+        summed_row, width, [&](Index at) { return values(at) + residuals(at); },
+        [&](Index at) {
+          return convert<T>(add(convert<float>(x_row[at]), convert<float>(residual_row[at])));
+        });
     team::sync();
   }
 
   // Short runs are summed in float32, as rms_norm_held sums its only one. Adding the runs up in
   // float64 keeps the error from growing with the width.
   double squares = 0;
-  const RowReader vectors(row.x, width, 0);
-  for (Index at = first; at < width;) {
+  const RowReader vectors(row.x, 0);
+  const int step = team::size() * N;
+  for (Index at = team::rank() * N; at < width;) {
     float run = 0;
 #pragma unroll 1
-    for (int v = 0; v < kRun && at < width; ++v, at += step) {
-      run += sum_of_squares(vectors(at));
+    for (const Index end = min(at + kRun * step, width); at < end; at += step) {
+      run += sum_of_squares(vectors.clipped(at, width));
     }
     squares += run;
   }
 
   row.normalize(squares, [&](float factor) {
     const int start = -phase(row.out);
-    const RowReader values(row.x, width, start);
-    const RowReader<W, Index, N> weights(weight, width, start);
-    for (Index at = start + first; at < width; at += step) {
-      const auto vector = row.scaled(values(at), factor, weight ? weights(at) : Vector<W, N>{});
-      store_clipped(row.out, at, width, vector);
-    }
+    const RowReader values(row.x, start);
+    const RowReader<W, N> weights(weight, start);
+    write_row(
+        row.out, width,
+        [&](Index at) {
+          return row.scaled(values(at), factor, weight ? weights(at) : Vector<W, N>{});
+        },
+        [&](Index at) { return row.finished(multiply(convert<float>(row.x[at]), factor), at); });
   });
 }

@@ -91,7 +91,7 @@ def _plan(
     # A vector's codes come in one aligned load, and share one scale.
     fits = codes.phase % (width * bits // 8) == 0 and options.block_size % width == 0
     common: dict[str, Any] = {
-        "grid": ceil_div(out.size, _THREADS * _IN_FLIGHT * width),
+        "grid": ceil_div(out.size, _THREADS * width),
         "block": _THREADS,
         "codes": codes,
         "scales": scales,
@@ -112,7 +112,6 @@ def _plan(
 
 
 _THREADS = 256  # kThreads
-_IN_FLIGHT = 2  # kInFlight
 _NESTED = ("nested_scales", "nested_table", "nested_offset")
 _BLOCKWISE = Kernel(
     CUDA_SRC / "dequantize.cu",
