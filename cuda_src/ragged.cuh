@@ -7,7 +7,7 @@
 
 // Reads a row N elements at a time, from the columns start, start + N and so on, whatever their
 // alignment, by loading the aligned 8-byte units that cover them. Units of 16 bytes would save a
-// load, but take more instructions and registers to shift into place.
+// load, but take more instructions to shift into place.
 template <class T, int N = kPerVector<T>>
 class RowReader {
  public:
@@ -63,8 +63,8 @@ class RowReader {
 template <class T, class Index, class MakeVector, class MakeElement>
 __device__ void write_row(T* row, Index width, MakeVector vector, MakeElement element) {
   constexpr int N = kPerVector<T>;
-  constexpr int kBoundaryBytes = 32;
-  const int head = N - 1 + -reinterpret_cast<u64>(row + N - 1) % kBoundaryBytes / sizeof(T);
+  constexpr int kSectorBytes = 32;  // starting on one, no two warps write parts of the same sector
+  const int head = N - 1 + -reinterpret_cast<u64>(row + N - 1) % kSectorBytes / sizeof(T);
   const Index body = max(width - head - (N - 1), Index(0)) / N * N;
 #pragma unroll 1
   for (Index at = head + team::rank() * N; at < head + body; at += team::size() * N) {

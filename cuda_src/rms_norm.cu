@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(team::kMaxThreads)
 
 // For any width and alignment. The row is read again for each pass, normally from cache, so each
 // pass can cut it into vectors where it needs to: the sum from the row's first element, and the
-// stores at their own array's 16-byte boundaries.
+// stores at their own array's boundaries.
 template <class T, class W, bool kAdd, class Index>
 __global__ void __launch_bounds__(team::kMaxThreads)
     rms_norm_streamed(Rows<const T> x, Rows<const T> residual, const W* weight, Rows<T> out,

@@ -33,7 +33,7 @@ template <class T>
 __device__ void prefetch(const T* row, i64 width) {
   constexpr int kMostInBlock = 65536 / sizeof(T);
   if (threadIdx.x > 0 || width * sizeof(T) < 256) return;  // less is not worth a request
-  if (gridDim.y == 1) return prefetch_to_l2(row, min(width, i64(kMostInBlock)));  // spare a division
+  if (gridDim.y == 1) return prefetch_to_l2(row, min(width, i64(kMostInBlock)));  // no division
   const int part = min(u32(min(width, i64(kMostInBlock * kMaxBlocks))) / gridDim.y, kMostInBlock);
   prefetch_to_l2(row + blockIdx.y * part, part);
 }

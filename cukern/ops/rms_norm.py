@@ -128,7 +128,7 @@ def _team(target: Target, columns: int, dtype: DType) -> Team:
     """The team for a row. Nothing but these arguments may decide it, since it decides the bits."""
     vectors = ceil_div(columns, per_vector(dtype))
     if columns % per_vector(dtype):
-        each = min(4, ceil_div(vectors, 2))  # always streamed: a long loop dilutes the ragged ends
+        each = min(4, ceil_div(vectors, 2))  # always streamed, so any number will do
     else:
         each = 2 if vectors in _ROWS_OF_TWO_EACH else 4
     threads, blocks = ceil_div(vectors, each), 1
