@@ -93,11 +93,12 @@ struct Row {
 };
 
 // For rows of whole, aligned vectors: each member holds kVectors of them in registers, so the row
-// is read once.
+// is read once. The scalars come first to share x's line of the constant cache, which is fetched
+// before the wait: in a line of their own, they would miss between the sum and the stores.
 template <class T, class W, bool kAdd, int kVectors>
 __global__ void __launch_bounds__(team::kMaxThreads)
-    rms_norm_held(Rows<const T> x, Rows<const T> residual, const W* weight, Rows<T> out,
-                  Rows<T> summed, float eps, float weight_shift, bool cast_before_weight) {
+    rms_norm_held(float eps, float weight_shift, bool cast_before_weight, const W* weight,
+                  Rows<const T> x, Rows<const T> residual, Rows<T> out, Rows<T> summed) {
   constexpr int N = kPerVector<T>;
   const i64 index = team::index();
   const int width = index < x.count ? x.columns.value : 0;
@@ -151,8 +152,8 @@ __global__ void __launch_bounds__(team::kMaxThreads)
 // stores at their own array's boundaries.
 template <class T, class W, bool kAdd, class Index>
 __global__ void __launch_bounds__(team::kMaxThreads)
-    rms_norm_streamed(Rows<const T> x, Rows<const T> residual, const W* weight, Rows<T> out,
-                      Rows<T> summed, float eps, float weight_shift, bool cast_before_weight) {
+    rms_norm_streamed(float eps, float weight_shift, bool cast_before_weight, const W* weight,
+                      Rows<const T> x, Rows<const T> residual, Rows<T> out, Rows<T> summed) {
   constexpr int N = kPerVector<T>;
   constexpr int kRun = 8;  // at least the largest kVectors
   const i64 index = team::index();
