@@ -7,12 +7,18 @@ from cukern.ops.dequantize import dequantize
 from cukern.ops.patch_layout import patch_layout
 from cukern.ops.rms_norm import add_rms_norm, rms_norm
 from cukern.quantized import QuantizedArray
+from cukern.runtime.kernel import Kernel
+from cukern.toolchain.builder import build
+from cukern.toolchain.bundle import Bundle
 
 __version__ = "0.1.0"
 __all__ = [
+    "Bundle",
     "CukernError",
+    "Kernel",
     "QuantizedArray",
     "add_rms_norm",
+    "build",
     "dequantize",
     "geometry",
     "load_checkpoint",

@@ -24,6 +24,14 @@ class CompileError(CukernError, RuntimeError):
     """The compiler refused a kernel."""
 
 
+class BuildError(CukernError, RuntimeError):
+    """A build cannot find its compiler, or cannot write its results."""
+
+
+class BundleError(CukernError, ValueError):
+    """A bundle is damaged, was built from other sources, or has nothing for this GPU."""
+
+
 class DeviceError(CukernError, RuntimeError):
     """There is no usable GPU, or the driver refused a launch."""
 

@@ -40,13 +40,16 @@ def float_dtype(name: str, value: Any) -> DType:
     return dtype
 
 
+def real(name: str, value: Any) -> float:
+    """`value` as a Python float; or as it is if it is an int, which may be too large to convert."""
+    if isinstance(value, bool) or not isinstance(value, _REALS):
+        raise wrong_type(name, "a number", repr(value))
+    return value if isinstance(value, int) else float(value)
+
+
 def finite(name: str, value: Any) -> float:
     """`value` as a Python float, if it is a number within float32's range."""
-    if type(value) is not float:
-        if isinstance(value, bool) or not isinstance(value, _REALS):
-            raise wrong_type(name, "a number", repr(value))
-        if not isinstance(value, int):  # a huge int compares, but does not convert
-            value = float(value)
+    value = real(name, value)
     if not -_FLOAT32_MAX <= value <= _FLOAT32_MAX:
         raise wrong_value(name, "a finite float32", value)
     return float(value) + 0.0  # -0.0 equals 0.0 as a cache key, so it must act like it too

@@ -13,11 +13,12 @@ import cukern
 from cukern import QuantizedArray
 from cukern.errors import CheckpointError, DeviceError, MissingDependencyError, import_extra
 from cukern.quantized import count_gpus, upload
-from cukern.runtime.kernel import Kernel
 from cukern.testing import timing
 from cukern.testing.compare import same_bits, ulps
 from cukern.testing.data import random_floats, random_quantized
+from cukern.toolchain.architectures import Arch
 from cukern.toolchain.nvrtc import compile_program
+from cukern.toolchain.source import BUILT_IN
 from cukern.values import FLOAT32
 
 _GPU_ROWS, _CPU_ROWS, _COLUMNS = 8192, 256, 4096
@@ -122,10 +123,11 @@ def _check_and_time(example: Example) -> bool:
 
 def _compile_kernels() -> None:
     print("\nCompiling one variant of each kernel for sm_90:")
-    for kernel in Kernel.built_in:
-        variant = kernel.variants[0]
-        compiled = compile_program(variant.program(), "sm_90")
-        print(f"  {variant!s:<58} {compiled.registers} registers", flush=True)
+    for source in (kernel.source for kernel in BUILT_IN):
+        first = source.instances[0]
+        compiled = compile_program(source.read().program([first]), Arch(90))
+        registers = compiled.symbols[first.expression].resources.registers
+        print(f"  {first.expression:<72} {registers} registers", flush=True)
 
 
 def _run_references(examples: Iterator[Example]) -> None:

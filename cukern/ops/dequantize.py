@@ -8,12 +8,11 @@ from cukern import reference
 from cukern.errors import type_name, wrong_type
 from cukern.geometry import ceil_div
 from cukern.quantized import BITS, PARTS, QuantizedArray
-from cukern.runtime.driver import Target
-from cukern.runtime.kernel import Kernel, Launch, combinations
+from cukern.runtime.declaration import Launch, built_in, combinations
 from cukern.runtime.layout import Layout, Rows, per_vector
+from cukern.runtime.loader import Target
 from cukern.runtime.op import Op
 from cukern.runtime.signature import Operand, Signature
-from cukern.toolchain.options import CUDA_SRC
 from cukern.values import FLOAT32, FLOATS, UINT8, Array, DType, Shape, float_dtype
 
 
@@ -113,8 +112,8 @@ def _plan(
 
 _THREADS = 256  # kThreads
 _NESTED = ("nested_scales", "nested_table", "nested_offset")
-_BLOCKWISE = Kernel(
-    CUDA_SRC / "dequantize.cu",
+_BLOCKWISE = built_in(
+    "dequantize.cu",
     "dequantize_blockwise",
     {
         "codes": "const u8*",
@@ -129,8 +128,8 @@ _BLOCKWISE = Kernel(
     optional=_NESTED,
     overlaps=True,
 )
-_ROWWISE = Kernel(
-    CUDA_SRC / "dequantize.cu",
+_ROWWISE = built_in(
+    "dequantize.cu",
     "dequantize_rowwise",
     {"codes": "const i8*", "scales": "const float*", "out": "Rows<T>", "vectored": "i64"},
     variants=combinations(T=FLOATS),
@@ -138,6 +137,7 @@ _ROWWISE = Kernel(
 )
 _OP = Op(
     Signature(
+        kernel=_BLOCKWISE,
         inputs=[Operand(f"q.{part}", optional=True) for part in PARTS],
         outputs=[Operand("out", row_axis=-1)],
         settle=_settle,

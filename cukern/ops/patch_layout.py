@@ -8,12 +8,11 @@ from numpy.typing import DTypeLike
 from cukern import reference
 from cukern.errors import wrong_value
 from cukern.geometry import ceil_div, product
-from cukern.runtime.driver import Target
-from cukern.runtime.kernel import Kernel, Launch, combinations
+from cukern.runtime.declaration import Launch, built_in, combinations
 from cukern.runtime.layout import Layout, Rows, per_vector
+from cukern.runtime.loader import Target
 from cukern.runtime.op import Op
 from cukern.runtime.signature import Operand, Signature
-from cukern.toolchain.options import CUDA_SRC
 from cukern.values import FLOATS, Array, DType, Shape, float_dtype, require_dtype
 
 
@@ -46,8 +45,8 @@ def _plan(target: Target, x: Rows, out: Rows, dtype: DType) -> Launch:
 
 
 _THREADS = 256  # kThreads
-_KERNEL = Kernel(
-    CUDA_SRC / "patch_layout.cu",
+_KERNEL = built_in(
+    "patch_layout.cu",
     "patch_layout",
     {
         "x": "Rows<const In>",
@@ -61,6 +60,7 @@ _KERNEL = Kernel(
 )
 _OP = Op(
     Signature(
+        kernel=_KERNEL,
         inputs=[Operand("x", row_axis=1)],
         outputs=[Operand("out", row_axis=1)],
         settle=lambda dtype: float_dtype("dtype", dtype),

@@ -8,12 +8,11 @@ import numpy as np
 from cukern import reference
 from cukern.errors import wrong_value
 from cukern.geometry import ceil_div, require
-from cukern.runtime.driver import Target
-from cukern.runtime.kernel import Kernel, Launch, combinations
+from cukern.runtime.declaration import Declaration, Launch, built_in, combinations
 from cukern.runtime.layout import Layout, Rows, per_vector
+from cukern.runtime.loader import Target
 from cukern.runtime.op import Op
 from cukern.runtime.signature import Operand, Signature
-from cukern.toolchain.options import CUDA_SRC
 from cukern.values import FLOAT32, FLOATS, Array, DType, Shape, finite, flag, require_dtype
 
 
@@ -173,10 +172,10 @@ def _plan(
     )
 
 
-def _declare(name: str, **more: Sequence[Any]) -> Kernel:
+def _declare(name: str, **more: Sequence[Any]) -> Declaration:
     choices = combinations(T=FLOATS, W=FLOATS, kAdd=(False, True), **more)
-    return Kernel(
-        CUDA_SRC / "rms_norm.cu",
+    return built_in(
+        "rms_norm.cu",
         name,
         {
             "eps": "float",
@@ -201,7 +200,7 @@ def _op(add: bool) -> Op:
         Operand("weight", optional=True),
     ]
     outputs = [Operand("out", row_axis=-1), Operand("residual_out", row_axis=-1)]
-    return Op(Signature(inputs, outputs, _settle, _check, _plan, _reference))
+    return Op(Signature(_HELD, inputs, outputs, _settle, _check, _plan, _reference))
 
 
 _HELD = _declare("rms_norm_held", kVectors=_HELD_VECTORS)

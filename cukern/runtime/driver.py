@@ -1,48 +1,20 @@
-"""Loading a kernel and launching it. CuPy and the driver are imported on first use."""
+"""Launching a kernel. CuPy and the driver are imported on first use."""
 
 import ctypes
 import functools
 import itertools
+import math
 import sys
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from cukern.errors import CompileError, DeviceError, import_extra
+from cukern.errors import DeviceError, import_extra, wrong_value
 from cukern.geometry import ceil_div
-from cukern.runtime.kernel import Launch, Variant
+from cukern.runtime.declaration import Launch
+from cukern.runtime.loader import HOPPER, load
 
-HOPPER = 90
-
-
-@dataclass(frozen=True)
-class Target:
-    """What a plan may know about the GPU."""
-
-    arch: int
-    """The compute capability: 90 for an H100."""
-
-    @property
-    def has_clusters(self) -> bool:
-        return self.arch >= HOPPER
-
-
-@functools.cache
-def target_of(device: int) -> Target:
-    return Target(int(import_extra("cupy").cuda.Device(device).compute_capability))
-
-
-@functools.cache
-def _load(variant: Variant, device: int) -> Any:
-    """The `RawKernel`, compiled or taken from CuPy's disk cache. `device` must be current."""
-    cupy, program = import_extra("cupy"), variant.program()
-    module = cupy.RawModule(
-        code=program.code, options=program.options, name_expressions=[program.name_expression]
-    )
-    try:
-        return module.get_function(program.name_expression)
-    except cupy.cuda.compiler.CompileException as error:
-        raise CompileError(f"{variant} did not compile:\n{error}") from error
+_sizing_lock = threading.Lock()
 
 
 class Launcher:
@@ -57,7 +29,8 @@ class Launcher:
         driver = import_extra("cuda.bindings.driver")
         device = runtime.getDevice()
         runtime.setDevice(device)  # a new thread has no context until this
-        kernel = _load(launch.variant, device)
+        kernel = load(launch.variant, device)
+        _make_room(launch, kernel, device)
 
         words = [ceil_div(len(argument), 8) for argument in launch.arguments]
         starts = list(itertools.accumulate(words, initial=0))
@@ -90,6 +63,22 @@ class Launcher:
             raise DeviceError(f"the driver refused to launch {self._variant}: {reason}")
 
 
+def _make_room(launch: Launch, kernel: Any, device: int) -> None:
+    """Check the limits that depend on the compiled code, and ask for shared memory past 48 KB."""
+    if (threads := math.prod(launch.block)) > (most := kernel.max_threads_per_block):
+        reason = f"{launch.variant}'s registers or __launch_bounds__"
+        raise wrong_value("block size", f"at most {most}, because of {reason}", threads)
+    if not launch.shared_bytes:
+        return
+    attributes = import_extra("cupy").cuda.Device(device).attributes
+    most = attributes["MaxSharedMemoryPerBlockOptin"] - kernel.shared_size_bytes
+    if launch.shared_bytes > most:
+        raise wrong_value("shared_bytes", f"at most {most} on this GPU", launch.shared_bytes)
+    with _sizing_lock:  # the limit must never fall: other launches rely on it
+        if launch.shared_bytes > kernel.max_dynamic_shared_size_bytes:
+            kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
+
+
 @functools.cache
 def _launch_kernel_ex() -> Any:
     """cuLaunchKernelEx, straight from the driver.
@@ -116,5 +105,6 @@ def _configure(driver: Any, launch: Launch, overlaps: bool) -> Any:
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
+    config.sharedMemBytes = launch.shared_bytes
     config.attrs, config.numAttrs = attributes, len(attributes)
     return config

@@ -1,154 +1,234 @@
-"""A kernel's typed declaration, its variants, and checked descriptions of its launches.
+"""`cukern.Kernel`: a user's own kernel, behind the checks that cukern's ops have."""
 
-Nothing here needs a GPU: `cukern.runtime.driver` takes a `Launch` from here to one.
-"""
-
-import functools
-import itertools
-import math
+import inspect
+import linecache
+import os
 import re
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from cukern.errors import wrong_type, wrong_value
-from cukern.geometry import integer
-from cukern.runtime import parameters
-from cukern.toolchain.nvrtc import Program
-from cukern.toolchain.options import CUDA_SRC, NVCC_OPTIONS, for_nvrtc, include_options
+from cukern.errors import CukernError, type_name, wrong_type, wrong_value
+from cukern.quantized import count_gpus
+from cukern.runtime import cpp, loader
+from cukern.runtime.declaration import Declaration, combinations
+from cukern.runtime.direct import LAUNCH_ARGUMENTS, DirectCall, matching
+from cukern.toolchain import architectures
+from cukern.toolchain.architectures import ArchLike, ArchList
+from cukern.toolchain.bundle import Bundle, BundlePath
+from cukern.toolchain.compiler import Resources
+from cukern.toolchain.discovery import PathLike, as_list, as_path, include_options
+from cukern.toolchain.nvrtc import compile_program
+from cukern.toolchain.options import compose, extend, values_of
+from cukern.toolchain.source import Inline, Source
+from cukern.values import flag
 
-Dim3 = tuple[int, int, int]
+Variants = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
+Dims = int | tuple[int, ...]
 
-_MAX_GRID = (2**31 - 1, 65535, 65535)
-_MAX_BLOCK = (1024, 1024, 64)
-_MAX_CLUSTER = (8, 8, 8)
-
-
-def combinations(**choices: Iterable[Any]) -> list[dict[str, Any]]:
-    """Every combination of one choice for each template parameter."""
-    return [dict(zip(choices, c, strict=True)) for c in itertools.product(*choices.values())]
+_RESERVED = (*LAUNCH_ARGUMENTS, "stream", "arch")
 
 
 class Kernel:
-    """A `__global__` function in a `.cu` file.
+    """The `__global__` function `name` in `source`: a .cu file, or CUDA code in a string.
 
-    `parameters` maps each parameter's name to its C++ type, in order; the compiler checks the types
-    against the source. The arrays named in `optional` may be None. `variants` lists the template
-    arguments of every instance, in order. `overlaps` says that the kernel calls
-    `await_earlier_kernels()` before it touches memory, and so may start early.
+    `parameters` maps the name of each parameter, in order, to its C++ type. The compiler proves
+    that they are the kernel's, and every call is checked against them. `variants` gives the values
+    of each template parameter, in order, or else lists the combinations that exist.
+
+    A pointer takes a dense GPU array of its dtype. Those named in `optional` also take None, those
+    in `strided` any layout, and those in `in_place` the very array that an output has. With a
+    `bundle`, nothing is compiled. With `reload`, a call notices edits of the file and its headers.
+    docs/kernels.md has the details.
     """
-
-    built_in: ClassVar[list["Kernel"]] = []
-    """Those declared so far whose source is in cuda_src."""
 
     def __init__(
         self,
-        source: Path,
+        source: PathLike,
         name: str,
         parameters: Mapping[str, str],
         *,
-        variants: Iterable[Mapping[str, Any]] = ({},),
-        optional: Collection[str] = (),
-        overlaps: bool = False,
+        variants: Variants = ({},),
+        optional: str | Collection[str] = (),
+        strided: str | Collection[str] = (),
+        in_place: str | Collection[str] = (),
+        include: PathLike | Iterable[PathLike] = (),
+        options: str | Iterable[str] = (),
+        fast_math: bool = True,
+        arch: ArchList = (),
+        bundle: Bundle | BundlePath | None = None,
+        reload: bool = True,
     ) -> None:
-        self.source = source
+        if not isinstance(name, str) or not re.fullmatch(r"(?!\d)\w+(::\w+)*", name, re.ASCII):
+            raise wrong_value(
+                "name", "the name of a function, with no template arguments", repr(name)
+            )
         self.name = name
-        self.parameters = dict(parameters)
-        self.optional = optional
-        self.overlaps = overlaps
-        self._variants = {frozenset(v.items()): Variant(self, v) for v in variants}
-        if source.parent == CUDA_SRC:
-            Kernel.built_in.append(self)
-
-    @property
-    def variants(self) -> list["Variant"]:
-        return list(self._variants.values())
-
-    def variant(self, **template: Any) -> "Variant":
-        try:
-            return self._variants[frozenset(template.items())]
-        except KeyError:
-            raise wrong_value(self.name, "one of its declared variants", template) from None
-
-
-class Variant:
-    """One instance of a kernel's template."""
-
-    def __init__(self, kernel: Kernel, template: Mapping[str, Any]) -> None:
-        self.kernel = kernel
-        self.template = template
+        self._variants = _variants(variants)
+        self.parameters = _parameters(parameters, self._variants[0])
+        self._optional, self._strided, self._in_place = (
+            self._pointers(*each)
+            for each in [("optional", optional), ("strided", strided), ("in_place", in_place)]
+        )
+        self._source = Source(
+            _code(source, name),
+            _options(extend(include_options(include), options), flag("fast_math", fast_math)),
+            archs=tuple(architectures.parse_list("arch", arch)),
+        )
+        is_path = isinstance(bundle, str | os.PathLike)
+        self._bundle = as_path("bundle", bundle) if is_path else bundle
+        self._reload = flag("reload", reload)
+        call = self._declare()
+        _require_known_types(call.kernel)
+        self._state = call.kernel.snapshot, call
 
     def __repr__(self) -> str:
-        arguments = ", ".join(map(parameters.spell, self.template.values()))
-        return f"{self.kernel.name}<{arguments}>" if arguments else self.kernel.name
+        template = ", ".join(self._variants[0])
+        listed = ", ".join(f"{kind} {name}" for name, kind in self.parameters.items())
+        return f"<Kernel {self.name}{f'<{template}>' if template else ''}({listed})>"
 
-    @functools.cached_property
-    def types(self) -> dict[str, str]:
-        """Each parameter's C++ type, with the template arguments filled in."""
+    @property
+    def source(self) -> Source:
+        """What `cukern.build` compiles."""
+        return self._state[1].kernel.source
 
-        def fill(word: re.Match[str]) -> str:
-            return parameters.spell(self.template[word[0]]) if word[0] in self.template else word[0]
-
-        return {name: re.sub(r"\w+", fill, kind) for name, kind in self.kernel.parameters.items()}
-
-    def program(self) -> Program:
-        """The source, with a proof appended: the cast compiles only if the declaration is right."""
-        source = self.kernel.source
-        pointer = f"void (*)({', '.join(self.types.values())})"
-        code = (
-            f'#line 1 "{source.name}"\n{source.read_text(encoding="utf-8")}\n'
-            f'#line 1 "the Python declaration of {self.kernel.name}"\n'
-            f"static_assert(sizeof(static_cast<{pointer}>(&{self})));\n"
-        )
-        return Program(code, str(self), for_nvrtc(NVCC_OPTIONS) + include_options(source.parent))
-
-    def launch(
+    def __call__(
         self,
-        *,
-        grid: int | tuple[int, ...],
-        block: int | tuple[int, ...],
-        cluster: int | tuple[int, ...] = 1,
-        **arguments: Any,
-    ) -> "Launch":
-        """Check a launch and encode its arguments. Arrays come as `Rows`."""
-        if arguments.keys() != self.types.keys():
-            raise wrong_type(str(self), f"the arguments {list(self.types)}", list(arguments))
-        encoded, slots = [], []
-        for position, (name, kind) in enumerate(self.types.items()):
-            value = arguments[name]
-            if value is None and name not in self.kernel.optional:
-                raise wrong_type(name, f"a {kind}", None)
-            encoded.append(parameters.encode(name, kind, value))
-            if value is not None and parameters.is_array(kind):
-                slots.append((position, value.slot))
-        return Launch(
-            self,
-            _dim3("grid", grid, _MAX_GRID, math.prod(_MAX_GRID)),
-            _dim3("block", block, _MAX_BLOCK, 1024),
-            _dim3("cluster", cluster, _MAX_CLUSTER, 8),
-            tuple(encoded),
-            tuple(slots),
+        /,
+        *arguments: Any,
+        grid: Dims,
+        block: Dims,
+        cluster: Dims = 1,
+        shared_bytes: int = 0,
+        stream: Any = None,
+        **named: Any,
+    ) -> None:
+        """Launch on `stream`, by default CuPy's current one. A grid of zero launches nothing.
+
+        Template arguments come from the arrays' dtypes, and the others by name.
+        """
+        if len(arguments) != len(self.parameters) or not named.keys().isdisjoint(self.parameters):
+            arguments = self._bind(arguments, named)
+        self._current().run(arguments, named, (grid, block, cluster, shared_bytes), stream)
+
+    def resources(self, /, arch: ArchLike | None = None, **template: Any) -> dict[str, Resources]:
+        """The registers, shared memory, stack and spills of each variant that fits `template`.
+
+        `arch` is by default that of the current GPU. Given one, this needs no GPU.
+        """
+        kernel = self._current().kernel
+        variants = matching(kernel, template)
+        target = architectures.parse("arch", _current_gpu() if arch is None else arch)
+        if found := loader.find_in_bundle(kernel):
+            symbols = found[0].select(found[1], target).symbols
+        else:
+            if arch is None:
+                target = loader.arch_to_compile(kernel.source, target.number)
+            program = kernel.snapshot.program([each.instance for each in variants])
+            symbols = compile_program(program, target).symbols
+        return {str(each): symbols[each.instance.expression].resources for each in variants}
+
+    def _declare(self) -> DirectCall:
+        kernel = Declaration(
+            self._source,
+            self.name,
+            self.parameters,
+            variants=self._variants,
+            optional=self._optional,
+            bundle=self._bundle,
         )
+        return DirectCall(kernel, self._in_place, self._strided)
+
+    def _current(self) -> DirectCall:
+        seen, call = self._state
+        if self._reload and not seen.surely_current():
+            seen = self._source.read()
+            if seen.digest != call.kernel.snapshot.digest:
+                call = self._declare()
+                seen = call.kernel.snapshot
+            self._state = seen, call
+        return call
+
+    def _bind(self, arguments: Sequence[Any], named: dict[str, Any]) -> tuple[Any, ...]:
+        """Every parameter's value, taking out of `named` those that were given by name."""
+        names = list(self.parameters)
+        rest, given = names[len(arguments) :], [each for each in named if each in names]
+        if len(arguments) > len(names) or {*given} - {*rest} or {*rest} - {*given} - self._optional:
+            got = f"{len(arguments)} by position and {given or 'none'} by name"
+            raise wrong_type(self.name, f"each of the arguments {names} once", got)
+        return (*arguments, *(named.pop(each, None) for each in rest))
+
+    def _pointers(self, argument: str, names: str | Collection[str]) -> frozenset[str]:
+        pointers = [name for name, kind in self.parameters.items() if kind.endswith("*")]
+        for name in as_list(names):
+            if name not in pointers:
+                raise wrong_value(argument, f"names of pointers among {pointers}", repr(name))
+        return frozenset(as_list(names))
 
 
-@dataclass(frozen=True)
-class Launch:
-    """Everything about a launch except its arrays' addresses and its stream."""
+def _code(source: PathLike, name: str) -> Path | Inline:
+    if not isinstance(source, str) or not ("\n" in source or "__global__" in source):
+        return as_path("source", source)
+    # Messages point into the Python file or the notebook cell, if the string stands there as it is.
+    frame = inspect.currentframe()
+    for _ in range(4):
+        if not (frame := frame and frame.f_back):
+            break
+        file = frame.f_code.co_filename
+        linecache.checkcache(file)
+        before, found, _rest = "".join(linecache.getlines(file)).partition(source)
+        if found:
+            return Inline(source, name, file, 1 + before.count("\n"))
+    return Inline(source, name, f"<{name}>", 1)
 
-    variant: Variant
-    grid: Dim3
-    block: Dim3
-    cluster: Dim3
-    arguments: tuple[bytes, ...]
-    slots: tuple[tuple[int, int], ...]
-    """For each array, its position among the arguments and its slot among the addresses."""
+
+def _options(extra: Sequence[str], fast_math: bool) -> tuple[str, ...]:
+    """CuPy adds -ftz=true to whatever it compiles. A bundle must have it too, for the same bits."""
+    if "false" in values_of("-ftz", extra):
+        raise wrong_value("options", "no -ftz=false, which CuPy would override", list(extra))
+    return compose(extra if fast_math else ["-ftz=true", *extra], fast_math)
 
 
-def _dim3(name: str, dims: int | tuple[int, ...], limits: Dim3, most: int) -> Dim3:
-    given = dims if isinstance(dims, tuple) else (dims,)
-    if len(given) > 3:
-        raise wrong_value(name, "at most three sizes", given)
-    x, y, z = (integer(name, n, 1, top) for n, top in zip((*given, 1, 1, 1), limits, strict=False))
-    integer(f"{name} size", x * y * z, 1, most)
-    return x, y, z
+def _variants(variants: Variants) -> list[dict[str, cpp.TemplateArgument]]:
+    if isinstance(variants, Mapping):
+        variants = combinations(**{name: as_list(values) for name, values in variants.items()})
+    listed = as_list(variants)
+    if not all(isinstance(each, Mapping) for each in listed):
+        raise wrong_type("variants", "a mapping, or a list of them", repr(variants))
+    if not listed or any(each.keys() != listed[0].keys() for each in listed):
+        raise wrong_value("variants", "one or more, with the same template parameters", listed)
+    return [
+        {name: cpp.template_argument(name, each[name]) for name in listed[0]} for each in listed
+    ]
+
+
+def _parameters(parameters: Mapping[str, str], template: Collection[str]) -> dict[str, str]:
+    if not isinstance(parameters, Mapping):
+        raise wrong_type("parameters", "a mapping from names to C++ types", type_name(parameters))
+    names = [*parameters, *template]
+    for name in names:
+        if not isinstance(name, str) or name in _RESERVED or names.count(name) > 1:
+            raise wrong_value("parameters", f"different names, none of {_RESERVED}", repr(name))
+    for name, kind in parameters.items():
+        if not isinstance(kind, str):
+            raise wrong_type(name, 'a C++ type in a string, such as "const float*"', repr(kind))
+    return {name: cpp.tidy(kind) for name, kind in parameters.items()}
+
+
+def _require_known_types(kernel: Declaration) -> None:
+    for name, kind in (each for variant in kernel.variants for each in variant.types.items()):
+        pointer = cpp.POINTER.fullmatch(kind)
+        known = (*cpp.SCALARS, *cpp.VECTORS, "void") if pointer else tuple(cpp.SCALARS)
+        if (pointer[2] if pointer else kind) not in known:
+            expected = "a number's type, or a pointer to one, to a vector such as float4 or to void"
+            raise wrong_type(
+                name, expected, f"{kind!r}. Write a typedef out; list a template's types"
+            )
+
+
+def _current_gpu() -> int:
+    try:
+        count_gpus()
+    except CukernError as error:
+        raise wrong_value("arch", 'one such as "sm_90"', f"None, and there is {error}") from error
+    return loader.gpu_of(None)

@@ -98,6 +98,10 @@ class Layout(NamedTuple):
         geometry = (number, columns, stride // item, group, jump // item)
         return Rows(slot, self.shape, self.dtype, self.phase, *geometry)
 
+    def start(self, slot: int) -> Rows:
+        """Just the first element, for a kernel that is given the strides some other way."""
+        return Rows(slot, (), self.dtype, self.phase, 1, 1, 1, 1, 0)
+
     def may_overlap_itself(self) -> bool:
         """Whether two elements may share a byte: never for slices and transposes of an array."""
         reach = self.dtype.itemsize

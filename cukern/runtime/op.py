@@ -8,8 +8,9 @@ from typing import Any
 
 from cukern.errors import CukernError, wrong_type, wrong_value
 from cukern.runtime import placement, restride
-from cukern.runtime.driver import Launcher, target_of
+from cukern.runtime.driver import Launcher
 from cukern.runtime.layout import VECTOR_BYTES, Layout
+from cukern.runtime.loader import target_of
 from cukern.runtime.signature import Signature
 from cukern.values import Array
 
@@ -25,13 +26,17 @@ class Op:
         self.signature = signature
         self._thread = _ThreadCache(signature)
 
-    def run(self, arrays: list[Array], scalars: tuple[Any, ...], stream: Any) -> Sequence[Array]:
-        """The outputs, from the caller's own arguments. `arrays` has an entry for each operand."""
+    def run(
+        self, arrays: list[Array], scalars: tuple[Any, ...], stream: Any, device: int | None = None
+    ) -> Sequence[Array]:
+        """The outputs, from the caller's own arguments. `arrays` has an entry for each operand.
+
+        `device` is for a call that has no array to tell it.
+        """
         cupy: Any = sys.modules.get("cupy")
         native = getattr(cupy, "ndarray", None)
         layouts: list[Any] = []
         addresses = []
-        device = None
         for array in arrays:
             if array is None:
                 layouts.append(None)
@@ -105,7 +110,8 @@ class _Call:
             for slot, layout in enumerate(layouts)
             if layout and not given[slot]
         ]
-        launches, self._scratch = signature.launches(target_of(device), layouts, options)
+        target = target_of(signature.kernel, device)
+        launches, self._scratch = signature.launches(target, layouts, options)
         self._launchers = [Launcher(launch) for launch in launches]
 
     def run(

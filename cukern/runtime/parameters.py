@@ -1,5 +1,6 @@
 """Python values to the bytes of a kernel's parameters. Nothing wraps or is reinterpreted."""
 
+import math
 import re
 import struct
 from typing import Any
@@ -8,23 +9,11 @@ import numpy as np
 
 from cukern.errors import type_name, wrong_type, wrong_value
 from cukern.geometry import INT64_MAX, integer
+from cukern.runtime import cpp
 from cukern.runtime.layout import Rows
-from cukern.values import BFLOAT16, FLOAT16, FLOAT32, DType, finite, flag, require_dtype
+from cukern.values import DType, flag, real, require_dtype
 
-# The names are those of cuda_src/numeric.cuh.
-_INTEGERS: dict[str, DType] = {
-    name: np.dtype(f"{name[0]}{int(name[1:]) // 8}")
-    for name in ("i8", "u8", "u16", "i32", "u32", "i64", "u64")
-}
-_DTYPES = {"bf16": BFLOAT16, "f16": FLOAT16, "float": FLOAT32, **_INTEGERS}
-_TYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-_POINTER = re.compile(r"(?:const )?(\w+)\*")
 _ROWS = re.compile(r"Rows<(?:const )?(\w+)>")
-
-
-def spell(value: DType | bool | int) -> str:
-    """A template argument in C++."""
-    return _TYPE_NAMES[value] if isinstance(value, np.dtype) else str(value).lower()
 
 
 def encode_divisor(name: str, value: int) -> bytes:
@@ -35,13 +24,13 @@ def encode_divisor(name: str, value: int) -> bytes:
 
 def is_array(kind: str) -> bool:
     """Whether the type begins with an address, which each launch fills in."""
-    return bool(_POINTER.fullmatch(kind) or _ROWS.fullmatch(kind))
+    return bool(cpp.POINTER.fullmatch(kind) or _ROWS.fullmatch(kind))
 
 
 def encode(name: str, kind: str, value: Any) -> bytes:
     """`value` as the C++ type `kind`, with a null in place of an array's address."""
-    if match := _POINTER.fullmatch(kind):
-        if value is not None and match[1] != "void" and not _rows(name, match[1], value).dense:
+    if match := cpp.POINTER.fullmatch(kind):
+        if value is not None and match[2] != "void" and not _rows(name, match[2], value).dense:
             raise wrong_value(name, "a dense array", f"rows {value.stride} elements apart")
         return bytes(8)
     if match := _ROWS.fullmatch(kind):
@@ -50,13 +39,8 @@ def encode(name: str, kind: str, value: Any) -> bytes:
         rows = _rows(name, match[1], value)
         head = struct.pack("8x3q", rows.number, rows.stride, rows.jump)
         return head + encode_divisor(name, rows.columns) + encode_divisor(name, rows.group)
-    if kind in _INTEGERS:
-        limits = np.iinfo(_INTEGERS[kind])
-        return np.array(integer(name, value, limits.min, limits.max), _INTEGERS[kind]).tobytes()
-    if kind == "float":
-        return struct.pack("f", finite(name, value))
-    if kind == "bool":
-        return struct.pack("?", flag(name, value))
+    if kind in cpp.SCALARS:
+        return _scalar(name, cpp.SCALARS[kind], value)
     if kind == "Divisor":
         return encode_divisor(name, value)
     if type(value).__name__ == kind:  # a struct of the kernel's own, mirrored by a Python class
@@ -64,8 +48,28 @@ def encode(name: str, kind: str, value: Any) -> bytes:
     raise wrong_type(name, f"a {kind}", type_name(value))
 
 
+def _scalar(name: str, dtype: DType, value: Any) -> bytes:
+    if dtype.kind == "b":
+        return struct.pack("?", flag(name, value))
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        return np.array(integer(name, value, limits.min, limits.max), dtype).tobytes()
+    number = real(name, value)
+    try:
+        with np.errstate(over="ignore", under="ignore"):
+            rounded = np.array(float(number)).astype(dtype)
+        if math.isfinite(rounded) or not math.isfinite(number):
+            return rounded.tobytes()
+    except OverflowError:
+        pass
+    raise wrong_value(name, f"a number within the range of {dtype}", value)
+
+
 def _rows(name: str, element: str, value: Any) -> Rows:
     if not isinstance(value, Rows):
         raise wrong_type(name, "an array", type_name(value))
-    require_dtype(name, value.dtype, _DTYPES[element])
+    dtype, count = cpp.element(element)
+    require_dtype(name, value.dtype, dtype)
+    if past := value.phase % (alignment := count * dtype.itemsize):
+        raise wrong_value(name, f"an array on a {alignment}-byte boundary", f"one {past} past it")
     return value

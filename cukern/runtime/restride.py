@@ -11,17 +11,16 @@ import numpy as np
 
 from cukern.errors import import_extra
 from cukern.geometry import ceil_div, integer, product
-from cukern.runtime.kernel import Kernel, Launch, combinations
-from cukern.runtime.layout import Layout, Rows, merge_axes
+from cukern.runtime.declaration import Launch, built_in, combinations
+from cukern.runtime.layout import Layout, merge_axes
 from cukern.runtime.parameters import encode_divisor
-from cukern.toolchain.options import CUDA_SRC
 
 _THREADS = 256
 _MAX_AXES = 48  # kMaxAxes
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4)}
 
-_RESTRIDE = Kernel(
-    CUDA_SRC / "restride.cu",
+_RESTRIDE = built_in(
+    "restride.cu",
     "restride",
     {"source": "const void*", "target": "void*", "axes": "Axes", "words": "i64"},
     variants=combinations(Word=_WORDS.values()),
@@ -49,14 +48,11 @@ def plan_copy(source: Layout, source_slot: int, target: Layout, target_slot: int
     shape = (*source.shape, item // word)
     words = product(*shape)
 
-    def first_word(slot: int) -> Rows:
-        return Rows(slot, (), _WORDS[word], 0, 1, 1, 1, 1, 0)
-
     return _RESTRIDE.variant(Word=_WORDS[word]).launch(
         grid=ceil_div(words, _THREADS),
         block=_THREADS,
-        source=first_word(source_slot),
-        target=first_word(target_slot),
+        source=source.start(source_slot),
+        target=target.start(target_slot),
         axes=Axes(merge_axes(shape, (*source.strides, word), (*target.strides, word))),
         words=words,
     )

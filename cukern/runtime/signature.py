@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from cukern.errors import wrong_type, wrong_value
 from cukern.geometry import require
-from cukern.runtime.driver import Target
-from cukern.runtime.kernel import Launch
+from cukern.runtime.declaration import Declaration, Launch
 from cukern.runtime.layout import Layout, Rows, may_share_bytes
+from cukern.runtime.loader import Target
 from cukern.runtime.restride import plan_copy
 from cukern.values import Array, DType, Shape, require_dtype
 
@@ -44,7 +44,7 @@ class Neighbours(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
-    """An op, as four functions.
+    """An op, as four functions. `kernel` is any of those in its .cu file: it tells the target.
 
     `settle(*given)` checks the arguments that are not arrays, and makes one value of them: the
     options. The others take an argument for each operand, which may be None, and then the options:
@@ -54,10 +54,11 @@ class Signature:
     `reference(*arrays, options)` gives the outputs as new NumPy arrays.
     """
 
+    kernel: Declaration
     inputs: Sequence[Operand]
     outputs: Sequence[Operand]
     settle: Callable[..., Any]
-    check: Callable[..., Sequence[tuple[Shape, DType]]]
+    check: Callable[..., Sequence[tuple[Shape, DType] | None]]
     plan: Callable[..., Launch]
     reference: Callable[..., Sequence[Array]]
 
@@ -71,8 +72,10 @@ class Signature:
         for operand, layout in zip(self.inputs, layouts, strict=False):
             if layout is None and not operand.optional:
                 raise wrong_type(operand.name, "an array", None)
-        for slot, (shape, dtype) in enumerate(self.check(*layouts, options), len(self.inputs)):
-            name, given = self.operands[slot].name, layouts[slot]
+        for slot, result in enumerate(self.check(*layouts, options), len(self.inputs)):
+            if result is None:  # an output that this call does without
+                continue
+            (shape, dtype), name, given = result, self.operands[slot].name, layouts[slot]
             if given is None:
                 completed[slot] = Layout.dense(shape, dtype)
                 continue

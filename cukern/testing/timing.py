@@ -9,10 +9,9 @@ import numpy as np
 
 from cukern.errors import import_extra
 from cukern.geometry import ceil_div
+from cukern.ops.copy import COPY
 from cukern.runtime.driver import Launcher
-from cukern.runtime.kernel import Kernel
 from cukern.runtime.layout import VECTOR_BYTES, Layout, per_vector
-from cukern.toolchain.options import CUDA_SRC
 from cukern.values import FLOAT32
 
 _ROTATED_BYTES = 256 * 2**20  # five times an H100's L2
@@ -20,10 +19,6 @@ _MOST_SETS = 64
 _FEWEST_CALLS = 16
 _WARM_UPS, _REPLAYS = 3, 15
 _THREADS = 256
-
-_COPY = Kernel(
-    CUDA_SRC / "copy.cu", "copy", {"source": "const float*", "target": "float*", "size": "i64"}
-)
 
 
 def buffer_sets(nbytes: int) -> int:
@@ -65,7 +60,7 @@ def time_copy(nbytes: int) -> float:
     vectors = max(nbytes // 2 // VECTOR_BYTES, 1)
     layout = Layout.dense((vectors * per_vector(FLOAT32),), FLOAT32)
     launcher = Launcher(
-        _COPY.variant().launch(
+        COPY.variant().launch(
             grid=ceil_div(vectors, _THREADS),
             block=_THREADS,
             source=layout.rows(0, slot=0),

@@ -1,78 +1,147 @@
 """Compile with NVRTC for a named architecture, without a GPU or a driver."""
 
+import contextlib
+import functools
+import os
+import pickle
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Collection, Sequence
+from pathlib import Path
 
-from cukern.errors import CompileError, MissingDependencyError, import_extra
+from cukern.errors import MissingDependencyError, import_extra
+from cukern.toolchain import nvrtc_worker
+from cukern.toolchain.architectures import Arch
+from cukern.toolchain.compiler import REPORT_OPTION, Compiled, collect, failure
+from cukern.toolchain.options import for_nvrtc
+from cukern.toolchain.source import Program, Snapshot
 
-# RawModule appends these, so the same program gives the same code here.
-_ADDED_BY_CUPY = ("-ftz=true", "--device-as-default-execution-space")
+INSTALL_CURE = "run pip install '.[cuda13]' (or '.[cuda12]') in cukern's source folder"
 
-
-@dataclass(frozen=True)
-class Program:
-    """One instance of a kernel, as NVRTC or `cupy.RawModule` takes it."""
-
-    code: str
-    name_expression: str
-    options: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Compiled:
-    cubin: bytes
-    ptx: str
-    registers: int
-    local_bytes: int
-    """The stack frame, which holds spilled registers and arrays indexed at run time."""
+# ptxas can assemble a file's kernels side by side, to the same code. The number is fixed because
+# the cubin records it, and a bundle's bytes should not depend on the machine that built it.
+_MANY_KERNELS, _SPLIT_OPTION = 16, "-Xptxas=--split-compile=4"
 
 
-def compile_program(program: Program, arch: str) -> Compiled:
-    """Compile `program` for an architecture such as "sm_90"."""
+class Nvrtc:
+    """The builder's default compiler: each thread that calls it gets a process of its own."""
+
+    def __init__(self) -> None:
+        self.version = version()
+        self.archs = supported_archs()
+        self.include_folders = include_folders()
+        self.settings: Sequence[str] = ()
+        self._workers: dict[int, _Worker] = {}
+
+    def spell(self, options: Sequence[str]) -> Sequence[str]:
+        return for_nvrtc(options)
+
+    def compile(self, snapshot: Snapshot, arch: Arch) -> Compiled:
+        if (thread := threading.get_ident()) not in self._workers:
+            self._workers[thread] = _Worker()
+        program = snapshot.program(snapshot.source.instances)
+        return _results(program, arch, self._workers[thread].run(program, arch))
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.popitem()[1].close()
+
+
+def compile_program(program: Program, arch: Arch) -> Compiled:
+    """Compile in this process."""
+    return _results(program, arch, nvrtc_worker.run(*_request(program, arch)))
+
+
+@functools.cache
+def release() -> tuple[int, int]:
     nvrtc = import_extra("cuda.bindings.nvrtc")
-    options = [*program.options, *_ADDED_BY_CUPY, f"-I{_cuda_headers()}", f"-arch={arch}"]
-    options.append("--ptxas-options=-v")
-    if _value(nvrtc.nvrtcVersion()) >= [12, 9]:
-        options.append("--no-cache")  # a hit in the driver's cache has no resource report
-    (handle,) = _value(nvrtc.nvrtcCreateProgram(program.code.encode(), b"kernel.cu", 0, [], []))
-
-    def fetch(what: str) -> bytes:
-        (size,) = _value(getattr(nvrtc, f"nvrtcGet{what}Size")(handle))
-        buffer = bytearray(size)
-        _value(getattr(nvrtc, f"nvrtcGet{what}")(handle, buffer))
-        return bytes(buffer)
-
     try:
-        _value(nvrtc.nvrtcAddNameExpression(handle, program.name_expression.encode()))
-        (failed,) = nvrtc.nvrtcCompileProgram(handle, len(options), [o.encode() for o in options])
-        log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
-        if failed:
-            raise CompileError(f"{program.name_expression} did not compile for {arch}:\n{log}")
-        return Compiled(
-            cubin=fetch("CUBIN"),
-            ptx=fetch("PTX").rstrip(b"\0").decode(),
-            registers=_largest(r"Used (\d+) registers", log),
-            local_bytes=_largest(r"(\d+) bytes stack frame", log),
+        major, minor = nvrtc_worker.checked(nvrtc.nvrtcVersion())
+    except RuntimeError as error:
+        raise did_not_load(error, ", or build with nvcc") from error
+    return major, minor
+
+
+def did_not_load(error: Exception, other_cure: str) -> MissingDependencyError:
+    reason = str(error).partition("\n")[0]
+    return MissingDependencyError(f"NVRTC did not load ({reason}): {INSTALL_CURE}{other_cure}")
+
+
+@functools.cache
+def version() -> str:
+    """With the build number, which NVRTC gives only at the head of its PTX."""
+    log, _, ptx, _ = nvrtc_worker.run("", (), _fixed_options())
+    if not (found := re.search(r"release [\d.]+, V([\d.]+)", ptx)):
+        raise MissingDependencyError(f"NVRTC does not work ({log.strip()}): {INSTALL_CURE}")
+    return f"NVRTC {found[1]}"
+
+
+def supported_archs() -> Collection[int]:
+    release()
+    (archs,) = nvrtc_worker.checked(import_extra("cuda.bindings.nvrtc").nvrtcGetSupportedArchs())
+    return frozenset(archs)
+
+
+@functools.cache
+def include_folders() -> Sequence[Path]:
+    find = import_extra("cuda.pathfinder").find_nvidia_header_directory
+    runtime, cccl = find("cudart"), find("cccl")
+    if runtime is None:
+        raise MissingDependencyError(f"CUDA's headers were not found: {INSTALL_CURE}")
+    return [Path(folder) for folder in dict.fromkeys([runtime, cccl]) if folder]
+
+
+def _fixed_options() -> list[str]:
+    # RawModule adds the first. A hit in the driver's cache would have no resource report.
+    return ["--device-as-default-execution-space", *(["--no-cache"] * (release() >= (12, 9)))]
+
+
+def _request(program: Program, arch: Arch) -> tuple[str, Sequence[str], Sequence[str]]:
+    options = [*program.options, *_fixed_options(), f"-arch={arch.as_cubin()}", REPORT_OPTION]
+    options += [f"-I{folder}" for folder in include_folders()]
+    if len(program.name_expressions) >= _MANY_KERNELS:
+        options.append(_SPLIT_OPTION)
+    return program.code, program.name_expressions, options
+
+
+def _results(program: Program, arch: Arch, outcome: nvrtc_worker.Outcome) -> Compiled:
+    log, cubin, ptx, lowered = outcome
+    if not cubin:
+        raise failure(f"{program.title} for {arch}", log, nvrtc=True)
+    return collect(cubin, ptx, lowered, log)
+
+
+class _Worker:
+    """A process that runs nvrtc_worker.py. multiprocessing would run the user's script again."""
+
+    def __init__(self) -> None:
+        self._printed = tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", nvrtc_worker.__file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._printed,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         )
-    finally:
-        nvrtc.nvrtcDestroyProgram(handle)
 
+    def run(self, program: Program, arch: Arch) -> nvrtc_worker.Outcome:
+        requests, replies = self._process.stdin, self._process.stdout
+        assert requests
+        assert replies
+        try:
+            pickle.dump(_request(program, arch), requests)
+            requests.flush()
+            outcome: nvrtc_worker.Outcome = pickle.load(replies)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            status = self._process.wait()
+            self._printed.seek(0)
+            printed = self._printed.read().decode(errors="backslashreplace")
+            raise failure(f"{program.title} for {arch}", printed, status, nvrtc=True) from None
+        return outcome
 
-def _cuda_headers() -> str:
-    folder: str | None = import_extra("cuda.pathfinder").find_nvidia_header_directory("cudart")
-    if folder is None:
-        raise MissingDependencyError("CUDA's headers were not found: pip install '.[cuda13]'")
-    return folder
-
-
-def _largest(pattern: str, log: str) -> int:
-    return max(map(int, re.findall(pattern, log)))
-
-
-def _value(returned: Sequence[Any]) -> list[Any]:
-    status, *values = returned
-    if status:
-        raise CompileError(f"NVRTC failed with {status.name}")
-    return values
+    def close(self) -> None:
+        with contextlib.suppress(OSError), self._printed, self._process:
+            self._process.kill()

@@ -1,0 +1,173 @@
+"""A kernel's typed declaration, its variants, and checked descriptions of its launches.
+
+Nothing here needs a GPU: `cukern.runtime.driver` takes a `Launch` from here to one.
+"""
+
+import functools
+import itertools
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cukern.errors import wrong_type, wrong_value
+from cukern.geometry import integer
+from cukern.runtime import cpp, parameters
+from cukern.toolchain.bundle import Bundle, BundlePath
+from cukern.toolchain.options import CUDA_SRC
+from cukern.toolchain.source import BUILT_IN, Instance, Program, Snapshot, Source
+
+Dim3 = tuple[int, int, int]
+
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_BLOCK = (1024, 1024, 64)
+_MAX_CLUSTER = (8, 8, 8)
+
+
+def combinations(**choices: Iterable[Any]) -> list[dict[str, Any]]:
+    """Every combination of one choice for each template parameter."""
+    return [dict(zip(choices, c, strict=True)) for c in itertools.product(*choices.values())]
+
+
+class Declaration:
+    """A `__global__` function in a source, as the source is when it is first read.
+
+    `parameters` maps each parameter's name to its C++ type, in order; the compiler checks the types
+    against the source. The arrays named in `optional` may be None. `variants` lists the template
+    arguments of every instance, in order. `overlaps` says that the kernel calls
+    `await_earlier_kernels()` before it touches memory, and so may start early.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        name: str,
+        parameters: Mapping[str, str],
+        *,
+        variants: Iterable[Mapping[str, cpp.TemplateArgument]] = ({},),
+        optional: Collection[str] = (),
+        overlaps: bool = False,
+        bundle: Bundle | BundlePath | None = None,
+    ) -> None:
+        self._source = source
+        self.name = name
+        self.parameters = dict(parameters)
+        self.optional = optional
+        self.overlaps = overlaps
+        self.bundle = bundle
+        self._variants = {frozenset(v.items()): Variant(self, v) for v in variants}
+
+    @functools.cached_property
+    def source(self) -> Source:
+        return replace(self._source, instances=tuple(each.instance for each in self.variants))
+
+    @functools.cached_property
+    def snapshot(self) -> Snapshot:
+        return self.source.read()
+
+    @property
+    def variants(self) -> list["Variant"]:
+        return list(self._variants.values())
+
+    def variant(self, /, **template: Any) -> "Variant":
+        try:
+            return self._variants[frozenset(template.items())]
+        except KeyError:
+            raise wrong_value(self.name, "one of its declared variants", template) from None
+
+
+def built_in(file: str, name: str, parameters: Mapping[str, str], **more: Any) -> Declaration:
+    """Declare a kernel of cukern's own, in cuda_src. The tests and the builder cover them all."""
+    declaration = Declaration(Source(CUDA_SRC / file), name, parameters, **more)
+    BUILT_IN.append(declaration)
+    return declaration
+
+
+class Variant:
+    """One instance of a kernel's template."""
+
+    def __init__(self, kernel: Declaration, template: Mapping[str, cpp.TemplateArgument]) -> None:
+        self.kernel = kernel
+        self.template = template
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(map(cpp.spell, self.template.values()))
+        return f"{self.kernel.name}<{arguments}>" if arguments else self.kernel.name
+
+    @functools.cached_property
+    def types(self) -> dict[str, str]:
+        """Each parameter's C++ type, with the template arguments filled in."""
+
+        def fill(word: re.Match[str]) -> str:
+            return cpp.spell(self.template[word[0]]) if word[0] in self.template else word[0]
+
+        return {name: re.sub(r"\w+", fill, kind) for name, kind in self.kernel.parameters.items()}
+
+    @property
+    def instance(self) -> Instance:
+        name, angle, arguments = str(self).partition("<")
+        types = ", ".join(self.types.values())
+        return Instance(name + angle + cpp.in_full(arguments), cpp.in_full(types))
+
+    def program(self) -> Program:
+        return self.kernel.snapshot.program([self.instance])
+
+    def launch(
+        self,
+        /,
+        *,
+        grid: int | tuple[int, ...],
+        block: int | tuple[int, ...],
+        cluster: int | tuple[int, ...] = 1,
+        shared_bytes: int = 0,
+        **arguments: Any,
+    ) -> "Launch":
+        """Check a launch and encode its arguments. Arrays come as `Rows`."""
+        if arguments.keys() != self.types.keys():
+            raise wrong_type(str(self), f"the arguments {list(self.types)}", list(arguments))
+        encoded, slots = [], []
+        for position, (name, kind) in enumerate(self.types.items()):
+            value = arguments[name]
+            if value is None and name not in self.kernel.optional:
+                raise wrong_type(name, f"a {kind}", None)
+            encoded.append(parameters.encode(name, kind, value))
+            if value is not None and parameters.is_array(kind):
+                slots.append((position, value.slot))
+        blocks = _dim3("grid", grid, _MAX_GRID, math.prod(_MAX_GRID))
+        clustered = _dim3("cluster", cluster, _MAX_CLUSTER, 8)
+        if any(n % each for n, each in zip(blocks, clustered, strict=True)):
+            raise wrong_value("grid", f"whole clusters of {clustered}", blocks)
+        return Launch(
+            self,
+            blocks,
+            _dim3("block", block, _MAX_BLOCK, 1024),
+            clustered,
+            integer("shared_bytes", shared_bytes, 0, 2**31 - 1),
+            tuple(encoded),
+            tuple(slots),
+        )
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Everything about a launch except its arrays' addresses and its stream."""
+
+    variant: Variant
+    grid: Dim3
+    block: Dim3
+    cluster: Dim3
+    shared_bytes: int
+    """Dynamic shared memory, for each block."""
+    arguments: tuple[bytes, ...]
+    slots: tuple[tuple[int, int], ...]
+    """For each array, its position among the arguments and its slot among the addresses."""
+
+
+def _dim3(name: str, dims: int | tuple[int, ...], limits: Dim3, most: int) -> Dim3:
+    given = dims if isinstance(dims, tuple) else (dims,)
+    if not 1 <= len(given) <= 3:
+        raise wrong_value(name, "one to three sizes", given)
+    x, y, z = (integer(name, n, 1, top) for n, top in zip((*given, 1, 1, 1), limits, strict=False))
+    integer(f"{name} size", x * y * z, 1, most)
+    return x, y, z

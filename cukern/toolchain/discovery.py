@@ -1,0 +1,136 @@
+"""From files, folders, globs and declarations to the named sources of a build."""
+
+import dataclasses
+import glob
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from cukern.errors import type_name, wrong_type, wrong_value
+from cukern.toolchain.files import files_under
+from cukern.toolchain.source import Declared, Inline, Source
+
+PathLike = str | os.PathLike[str]
+
+
+def as_list(values: Any) -> list[Any]:
+    """An argument that is one thing, or several."""
+    return (
+        [values]
+        if isinstance(values, str | bytes) or not isinstance(values, Iterable)
+        else [*values]
+    )
+
+
+def as_path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise wrong_type(name, "a path", type_name(value))
+    if not os.fspath(value):
+        raise wrong_value(name, "a path", "an empty string")
+    path = Path(value).expanduser().absolute()
+    return path.resolve() if ".." in path.parts else path
+
+
+def include_options(folders: PathLike | Iterable[PathLike]) -> list[str]:
+    paths = [as_path("include", each) for each in as_list(folders)]
+    for path in paths:
+        if not path.is_dir():
+            raise wrong_value("include", "a folder", f"{path}, which is not one")
+    return [f"-I{path}" for path in paths]
+
+
+def expand(name: str, given: PathLike) -> tuple[Path, list[Path]]:
+    """The files that a file, folder or glob stands for, and the folder that they are named from."""
+    path = as_path(name, given)
+    root, found = _glob(path)
+    if not found:
+        raise wrong_value(name, "a file, a folder or a glob that matches", f"{given}")
+    files = [file for each in found for file in (files_under(each) if each.is_dir() else [each])]
+    return root, files
+
+
+def matcher(name: str, pattern: PathLike, root: Path) -> "Matcher":
+    return Matcher(os.fspath(pattern), frozenset(_glob(as_path(name, pattern))[1]), root)
+
+
+@dataclasses.dataclass(frozen=True)
+class Matcher:
+    """Picks sources by a path, or by a pattern for a name, a file or a folder below `root`."""
+
+    pattern: str
+    paths: frozenset[Path]
+    root: Path
+
+    def __call__(self, source: Source) -> bool:
+        file = source.code if isinstance(source.code, Path) else self.root / source.file_name
+        below = [folder for folder in file.parents if self.root in folder.parents]
+        tail = self.pattern.removeprefix("**/").removesuffix("/**")
+        return any(each in self.paths for each in (file, *file.parents)) or (
+            bool(Path(tail).parts)
+            and any(each.match(tail) for each in (file, file.with_suffix(""), *below))
+        )
+
+
+def find_sources(
+    given: Sequence[PathLike | Declared], exclude: Sequence[PathLike], options: tuple[str, ...]
+) -> tuple[Path, dict[str, Source]]:
+    """The sources by name, and the folder above them all. Undeclared files get `options`."""
+    roots, files, declared = [], [], []
+    for each in given:
+        if isinstance(each, Declared):
+            declared.append(each.source)
+            roots += [each.source.code.parent] if isinstance(each.source.code, Path) else []
+            continue
+        root, found = expand("sources", each)
+        if not (found := [file for file in found if file.suffix == ".cu"]):
+            raise wrong_value("sources", ".cu files", f"none in {each}")
+        roots.append(root)
+        files += found
+    top = Path(os.path.commonpath(roots)) if roots else Path.cwd()
+
+    merged = {_identity(file): Source(file, options) for file in reversed(files)} | _merge(declared)
+    excluded = [matcher("exclude", pattern, top) for pattern in exclude]
+    sources = [each for each in merged.values() if not any(match(each) for match in excluded)]
+    if not sources:
+        raise wrong_value("sources", "something to build", "nothing that is not excluded")
+    return top, _name(sources, top)
+
+
+def _glob(path: Path) -> tuple[Path, list[Path]]:
+    """Whatever exists is taken literally, so a folder may be called `é[1]`."""
+    if path.exists():
+        return path if path.is_dir() else path.parent, [path]
+    root = next(folder for folder in path.parents if folder.exists())
+    found = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)
+    return root, [root / each for each in sorted(found)]
+
+
+def _identity(code: Path | Inline) -> object:
+    return (code.parent.resolve(), code.name) if isinstance(code, Path) else (code.stem, code.text)
+
+
+def _merge(declared: Iterable[Source]) -> dict[object, Source]:
+    """One source for each file, with the kernels of all its declarations."""
+    merged: dict[object, Source] = {}
+    for source in declared:
+        first = merged.setdefault(_identity(source.code), source)
+        if (first.options, first.archs) != (source.options, source.archs):
+            expected = "the same options and architectures for every kernel of a file"
+            raise wrong_value("sources", expected, f"different ones for {source}")
+        instances = tuple(sorted({*first.instances, *source.instances}))
+        merged[_identity(source.code)] = dataclasses.replace(first, instances=instances)
+    return merged
+
+
+def _name(sources: Sequence[Source], top: Path) -> dict[str, Source]:
+    stems = Counter(source.code.stem for source in sources)
+    named: dict[str, Source] = {}
+    for source in sources:
+        name = source.code.stem
+        if stems[name] > 1 and isinstance(source.code, Path):
+            name = source.code.relative_to(top).with_suffix("").as_posix()
+        if (other := named.setdefault(name, source)) is not source:
+            raise wrong_value("sources", "different names", f"{name!r} for {other} and {source}")
+    return dict(sorted(named.items()))

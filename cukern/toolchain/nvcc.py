@@ -1,0 +1,185 @@
+"""Compile with nvcc: device code as NVRTC gives it, and objects for a static library."""
+
+import contextlib
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from cukern.errors import BuildError
+from cukern.toolchain.architectures import Arch
+from cukern.toolchain.compiler import REPORT_OPTION, Compiled, collect, failure, without_report
+from cukern.toolchain.files import fingerprint, plain_name
+from cukern.toolchain.nvcc_search import find_nvcc
+from cukern.toolchain.options import values_of
+from cukern.toolchain.source import Snapshot, proofs
+
+_WINDOWS = sys.platform == "win32"
+_FLAG_VARIABLES = ("CUDA_NVCC_FLAGS", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+_PATH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH")
+# nvcc has no call that lowers a name. So a table takes each kernel's address, and the PTX tells.
+_TABLE = "cukern_declared_kernels"
+_TABLE_IN_PTX = re.compile(rf"({_TABLE}\[\d+\]) = \{{(.*?)\}}")
+
+
+class Nvcc:
+    def __init__(self, given: str | os.PathLike[str] | None = None) -> None:
+        self.command = find_nvcc(given)
+        self._fixed = ["--default-stream=per-thread"]
+        if host := os.environ.get("NVCC_CCBIN"):
+            self._fixed += ["-ccbin", host, "-allow-unsupported-compiler"]
+        if flags := os.environ.get("CUDA_NVCC_FLAGS"):
+            self._fixed += ["--compiler-options", flags]
+
+        about = self._run("nvcc --version", "--version")
+        if not (found := re.search(r"release (\d+)\.(\d+), V([\d.]+)", about)):
+            raise BuildError(
+                f"{self.command[0]} is not nvcc. Asked for its version, it said:\n{about}"
+            )
+        self._release, self.version = (int(found[1]), int(found[2])), f"nvcc {found[3]}"
+        codes = self._run("nvcc --list-gpu-code", "--list-gpu-code")
+        self.archs: Collection[int] = frozenset(map(int, re.findall(r"sm_(\d+)", codes)))
+
+        # The command may be a wrapper that lies anywhere, so only nvcc knows where its toolkit is.
+        steps = self._run("An empty file", *self._fixed, "--dryrun", "-c", "empty.cu")
+        self._library_folders = [
+            folder for folder in _folders(steps, "LIBRARIES") if folder.name != "stubs"
+        ]
+        variables = [os.environ.get(each, "") for each in (*_FLAG_VARIABLES, *_PATH_VARIABLES)]
+        words = " ".join(variables[: len(_FLAG_VARIABLES)]).replace(",", " ").split()
+        searched = os.pathsep.join(variables[len(_FLAG_VARIABLES) :]).split(os.pathsep)
+        self.include_folders: Sequence[Path] = [
+            *(Path(each) for each in (*values_of("-I", words), *searched) if each),
+            *_folders(steps, "(?:SYSTEM_)?INCLUDES"),
+        ]
+        self.settings: Sequence[str] = [*variables, _host_version(steps)]
+
+    def spell(self, options: Sequence[str]) -> Sequence[str]:
+        return [*map(_protect, options), *self._fixed]
+
+    def compile(self, snapshot: Snapshot, arch: Arch) -> Compiled:
+        names = [each.expression for each in snapshot.source.instances]
+        what = f"{snapshot.source} for {arch}"
+        options = [*self.spell(snapshot.source.options), f"-arch={arch.as_cubin()}"]
+        with _unit(snapshot, f"__device__ const void* {_TABLE}") as unit:
+            ptx_file, cubin_file = unit.with_suffix(".ptx"), unit.with_suffix(".cubin")
+            log = self._run(what, *options, "-ptx", unit, "-o", ptx_file)
+            ptx = _product(what, ptx_file).decode(errors="backslashreplace")
+            table = _TABLE_IN_PTX.search(ptx)
+            lowered = dict(zip(names, table[2].split(", ") if table else (), strict=True))
+            ptx = _TABLE_IN_PTX.sub(r"\1", ptx)  # or the driver would load every kernel in it
+            ptx_file.write_bytes(ptx.encode())
+            log += self._run(what, *options, REPORT_OPTION, "-cubin", ptx_file, "-o", cubin_file)
+            return collect(_product(what, cubin_file), ptx, lowered, log)
+
+    def compile_object(self, snapshot: Snapshot, archs: Sequence[Arch]) -> tuple[bytes, str]:
+        """Position-independent host code with device code for all of `archs`, and any warnings."""
+        source = snapshot.source
+        options = [*self.spell(source.options), *([] if _WINDOWS else ["-Xcompiler=-fPIC"])]
+        options += [f"-gencode=arch={arch.as_ptx()},code={arch}" for arch in archs]
+        if source.instances and self._release >= (12, 8):
+            options.append("-static-global-template-stub=false")  # so that other files can launch
+        table = f"const void* {_TABLE}_{fingerprint(snapshot.digest, source.instances)[:16]}"
+        with _unit(snapshot, table) as unit:
+            log = self._run(str(source), *options, "-c", unit, "-o", unit.with_suffix(".o"))
+            return _product(str(source), unit.with_suffix(".o")), without_report(log)
+
+    def archive(self, objects: Mapping[str, bytes]) -> bytes:
+        with tempfile.TemporaryDirectory() as folder:
+            library, suffix = Path(folder, "library"), "obj" if _WINDOWS else "o"
+            members = [
+                Path(folder, f"{n}_{plain_name(name)}.{suffix}") for n, name in enumerate(objects)
+            ]
+            for member, data in zip(members, objects.values(), strict=True):
+                member.write_bytes(data)
+            self._run("The static library", *self._fixed, "-lib", *members, "-o", library)
+            return _product("The static library", library)
+
+    def link_flags(self, library: Path) -> list[str]:
+        """What the platform's C or C++ compiler needs in order to link against `library`."""
+        if _WINDOWS:
+            folders = [f"/LIBPATH:{folder}" for folder in self._library_folders]
+            return [str(library), *folders, "cudart_static.lib"]
+        folders = [f"-L{folder}" for folder in self._library_folders]
+        return [
+            str(library),
+            *folders,
+            "-lcudart_static",
+            "-lstdc++",
+            "-lm",
+            "-ldl",
+            "-lrt",
+            "-lpthread",
+        ]
+
+    def close(self) -> None:
+        """Nothing outlasts a call."""
+
+    def _run(self, what: str, *arguments: str | Path) -> str:
+        try:
+            done = subprocess.run(
+                [*self.command, *arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+        except OSError as error:
+            raise BuildError(f"{self.command[0]} did not start: {error.strerror}") from error
+        log = done.stdout.decode(errors="backslashreplace")
+        if done.returncode:
+            raise failure(what, log, done.returncode)
+        return log
+
+
+@contextlib.contextmanager
+def _unit(snapshot: Snapshot, table: str) -> Iterator[Path]:
+    """A file that holds the source, its proofs, and a table of its declared kernels' addresses."""
+    source = snapshot.source
+    if isinstance(source.code, Path):
+        code = b'#include "' + os.fsencode(source.code) + b'"\n'
+    else:
+        code = snapshot.placed_text().encode()
+    if source.instances:
+        addresses = ", ".join(f"(const void*)&{each.expression}" for each in source.instances)
+        code += f"{proofs(source.instances)}{table}[] = {{{addresses}}};\n".encode()
+    with tempfile.TemporaryDirectory() as folder:
+        unit = Path(folder, f"{plain_name(source.code.stem)}.cu")
+        unit.write_bytes(code)
+        yield unit
+
+
+def _product(what: str, path: Path) -> bytes:
+    if not path.is_file() or not (data := path.read_bytes()):
+        raise failure(what, f"nvcc reported success, but wrote nothing to {path.name}.")
+    return data
+
+
+def _protect(option: str) -> str:
+    """nvcc splits a value at its commas, and hands it to a shell."""
+    name = next((each for each in ("-I", "-include=") if option.startswith(each)), None)
+    if name is None:
+        return re.sub(r"(?<!\\),", r"\\,", option) if option.startswith("-D") else option
+    path = option.removeprefix(name)
+    return f'{name}"{path}"' if "," in path else option
+
+
+def _folders(steps: str, variable: str) -> list[Path]:
+    """The folders in a variable that `nvcc --dryrun` prints."""
+    values = " ".join(re.findall(rf"^#\$ {variable}=(.*)$", steps, re.MULTILINE))
+    words = (re.sub(r"^(-I|-L|/LIBPATH:|-isystem$)", "", w) for w in re.findall(r'"(.*?)"', values))
+    return [Path(word).resolve() for word in words if word]
+
+
+def _host_version(steps: str) -> str:
+    """What the host compiler, which preprocesses even device code, says of itself."""
+    step = re.search(r"^#\$ (.*?) -D__CUDA_ARCH", steps, re.MULTILINE)
+    try:
+        command = [shlex.split(step[1])[0], "--version"] if step else []
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    except (IndexError, OSError, ValueError):
+        return ""
+    return (done.stdout or done.stderr).decode(errors="replace").partition("\n")[0]

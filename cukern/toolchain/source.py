@@ -1,0 +1,156 @@
+"""What is compiled: a file or a string, its options, and the kernels declared in it."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from cukern.errors import wrong_value
+from cukern.toolchain.architectures import Arch
+from cukern.toolchain.files import fingerprint
+from cukern.toolchain.headers import Scanner, normalize
+from cukern.toolchain.options import NVCC_OPTIONS, for_nvrtc, without_paths
+
+_TYPE_HEADERS = {"__nv_bfloat16": "cuda_bf16.h", "__half": "cuda_fp16.h"}
+_COARSEST_CLOCK_NS = 2 * 10**9  # of a file system
+
+
+class Instance(NamedTuple):
+    """A kernel that Python declares, in C++: "fill<float>", and "float*, unsigned"."""
+
+    expression: str
+    parameters: str
+
+
+class Inline(NamedTuple):
+    """Source code in a string, and the file and line at which a message should place its start."""
+
+    text: str
+    stem: str
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Source:
+    code: Path | Inline
+    options: tuple[str, ...] = NVCC_OPTIONS
+    """All of them, in nvcc's spelling."""
+    instances: tuple[Instance, ...] = ()
+    archs: tuple[Arch, ...] = ()
+    """The only architectures that it suits, if it does not suit all."""
+
+    def __str__(self) -> str:
+        code = self.code
+        return str(code) if isinstance(code, Path) else f"{code.stem} ({code.file}:{code.line})"
+
+    @property
+    def file_name(self) -> str:
+        return self.code.name if isinstance(self.code, Path) else f"{self.code.stem}.cu"
+
+    @property
+    def search_options(self) -> tuple[str, ...]:
+        """The options for a compiler that is given the text, and so does not know its folder."""
+        beside = [f"-I{self.code.parent}"] if isinstance(self.code, Path) else []
+        return (*beside, *self.options)
+
+    def read(self, scanner: Scanner | None = None, toolkit: Sequence[Path] = ()) -> "Snapshot":
+        """The source as it is now. Its digest covers the headers in `toolkit` too."""
+        started, paths = time.time_ns(), []
+        if isinstance(self.code, Inline):
+            text = self.code.text.encode()
+        else:
+            paths.append(str(self.code))
+            try:
+                text = self.code.read_bytes()
+            except OSError as error:
+                problem = f"{self.code} ({error.strerror})"
+                raise wrong_value("source", "a file that can be read", problem) from error
+        if b"\0" in text:  # NVRTC would stop at it, and compile what came before
+            raise wrong_value("source", "text in UTF-8", f"null bytes in {self} (is it UTF-16?)")
+        headers = (scanner or Scanner()).scan(text, self.search_options, toolkit)
+        stamps = {path: _stamp(path) for path in (*paths, *headers.paths)}
+        # An edit in the same tick as the one before it would leave a stamp as it is.
+        settled = all(started - stamp[0] > _COARSEST_CLOCK_NS for stamp in stamps.values() if stamp)
+        digest = fingerprint(headers.digest, without_paths(self.options))
+        text_seen = normalize(text).decode(errors="replace")
+        return Snapshot(self, text_seen, digest, stamps if settled else None)
+
+
+@runtime_checkable
+class Declared(Protocol):
+    """A kernel's declaration, as the builder sees it."""
+
+    @property
+    def source(self) -> Source: ...
+
+
+BUILT_IN: list[Declared] = []
+"""cukern's own kernels. Each adds itself as it is declared."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """Code as NVRTC or `cupy.RawModule` takes it."""
+
+    title: str
+    code: str
+    name_expressions: tuple[str, ...]
+    options: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A source at one moment."""
+
+    source: Source
+    text: str
+    digest: str
+    """Of the text, the headers and the options: the same wherever the files lie."""
+    stamps: dict[str, tuple[int, ...] | None] | None
+
+    def surely_current(self) -> bool:
+        """A quick test, with no reading. If it fails, read the source again and compare digests."""
+        stamps = self.stamps
+        return stamps is not None and all(_stamp(path) == old for path, old in stamps.items())
+
+    def placed_text(self) -> str:
+        """The text, with a directive that makes messages point at the user's file and line."""
+        code = self.source.code
+        file, line = (str(code), 1) if isinstance(code, Path) else (code.file, code.line)
+        return f"#line {line} {_quote(file)}\n{self.text}\n"
+
+    def program(self, instances: Sequence[Instance]) -> Program:
+        names = tuple(each.expression for each in instances)
+        # CuPy's cache key covers the options but not the headers, so their digest goes in as one.
+        options = (*for_nvrtc(self.source.search_options), f"-DCUKERN_DIGEST=0x{self.digest[:16]}")
+        return Program(str(self.source), self.placed_text() + proofs(instances), names, options)
+
+
+def proofs(instances: Sequence[Instance]) -> str:
+    """Code to append to a source. Each cast compiles only if the declaration is right."""
+    lines = [
+        f"#include <{header}>"
+        for kind, header in _TYPE_HEADERS.items()
+        if any(kind in each.expression for each in instances)
+    ]
+    for expression, parameters in instances:
+        lines.append(f"#line 1 {_quote(f'the Python declaration of {expression}')}")
+        lines.append(f"static_assert(sizeof(static_cast<void (*)({parameters})>(&{expression})));")
+    return "".join(f"\n{line}" for line in lines) + "\n"
+
+
+def _quote(text: str) -> str:
+    printable = text.encode(errors="replace").decode().replace("\n", " ")
+    return '"' + printable.replace("\\", "\\\\").replace('"', '\\"') + '"'
+
+
+def _stamp(path: str) -> tuple[int, ...] | None:
+    """Changes when the file does. Unlike the time of modification, ctime cannot be put back."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino
