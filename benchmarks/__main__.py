@@ -1,9 +1,8 @@
 """Measure everything, and rewrite the tables and the chart of docs/performance.md."""
 
 import argparse
-from pathlib import Path
 
-from benchmarks import dequantize, overheads, patch_layout, report, rms_norm
+from benchmarks import dequantize, overheads, page, patch_layout, report, rms_norm
 from benchmarks.measure import measure
 
 SUITES = {
@@ -20,10 +19,9 @@ only = parser.parse_args().only
 results = {op: [measure(w) for w in suite()] for op, suite in SUITES.items() if only in (None, op)}
 sections = [report.table(op, rows) for op, rows in results.items()]
 if only in (None, "overheads"):
-    sections.append(report.markdown("Overheads", overheads.rows()))
+    sections.append(page.markdown("Overheads", overheads.rows()))
 text = "\n\n".join([report.setting(), *sections])
 print(text)
 if only is None:
-    docs = Path(__file__).parents[1] / "docs"
-    report.replace_figures(docs / "performance.md", text)
-    report.chart(docs / "performance.svg", results)
+    page.replace_figures("measured", text)
+    report.chart(page.PAGE.with_suffix(".svg"), results)

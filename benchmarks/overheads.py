@@ -31,12 +31,16 @@ def rows() -> list[list[str]]:
     tensor, weight_tensor = random(64, 4096), random(4096)
     x, weight = cupy.from_dlpack(tensor), cupy.from_dlpack(weight_tensor)
     out, rms_norm, torch_norm = cupy.empty_like(x), cukern.rms_norm, torch.nn.functional.rms_norm
+    code = "__global__ void first(const __nv_bfloat16* x, __nv_bfloat16* y, int n) { y[n] = x[n]; }"
+    parameters = {"x": "const bf16*", "y": "bf16*", "n": "int"}
+    kernel = cukern.Kernel(f"#include <cuda_bf16.h>\n{code}", "first", parameters)
     host = _host_times(
         {
             "`rms_norm`, allocating its output": lambda: rms_norm(x, weight),
             "torch's `rms_norm`": lambda: torch_norm(tensor, (4096,), weight_tensor, 1e-6),
             "`rms_norm` with `out`": lambda: rms_norm(x, weight, out=out),
             "`rms_norm` on torch tensors, by DLPack": lambda: rms_norm(tensor, weight_tensor),
+            "a `Kernel` with two arrays and a scalar": lambda: kernel(x, out, 0, grid=1, block=1),
         }
     )
     table = [["Measure", "Value"]]

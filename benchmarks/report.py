@@ -1,7 +1,6 @@
 """Results as Markdown tables and a chart."""
 
 import importlib.metadata
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -10,8 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from benchmarks.measure import Result
-
-_FIGURES = re.compile(r"(?<=<!-- measured -->\n).*(?=<!-- /measured -->)", re.DOTALL)
+from benchmarks.page import markdown
 
 
 def setting() -> str:
@@ -20,12 +18,6 @@ def setting() -> str:
     peers = ("torch", "liger-kernel", "bitsandbytes")
     versions = ", ".join(f"{peer} {importlib.metadata.version(peer)}" for peer in peers)
     return f"Measured on one {gpu}, with CuPy {cupy.__version__}, NVRTC {nvrtc}, {versions}."
-
-
-def markdown(title: str, rows: Sequence[Sequence[str]]) -> str:
-    head, *body = rows
-    lines = [head, ["---", *["--:"] * (len(head) - 1)], *body]
-    return f"### {title}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def table(op: str, results: Sequence[Result]) -> str:
@@ -37,13 +29,6 @@ def table(op: str, results: Sequence[Result]) -> str:
         times = map(show, (r.copy, r.ours, *r.peers.values()))
         rows.append([r.title, *times, f"{r.copy / r.ours:.1%}", f"{r.best_peer / r.ours:.2f}×"])
     return markdown(op, rows)
-
-
-def replace_figures(page: Path, text: str) -> None:
-    updated, found = _FIGURES.subn(lambda _: f"{text}\n", page.read_text(encoding="utf-8"))
-    if not found:
-        raise SystemExit(f"{page} has no <!-- measured --> section to fill")
-    page.write_text(updated, encoding="utf-8")
 
 
 def chart(path: Path, results: Mapping[str, Sequence[Result]]) -> None:

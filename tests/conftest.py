@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from cukern import CukernError
 from cukern.quantized import count_gpus
+from cukern.toolchain.nvcc_search import find_nvcc
+from tests.support import Project, forbid_compiling
 
 settings.register_profile(
     "quick",
@@ -29,6 +31,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="turn CuPy's memory pool off, so that compute-sanitizer sees each array's bounds",
     )
+    parser.addoption(
+        "--no-compiler",
+        action="store_true",
+        help="make every compilation fail, to test the ops from CUKERN_BUNDLE",
+    )
 
 
 def pytest_configure(config):
@@ -36,6 +43,8 @@ def pytest_configure(config):
         import cupy
 
         cupy.cuda.set_allocator(None)
+    if config.getoption("--no-compiler"):
+        forbid_compiling()
 
 
 @functools.cache
@@ -52,6 +61,24 @@ def pytest_runtest_setup(item):
         if item.config.getoption("--require-gpu"):
             pytest.fail(why_no_gpu(), pytrace=False)
         pytest.skip(why_no_gpu())
+    if item.get_closest_marker("nvcc"):
+        try:
+            find_nvcc()
+        except CukernError:
+            pytest.skip("nvcc was not found")
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty folder for sources, with an awkward name, and no build settings from outside."""
+    for name in ("CUKERN_CUDA_ARCHES", "CUKERN_PTX_ARCH", "CUDA_COMPUTE_CAP", "CUDA_NVCC_FLAGS"):
+        monkeypatch.delenv(name, raising=False)
+    return Project(tmp_path / "a b" / "é[1]")
+
+
+@pytest.fixture(params=["nvrtc", pytest.param("nvcc", marks=pytest.mark.nvcc)])
+def compiler(request):
+    return request.param
 
 
 @pytest.fixture(scope="session", params=["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])

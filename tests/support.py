@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from hypothesis import strategies as st
 
+import cukern
 from cukern.quantized import PARTS
 from cukern.testing.compare import same_bits
 from cukern.values import FLOATS
@@ -129,3 +130,61 @@ def run_python(code, **options):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def forbid_compiling():
+    """From now on, this process can neither compile a kernel nor take one from CuPy's cache."""
+    import cupy
+
+    def refuse(*arguments, **options):
+        raise AssertionError("something tried to compile")
+
+    cupy.cuda.compiler._compile_module_with_cache = refuse
+    cupy.cuda.compiler._NVRTCProgram = refuse
+    sys.modules["cuda.bindings.nvrtc"] = None
+
+
+def kernel_code(name="fill", value="1", *headers):
+    includes = "".join(f'#include "{header}"\n' for header in headers)
+    return f'{includes}extern "C" __global__ void {name}(int* out) {{ *out = {value}; }}\n'
+
+
+class Project:
+    """Sources in `src`, and their bundle in `out`."""
+
+    def __init__(self, root):
+        self.root, self.src, self.out = root, root / "src", root / "out"
+        self.src.mkdir(parents=True)
+
+    def write(self, name, text=None):
+        path = self.src / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        text = kernel_code() if text is None else text
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return path
+
+    def build(self, sources=None, **options):
+        return cukern.build(sources or self.src, self.out, **{"arch": "sm_80"} | options)
+
+    def rebuilt(self, sources=None, **options):
+        """The names that a build compiles."""
+        return sorted({name for name, _ in self.build(sources, **options).compiled})
+
+    def archs(self, name):
+        return [
+            str(each.arch) for each in cukern.Bundle(self.out).manifest().kernels[name].artifacts
+        ]
+
+    def ptx(self, name):
+        """From the fallback, which any later GPU would take."""
+        return cukern.Bundle(self.out).select(name, "99.0").path.read_text()
+
+    def contents(self):
+        return {path.name: path.read_bytes() for path in self.out.iterdir() if path.is_file()}
+
+    def script(self, name, body):
+        path = self.root.parent.parent / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"#!/bin/sh\n{body}\n")
+        path.chmod(0o755)
+        return path

@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-import cukern.testing.timing  # noqa: F401  (declares the copy kernel)
-from cukern.runtime.kernel import Kernel
+from cukern.toolchain.architectures import Arch
 from cukern.toolchain.nvrtc import compile_program
 from cukern.toolchain.options import CUDA_SRC
+from cukern.toolchain.source import BUILT_IN
 
-VARIANTS = [variant for kernel in Kernel.built_in for variant in kernel.variants]
+VARIANTS = [variant for kernel in BUILT_IN for variant in kernel.variants]
 
 
 def test_every_kernel_in_the_sources_is_declared():
@@ -17,13 +17,15 @@ def test_every_kernel_in_the_sources_is_declared():
     found = {
         (f, name) for f in CUDA_SRC.glob("*.cu") for name in re.findall(pattern, f.read_text())
     }
-    assert found == {(kernel.source, kernel.name) for kernel in Kernel.built_in}
+    assert found == {(kernel.source.code, kernel.name) for kernel in BUILT_IN}
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 def test_each_variant_for_hopper(variant):
-    compiled = compile_program(variant.program(), "sm_90")
-    assert compiled.local_bytes == 0, "registers spill"
+    compiled = compile_program(variant.program(), Arch(90))
+    assert compiled.symbols[variant.instance.expression].resources.stack_bytes == 0, (
+        "registers spill"
+    )
     if variant.kernel.name != "restride":
         assert re.search(r"st\.global\.(v4|v2\.[bu]64)", compiled.ptx), "no 16-byte store"
     if variant.kernel.overlaps:
@@ -33,10 +35,10 @@ def test_each_variant_for_hopper(variant):
         assert "ld.global.nc" not in compiled.ptx, "such a load may move above the wait"
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_100", "sm_120"])
-@pytest.mark.parametrize("kernel", Kernel.built_in, ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("arch", [75, 80, 100, 120])
+@pytest.mark.parametrize("kernel", BUILT_IN, ids=lambda kernel: kernel.name)
 def test_each_kernel_for_other_gpus(kernel, arch):
     variants = kernel.variants
     for variant in {variants[0], variants[len(variants) // 2], variants[-1]}:
-        compiled = compile_program(variant.program(), arch)
-        assert ("griddepcontrol" in compiled.ptx) == (kernel.overlaps and int(arch[3:]) >= 90)
+        compiled = compile_program(variant.program(), Arch(arch))
+        assert ("griddepcontrol" in compiled.ptx) == (kernel.overlaps and arch >= 90)

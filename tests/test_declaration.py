@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cukern.errors import CompileError
-from cukern.runtime.kernel import Kernel, combinations
+from cukern.runtime.declaration import Declaration, combinations
 from cukern.runtime.layout import Layout
 from cukern.runtime.parameters import encode_divisor
+from cukern.toolchain.architectures import Arch
 from cukern.toolchain.nvrtc import compile_program
-from cukern.toolchain.options import NVCC_OPTIONS, for_nvrtc
+from cukern.toolchain.source import Source
 from cukern.values import FLOAT16, FLOAT32
 
 SOURCE = """#include "types.cuh"
@@ -35,7 +36,9 @@ def declare(tmp_path):
     def declare(source=SOURCE, **changed):
         (folder / "fill.cu").write_text(source)
         variants = combinations(T=[FLOAT32], kTwice=[False, True])
-        kernel = Kernel(folder / "fill.cu", "fill", PARAMETERS | changed, variants=variants)
+        kernel = Declaration(
+            Source(folder / "fill.cu"), "fill", PARAMETERS | changed, variants=variants
+        )
         return kernel.variant(T=FLOAT32, kTwice=True)
 
     return declare
@@ -63,6 +66,8 @@ def test_scalars_are_narrowed_to_their_declared_types(declare):
         ({"grid": 2**31}, ValueError, "grid: "),
         ({"grid": (1, 65536)}, ValueError, "grid: .*65535"),
         ({"grid": (1, 1, 1, 1)}, ValueError, "grid: .*three"),
+        ({"grid": 3, "cluster": 2}, ValueError, "grid: .*whole clusters"),
+        ({"shared_bytes": -1}, ValueError, "shared_bytes: "),
         ({"block": (64, 32)}, ValueError, "block size: .*1024.*2048"),
     ],
 )
@@ -79,36 +84,26 @@ def test_only_listed_variants_exist(declare):
 
 
 def test_a_true_declaration_compiles(declare):
-    assert compile_program(declare().program(), "sm_90").cubin.startswith(b"\x7fELF")
+    assert compile_program(declare().program(), Arch(90)).cubin.startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("lie", [{"size": "i64"}, {"out": "const T*"}, {"extra": "u32"}], ids=str)
 def test_a_false_declaration_does_not(declare, lie):
     with pytest.raises(CompileError, match="the Python declaration of fill"):
-        compile_program(declare(**lie).program(), "sm_90")
+        compile_program(declare(**lie).program(), Arch(90))
 
 
 def test_a_compile_error_names_the_file_and_line(declare):
     with pytest.raises(CompileError, match=r"fill\.cu\(4\).*undefined"):
-        compile_program(declare(SOURCE.replace("2 * value", "oops")).program(), "sm_90")
+        compile_program(declare(SOURCE.replace("2 * value", "oops")).program(), Arch(90))
 
 
 def test_editing_a_header_changes_the_cache_key(declare):
     variant = declare()
     before = variant.program()
-    assert variant.program() == before
-    (variant.kernel.source.parent / "types.cuh").write_text("using u32 = unsigned int;\n")
-    assert variant.program().options != before.options
-
-
-def test_options_for_nvrtc():
-    assert set(NVCC_OPTIONS) - set(for_nvrtc(NVCC_OPTIONS)) == {
-        "-O3",
-        "--expt-relaxed-constexpr",
-        "--expt-extended-lambda",
-    }
-    options = "--compiler-options -fPIC -DA=1 --default-stream=per-thread --verbose -lineinfo"
-    assert for_nvrtc(options.split()) == ("-DA=1", "-lineinfo")
+    assert declare().program() == before
+    (variant.kernel.source.code.parent / "types.cuh").write_text("using u32 = unsigned int;\n")
+    assert declare().program().options != before.options
 
 
 @given(st.one_of(st.integers(1, 5000), st.integers(1, 2**63 - 1)), st.integers(0, 2**63 - 1))

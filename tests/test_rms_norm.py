@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import cukern
 from cukern import reference
 from cukern.ops import rms_norm as op
-from cukern.runtime.driver import Target
 from cukern.runtime.layout import Layout
+from cukern.runtime.loader import Target
 from cukern.testing.compare import ulps
 from cukern.testing.data import random_floats
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, FLOATS
@@ -294,7 +294,7 @@ def test_usual_widths_are_read_once():
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [20000, 40000, 131072, 300_001])
 def test_the_plan_for_gpus_without_clusters(cupy, monkeypatch, width):
-    monkeypatch.setattr("cukern.runtime.op.target_of", lambda device: Target(80))
+    monkeypatch.setattr("cukern.runtime.op.target_of", lambda kernel, device: Target(80))
     monkeypatch.setattr(op, "_RMS_NORM", op._op(add=False))  # with a cache of its own
     x, weight = random_floats((3, width)), random_floats((width,))
     assert_close(cukern.rms_norm(put(cupy, x), put(cupy, weight)), in_float64(x, weight))

@@ -96,9 +96,9 @@ class DirectCall:
         layouts = dict(zip(self._elements, given, strict=True))
         rows = {n: self._rows(n, each, slot) for slot, (n, each) in enumerate(layouts.items())}
         grid = scalars["grid"] if isinstance(scalars["grid"], tuple) else (scalars["grid"],)
-        empty = any(isinstance(n, int | np.integer) and n == 0 and n is not False for n in grid)
+        empty = any(map(_is_zero, grid))
         if empty:  # everything else is still checked
-            scalars = scalars | {"grid": scalars["cluster"]}
+            scalars = scalars | {"grid": tuple(1 if _is_zero(n) else n for n in grid), "cluster": 1}
         launch = self._variant(layouts, template).launch(**scalars | rows)
         return None if empty else launch
 
@@ -153,3 +153,7 @@ def matching(kernel: Declaration, template: Mapping[str, Any]) -> list[Variant]:
             raise wrong_value(name, "a declared " + " or ".join(dict.fromkeys(choices)), spelled)
         left = [each for each, choice in zip(left, choices, strict=True) if choice == spelled]
     return left
+
+
+def _is_zero(size: object) -> bool:
+    return isinstance(size, int | np.integer) and size is not False and not size

@@ -69,7 +69,7 @@ def run_all(jobs: Sequence[Job], workers: int | None, progress: bool | None) -> 
         pool.shutdown(wait=isinstance(error, Exception), cancel_futures=True)
         raise
     pool.shutdown()
-    return list(dict.fromkeys(filter(None, (future.result() for future in futures))))
+    return sorted({future.result() for future in futures} - {""})
 
 
 def _effort(job: Job) -> int:

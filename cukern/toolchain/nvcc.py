@@ -1,22 +1,22 @@
 """Compile with nvcc: device code as NVRTC gives it, and objects for a static library."""
 
-import contextlib
 import os
 import re
 import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from cukern.errors import BuildError
+from cukern.toolchain import nvcc_input
 from cukern.toolchain.architectures import Arch
 from cukern.toolchain.compiler import REPORT_OPTION, Compiled, collect, failure, without_report
 from cukern.toolchain.files import fingerprint, plain_name
 from cukern.toolchain.nvcc_search import find_nvcc
 from cukern.toolchain.options import values_of
-from cukern.toolchain.source import Snapshot, proofs
+from cukern.toolchain.source import Snapshot
 
 _WINDOWS = sys.platform == "win32"
 _FLAG_VARIABLES = ("CUDA_NVCC_FLAGS", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
@@ -59,34 +59,35 @@ class Nvcc:
         self.settings: Sequence[str] = [*variables, _host_version(steps)]
 
     def spell(self, options: Sequence[str]) -> Sequence[str]:
-        return [*map(_protect, options), *self._fixed]
+        return [*options, *self._fixed]
 
     def compile(self, snapshot: Snapshot, arch: Arch) -> Compiled:
-        names = [each.expression for each in snapshot.source.instances]
         what = f"{snapshot.source} for {arch}"
-        options = [*self.spell(snapshot.source.options), f"-arch={arch.as_cubin()}"]
-        with _unit(snapshot, f"__device__ const void* {_TABLE}") as unit:
-            ptx_file, cubin_file = unit.with_suffix(".ptx"), unit.with_suffix(".cubin")
-            log = self._run(what, *options, "-ptx", unit, "-o", ptx_file)
+        with nvcc_input.prepare(snapshot, f"__device__ const void* {_TABLE}") as unit:
+            options = [*self.spell(unit.options), f"-arch={arch.as_cubin()}"]
+            ptx_file, cubin_file = unit.file.with_suffix(".ptx"), unit.file.with_suffix(".cubin")
+            log = self._run(what, *options, "-ptx", unit.file, "-o", ptx_file, links=unit.links)
             ptx = _product(what, ptx_file).decode(errors="backslashreplace")
             table = _TABLE_IN_PTX.search(ptx)
+            names = [each.expression for each in snapshot.source.instances]
             lowered = dict(zip(names, table[2].split(", ") if table else (), strict=True))
-            ptx = _TABLE_IN_PTX.sub(r"\1", ptx)  # or the driver would load every kernel in it
+            ptx = _TABLE_IN_PTX.sub(r"\1", ptx)  # so that the code does not depend on the table
             ptx_file.write_bytes(ptx.encode())
             log += self._run(what, *options, REPORT_OPTION, "-cubin", ptx_file, "-o", cubin_file)
             return collect(_product(what, cubin_file), ptx, lowered, log)
 
     def compile_object(self, snapshot: Snapshot, archs: Sequence[Arch]) -> tuple[bytes, str]:
         """Position-independent host code with device code for all of `archs`, and any warnings."""
-        source = snapshot.source
-        options = [*self.spell(source.options), *([] if _WINDOWS else ["-Xcompiler=-fPIC"])]
-        options += [f"-gencode=arch={arch.as_ptx()},code={arch}" for arch in archs]
-        if source.instances and self._release >= (12, 8):
-            options.append("-static-global-template-stub=false")  # so that other files can launch
+        source, what = snapshot.source, str(snapshot.source)
         table = f"const void* {_TABLE}_{fingerprint(snapshot.digest, source.instances)[:16]}"
-        with _unit(snapshot, table) as unit:
-            log = self._run(str(source), *options, "-c", unit, "-o", unit.with_suffix(".o"))
-            return _product(str(source), unit.with_suffix(".o")), without_report(log)
+        with nvcc_input.prepare(snapshot, table) as unit:
+            options = [*self.spell(unit.options), *([] if _WINDOWS else ["-Xcompiler=-fPIC"])]
+            options += [f"-gencode=arch={arch.as_ptx()},code={arch}" for arch in archs]
+            if source.instances and self._release >= (12, 8):  # so that other files can launch them
+                options.append("-static-global-template-stub=false")
+            product = unit.file.with_suffix(".o")
+            log = self._run(what, *options, "-c", unit.file, "-o", product, links=unit.links)
+            return _product(what, product), without_report(log)
 
     def archive(self, objects: Mapping[str, bytes]) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
@@ -119,7 +120,7 @@ class Nvcc:
     def close(self) -> None:
         """Nothing outlasts a call."""
 
-    def _run(self, what: str, *arguments: str | Path) -> str:
+    def _run(self, what: str, *arguments: str | Path, links: Sequence[tuple[str, str]] = ()) -> str:
         try:
             done = subprocess.run(
                 [*self.command, *arguments],
@@ -130,41 +131,17 @@ class Nvcc:
         except OSError as error:
             raise BuildError(f"{self.command[0]} did not start: {error.strerror}") from error
         log = done.stdout.decode(errors="backslashreplace")
+        for link, real in links:
+            log = log.replace(link, real)
         if done.returncode:
             raise failure(what, log, done.returncode)
         return log
-
-
-@contextlib.contextmanager
-def _unit(snapshot: Snapshot, table: str) -> Iterator[Path]:
-    """A file that holds the source, its proofs, and a table of its declared kernels' addresses."""
-    source = snapshot.source
-    if isinstance(source.code, Path):
-        code = b'#include "' + os.fsencode(source.code) + b'"\n'
-    else:
-        code = snapshot.placed_text().encode()
-    if source.instances:
-        addresses = ", ".join(f"(const void*)&{each.expression}" for each in source.instances)
-        code += f"{proofs(source.instances)}{table}[] = {{{addresses}}};\n".encode()
-    with tempfile.TemporaryDirectory() as folder:
-        unit = Path(folder, f"{plain_name(source.code.stem)}.cu")
-        unit.write_bytes(code)
-        yield unit
 
 
 def _product(what: str, path: Path) -> bytes:
     if not path.is_file() or not (data := path.read_bytes()):
         raise failure(what, f"nvcc reported success, but wrote nothing to {path.name}.")
     return data
-
-
-def _protect(option: str) -> str:
-    """nvcc splits a value at its commas, and hands it to a shell."""
-    name = next((each for each in ("-I", "-include=") if option.startswith(each)), None)
-    if name is None:
-        return re.sub(r"(?<!\\),", r"\\,", option) if option.startswith("-D") else option
-    path = option.removeprefix(name)
-    return f'{name}"{path}"' if "," in path else option
 
 
 def _folders(steps: str, variable: str) -> list[Path]:

@@ -1,0 +1,131 @@
+"""cukern's own ops from CUKERN_BUNDLE. Each process reads it once, so these start new ones."""
+
+import os
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+
+import cukern
+from cukern.testing.compare import ulps
+from cukern.testing.data import random_floats, random_quantized
+from cukern.toolchain.options import CUDA_SRC
+from cukern.toolchain.source import BUILT_IN
+from cukern.values import FLOAT32, FLOATS
+from tests.support import ROOT, Placed, assert_same_bits, put, run_python
+
+WIDEST_WITHOUT_CLUSTERS = 32768  # bytes
+
+
+def results(cupy):
+    """The results of calls that between them use every op, dtype and kind of kernel."""
+    found = {}
+    for dtype in FLOATS:
+        for width in (1, 46, 128, 769, 4096, 4099, 8192, 20000, 131072):
+            x, weight = random_floats((5, width), dtype), random_floats((width,), dtype, 1)
+            for layout in ("dense", "offset", "transposed"):
+                name, placed = f"{dtype} {layout} {width * dtype.itemsize}", Placed(cupy, x, layout)
+                found[f"rms_norm {name}"] = cukern.rms_norm(placed.array, put(cupy, weight))
+                added = cukern.add_rms_norm(
+                    placed.array, put(cupy, x), put(cupy, weight.astype(FLOAT32))
+                )
+                found[f"add_rms_norm {name}"] = added[0]
+        patches = put(cupy, random_floats((9, 3, 2, 14, 14), dtype))
+        found |= {
+            f"patches {dtype} {to} 0": cukern.patch_layout(patches, dtype=to) for to in FLOATS
+        }
+        for format in ("nf4", "fp4", "dynamic8", "int8"):
+            for nested in {False, format != "int8"}:
+                q = random_quantized((33, 129), format, nested=nested).to_device()
+                found[f"{format} {nested} {dtype} 0"] = cukern.dequantize(q, dtype=dtype)
+    return {name: array.get() for name, array in found.items()}
+
+
+@pytest.fixture(scope="module")
+def ptx_only(tmp_path_factory):
+    return cukern.build(out=tmp_path_factory.mktemp("ptx"), arch="none", ptx="compute_75").bundle
+
+
+def with_bundle(path, code):
+    return run_python(code, env=os.environ | {"CUKERN_BUNDLE": str(path)})
+
+
+def test_every_variant_is_built(ptx_only):
+    assert list(ptx_only) == sorted(path.stem for path in CUDA_SRC.glob("*.cu"))
+    for kernel in BUILT_IN:
+        symbols = ptx_only.select(ptx_only.name_of(kernel.snapshot), "sm_75").symbols
+        assert {variant.instance.expression for variant in kernel.variants} <= symbols.keys()
+
+
+FIND = """
+import cukern
+from cukern.runtime.loader import find_in_bundle
+from cukern.toolchain.source import BUILT_IN
+for kernel in BUILT_IN:
+    try:
+        find_in_bundle(kernel)
+    except cukern.CukernError as error:
+        print(error)
+"""
+
+
+def test_a_bundle_from_other_sources_is_refused_by_name(ptx_only, tmp_path):
+    for folder in ("cukern", "cuda_src"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    elsewhere = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{FIND}"
+    assert with_bundle(ptx_only.path, elsewhere) == ""
+    with (tmp_path / "cuda_src" / "team.cuh").open("a") as header:
+        header.write("// edited\n")
+    (message,) = set(with_bundle(ptx_only.path, elsewhere).splitlines())
+    assert message.startswith(f"CUKERN_BUNDLE is {ptx_only.path}: ")
+    assert "built from another rms_norm.cu" in message
+
+
+def test_a_bundle_of_something_else_is_refused(project):
+    project.write("k.cu")
+    assert "does not have rms_norm.cu" in with_bundle(project.build().bundle.path, FIND)
+    assert "there is no manifest.json" in with_bundle(project.src, FIND)
+
+
+def from_bundle(bundle, tmp_path):
+    saved = tmp_path / "results.pickle"
+    code = f"""
+import cupy, pickle
+from tests.support import forbid_compiling
+from tests.test_own_bundle import results
+forbid_compiling()
+pickle.dump(results(cupy), open({str(saved)!r}, "wb"))
+"""
+    with_bundle(bundle.path, code)
+    return pickle.loads(saved.read_bytes())
+
+
+@pytest.mark.gpu
+def test_a_bundle_gives_the_bits_of_the_default_route(cupy, compiler, tmp_path):
+    gpu = cupy.cuda.Device().compute_capability
+    bundle = cukern.build(out=tmp_path / "bundle", arch=gpu, ptx="none", compiler=compiler).bundle
+    actual = from_bundle(bundle, tmp_path)
+    for name, expected in results(cupy).items():
+        assert_same_bits(actual[name], expected)
+
+
+@pytest.mark.gpu
+def test_so_does_older_ptx_but_for_rows_that_would_have_a_cluster(cupy, ptx_only, tmp_path):
+    actual = from_bundle(ptx_only, tmp_path)
+    for name, expected in results(cupy).items():
+        if int(name.split()[-1]) <= WIDEST_WITHOUT_CLUSTERS:
+            assert_same_bits(actual[name], expected)
+        else:
+            assert np.all(ulps(actual[name], expected) <= (4 if "float32" in name else 1)), name
+
+
+@pytest.mark.gpu
+def test_a_gpu_newer_than_the_compiler_runs_older_ptx(cupy):
+    code = """
+import cupy, cukern
+from cukern.runtime import loader
+loader._compiler_archs = lambda: [75]
+print(cukern.rms_norm(cupy.ones((2, 131072), "bfloat16")).get().min())
+"""
+    assert run_python(code) == "1"
