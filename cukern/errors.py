@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+CACHE_CURE = "Set CUPY_CACHE_DIR to a folder that you may write to"
+
 
 class CukernError(Exception):
     """The base of every error that cukern raises."""
@@ -62,3 +64,5 @@ def import_extra(module: str) -> Any:
             f"this needs {module}, which did not import ({error}). In cukern's source folder, run: "
             "pip install '.[cuda13]' (or '.[cuda12]' for a CUDA 12 driver)"
         ) from error
+    except OSError as error:  # CuPy makes its cache's folder as it is imported
+        raise MissingDependencyError(f"{module} did not import ({error}). {CACHE_CURE}") from error

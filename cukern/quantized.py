@@ -153,4 +153,6 @@ def upload(array: Array, device: int | None) -> Array:
             if array.device.id == cupy.cuda.runtime.getDevice():
                 return array
             array = array.get()
+        if not array.size:  # asarray would compile a kernel for it
+            return cupy.empty(array.shape, array.dtype)
         return cupy.asarray(array, blocking=True)

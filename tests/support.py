@@ -9,7 +9,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 import cukern
-from cukern.quantized import PARTS
+from cukern.quantized import PARTS, upload
 from cukern.testing.compare import same_bits
 from cukern.values import FLOATS
 
@@ -97,7 +97,7 @@ class Placed:
 
 def put(xp, array):
     """A new array, complete before any stream reads it."""
-    return np.array(array) if xp is np else xp.asarray(array, blocking=True)
+    return np.array(array) if xp is np else upload(np.asarray(array), None)
 
 
 def get(array):
@@ -164,7 +164,7 @@ class Project:
         return path
 
     def build(self, sources=None, **options):
-        return cukern.build(sources or self.src, self.out, **{"arch": "sm_80"} | options)
+        return cukern.build(sources or self.src, out=self.out, **{"arch": "sm_80"} | options)
 
     def rebuilt(self, sources=None, **options):
         """The names that a build compiles."""

@@ -118,7 +118,9 @@ def test_a_moved_project_is_up_to_date_and_jobs_do_not_change_the_bytes(project)
     project.build(sources, include=project.src / "inc", jobs=3)
     assert project.contents() == first
     moved = project.root.rename(project.root.with_name("moved"))
-    built = cukern.build(moved / "src/plain.cu", moved / "out", arch=80, include=moved / "src/inc")
+    built = cukern.build(
+        moved / "src/plain.cu", out=moved / "out", arch=80, include=moved / "src/inc"
+    )
     assert built.compiled == []
 
 
@@ -139,11 +141,13 @@ def test_watching_a_folder_that_holds_the_outputs(project):
         (["*"], ["b"], ["k", "old_test", "top"]),
         (["."], ["*_test.cu", "a/*"], ["k", "top"]),
         (["."], ["**/b/**", "top"], ["k", "old_test"]),
+        (["."], ["./src/a", "src/**/top.cu"], ["k", "old_test"]),
         (["."], ["{src}/a/k.cu", "{src}/*.cu"], ["k"]),
-        (["."], ["src", "a b", "*é*"], ["a/k", "b/k", "old_test", "top"]),
+        (["."], ["s*", "a b", "*é*"], ["a/k", "b/k", "old_test", "top"]),
     ],
 )
-def test_sources_and_their_names(project, sources, exclude, names):
+def test_sources_and_their_names(project, monkeypatch, sources, exclude, names):
+    monkeypatch.chdir(project.root)
     for name in ("top.cu", "old_test.cu", "a/k.cu", "b/k.cu", "a/notes.txt", ".hidden/k.cu"):
         project.write(name, kernel_code(value=ord(name[0]) * 100))
     exclude = [each.format(src=project.src) for each in exclude]
@@ -179,7 +183,9 @@ def test_awkward_paths_and_macros(project, compiler, folder):
 def test_files_as_editors_save_them(project, compiler):
     project.write("k.cu", b"\xef\xbb\xbf// caf\xe9\r\n" + kernel_code().encode()[:-1] + b" // \\")
     assert list(project.build(compiler=compiler).bundle.select("k", 80).symbols) == ["fill"]
-    project.write("k.cu", kernel_code().encode("utf-16"))
+    project.write("k.cu", kernel_code("wide").encode("utf-16"))
+    assert list(project.build().bundle.select("k", 80).symbols) == ["wide"]
+    project.write("k.cu", kernel_code().encode("utf-16-le"))
     with pytest.raises(ValueError, match=r"k\.cu \(is it UTF-16"):
         project.build(compiler=compiler)
 

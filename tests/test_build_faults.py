@@ -124,7 +124,7 @@ def test_a_build_killed_between_any_two_writes(project, step):
 import itertools, os, pathlib, cukern
 replace, count = pathlib.Path.replace, itertools.count(-1)
 pathlib.Path.replace = lambda *a: os.kill(os.getpid(), 9) if next(count) == {step} else replace(*a)
-cukern.build({str(project.src)!r}, {str(project.out)!r}, arch=80)"""
+cukern.build({str(project.src)!r}, out={str(project.out)!r}, arch=80)"""
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == -9
     assert " 1111;" in project.ptx("k")
     project.build()
@@ -180,7 +180,7 @@ def test_an_edit_during_the_build_is_not_filed_under_the_old_text(project, monke
 def test_an_output_that_cannot_be_written(project, monkeypatch):
     project.write("k.cu")
     with pytest.raises(BuildError, match=r"Not a directory.*you may write there"):
-        cukern.build(project.src, project.src / "k.cu" / "out", arch=80)
+        cukern.build(project.src, out=project.src / "k.cu" / "out", arch=80)
     project.build()
     before = project.contents()
     project.write("k.cu", kernel_code(value=2))
@@ -207,8 +207,8 @@ def watch(event, arguments):
     if event == "os.mkdir" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)):
         print(arguments[0])
 sys.addaudithook(watch)
-cukern.build(None, {str(elsewhere)!r}, arch=80, exclude=["rms_norm", "dequantize", "patch_layout"])
-cukern.build({str(project.src)!r}, {str(elsewhere)!r}, arch=80)
+cukern.build(out={str(elsewhere)!r}, arch=80, exclude=["rms_norm", "dequantize", "patch_layout"])
+cukern.build({str(project.src)!r}, out={str(elsewhere)!r}, arch=80)
 cukern.Bundle({str(project.out)!r}).select("k", 80)""").splitlines()
     assert any(path.startswith(str(elsewhere)) for path in written)
     assert [path for path in written if path.startswith((str(ROOT), str(project.root)))] == []

@@ -179,7 +179,7 @@ def package(project, monkeypatch, request):
     place = project.root / "site"
     project.write(place / "mine/__init__.py", "")
     cukern.build(
-        project.src, place / "mine/bundle", arch=80, python_module=place / "mine/kernels.py"
+        project.src, out=place / "mine/bundle", arch=80, python_module=place / "mine/kernels.py"
     )
     if request.param == "zip":
         with zipfile.ZipFile(project.root / "mine.whl", "w", zipfile.ZIP_DEFLATED) as wheel:

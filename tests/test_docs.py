@@ -6,7 +6,10 @@ import pytest
 
 from tests.support import FIXTURES, ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "docs" / "ops.md", ROOT / "docs" / "formats.md"]
+PAGES = [
+    ROOT / "README.md",
+    *(ROOT / "docs" / f"{name}.md" for name in ("ops", "formats", "kernels", "bundles")),
+]
 
 
 @pytest.mark.gpu

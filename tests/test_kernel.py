@@ -368,14 +368,12 @@ print(y.get()[0])""")
 
 
 @gpu
-def test_a_cache_that_cannot_be_written_has_its_cure(cupy, project):
+@pytest.mark.skipif(not os.path.isdir("/proc"), reason="needs a folder that even root cannot write")
+def test_a_cache_that_cannot_be_written_has_its_cure():
     code = """
 import cupy, cukern
 try:
-    print(cukern.rms_norm(cupy.empty(8, "float32")).shape)
+    cukern.rms_norm(cupy.empty(8, "float32"))
 except cukern.CukernError as error:
     print(error)"""
-    printed = run_python(
-        code, env=os.environ | {"CUPY_CACHE_DIR": f"{project.write('file')}/cache"}
-    )
-    assert "Set CUPY_CACHE_DIR" in printed
+    assert "Set CUPY_CACHE_DIR" in run_python(code, env=os.environ | {"CUPY_CACHE_DIR": "/proc"})

@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
     built = cukern.build(
         list(_sources(arguments)) or None,
-        arguments.out,
+        out=arguments.out,
         arch=arguments.arch or None,
         ptx=arguments.ptx,
         arch_for=dict(map(_override, arguments.arch_for)),

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import cukern
-from cukern.errors import CukernError, DeviceError, import_extra
+from cukern.errors import CACHE_CURE, CukernError, DeviceError, import_extra
 from cukern.quantized import count_gpus, upload
 from cukern.runtime import loader
 from cukern.runtime.declaration import Declaration
@@ -42,8 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         f"cukern {cukern.__version__}, Python {platform.python_version()}, {platform.platform()}\n"
     )
     compiles = not os.environ.get("CUKERN_BUNDLE")
-    has_cupy = _report("CuPy", _cupy)
-    has_gpu = has_cupy and all([_report("driver", _driver), _report("GPU", _gpus)])
+    has_gpu = _report("CuPy", _cupy) and _report("driver", _driver) and _report("GPU", _gpus)
     verdicts = [
         has_gpu,
         _report("NVRTC", _nvrtc, needed=compiles),
@@ -67,12 +66,9 @@ def _report(subject: str, check: Callable[[], str], needed: bool = True) -> bool
     try:
         _print("ok", subject, check())
     except Exception as error:  # a broken installation can raise anything
-        known = isinstance(error, CukernError)
-        text = (
-            str(error)
-            if known
-            else f"{type(error).__name__}: {error}\nTo mend it, {nvrtc.INSTALL_CURE}"
-        )
+        text = str(error)
+        if not isinstance(error, CukernError):
+            text = f"{type(error).__name__}: {text}\nTo reinstall, {nvrtc.INSTALL_CURE}"
         _print("PROBLEM" if needed else "unneeded", subject, text)
         return not needed
     return True
@@ -144,8 +140,7 @@ def _cache() -> str:
     try:
         tempfile.TemporaryFile(dir=next(p for p in (folder, *folder.parents) if p.exists())).close()
     except OSError as error:
-        cure = "Set CUPY_CACHE_DIR to a folder that you may write to"
-        raise Problem(f"{folder} cannot be written ({error.strerror}). {cure}") from error
+        raise Problem(f"{folder} cannot be written ({error.strerror}). {CACHE_CURE}") from error
     sizes = [each.stat().st_size for each in folder.glob("*.cubin")]
     return f"{folder}: {len(sizes)} kernels, {sum(sizes) / 2**20:.1f} MiB"
 

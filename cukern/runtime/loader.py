@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from cukern.errors import BundleError, CompileError, DeviceError, import_extra
+from cukern.errors import CACHE_CURE, BundleError, CompileError, DeviceError, import_extra
 from cukern.runtime.declaration import Declaration, Variant
 from cukern.toolchain import architectures, nvrtc
 from cukern.toolchain.architectures import Arch, by_preference, capability
@@ -124,5 +124,4 @@ def _compile(variant: Variant, gpu: int) -> Any:
         nvrtc.compile_program(program, arch)
         raise
     except OSError as error:
-        cure = "Set CUPY_CACHE_DIR to a folder that you may write to"
-        raise CompileError(f"{variant} could not be cached: {error}. {cure}") from error
+        raise CompileError(f"{variant} could not be cached: {error}. {CACHE_CURE}") from error

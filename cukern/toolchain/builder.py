@@ -43,8 +43,8 @@ class Build:
 
 def build(
     sources: PathLike | Declared | Iterable[PathLike | Declared] | None = None,
-    out: PathLike = "bundle",
     *,
+    out: PathLike,
     arch: ArchList | None = None,
     ptx: ArchList | None = None,
     arch_for: Mapping[str, ArchList] | None = None,

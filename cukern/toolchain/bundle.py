@@ -179,7 +179,7 @@ class Bundle:
         return Artifact(kind, str(record.arch), path, record.symbols)
 
     def _read(self, name: str, most: int) -> bytes:
-        """The file, or its first `most` + 1 bytes."""
+        """The file; or if it has more than `most` bytes, only a start that is longer too."""
         file = self.path / name
         try:
             if not file.is_file():  # a pipe would never end
@@ -187,7 +187,10 @@ class Bundle:
             if isinstance(file, Path) and file.resolve().parent != file.parent.resolve():
                 raise BundleError(f"{self.path}: {name} is a link that leads out of the bundle")
             with file.open("rb") as stream:
-                return stream.read(most + 1)
+                data = b""
+                while len(data) <= most and (more := stream.read(max(len(data), 2**20))):
+                    data += more
+                return data
         except (OSError, zipfile.BadZipFile, zlib.error) as error:
             raise BundleError(f"{self.path}: {name} cannot be read ({error})") from error
 

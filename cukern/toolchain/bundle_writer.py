@@ -23,7 +23,7 @@ def exclusive(folder: Path) -> Iterator[None]:
     from filelock import FileLock
 
     existing = folder / manifest.FILE_NAME
-    if existing.exists() and not _is_ours(existing.read_bytes()):
+    if existing.exists() and not (existing.is_file() and _is_ours(existing.read_bytes())):
         raise BuildError(f"{existing} is not a bundle's manifest. Remove it, or build elsewhere")
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):

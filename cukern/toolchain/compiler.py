@@ -17,6 +17,7 @@ _REPORT_LINE = re.compile(r"ptxas (info\s*:|\s+\.)|\s+\d+ bytes stack frame")
 _OUT_OF_MEMORY = re.compile(
     r"\bKilled\b|signal 9\b|out.of.memory|bad_alloc|memory allocation failure", re.IGNORECASE
 )
+_STAND_IN = re.compile(r' in the compilation of ".*"')  # names a file that the user never wrote
 _KILLED = (-9, 137)
 _STANDARD_HEADER = re.compile(r'cannot open source file "(c[a-z]+|std\w+\.h|math\.h|[a-z_]+)"')
 
@@ -87,7 +88,7 @@ def without_report(log: str) -> str:
 
 def failure(what: str, log: str, status: int = 1, *, nvrtc: bool = False) -> CompileError:
     """The compiler's own message, and the cure where the message does not make it plain."""
-    log, cure = without_report(log), ""
+    log, cure = _STAND_IN.sub("", without_report(log)), ""
     located = re.search(r"\(\d+\): (catastrophic )?error|:\d+: (fatal )?error", log)
     if status in _KILLED or (not located and _OUT_OF_MEMORY.search(log)):
         cure = "The compiler was killed, most likely for lack of memory. Build with fewer jobs."

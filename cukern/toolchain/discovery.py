@@ -4,7 +4,7 @@ import dataclasses
 import glob
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,26 +51,22 @@ def expand(name: str, given: PathLike) -> tuple[Path, list[Path]]:
     return root, files
 
 
-def matcher(name: str, pattern: PathLike, root: Path) -> "Matcher":
-    return Matcher(os.fspath(pattern), frozenset(_glob(as_path(name, pattern))[1]), root)
+def matcher(name: str, pattern: PathLike, root: Path) -> Callable[[Source], bool]:
+    """Picks sources by their name or file, or by a folder of theirs that lies below `root`.
 
+    A pattern is matched against the end of a path. One with a slash is also tried as a path.
+    """
+    path, text = as_path(name, pattern), Path(pattern).as_posix()
+    is_path = "/" in os.fspath(pattern).replace(os.sep, "/") and not text.startswith("**")
+    paths = set(_glob(path)[1] if is_path else ())
+    tail = text.removeprefix("**/").removesuffix("/**")
 
-@dataclasses.dataclass(frozen=True)
-class Matcher:
-    """Picks sources by a path, or by a pattern for a name, a file or a folder below `root`."""
+    def matches(source: Source) -> bool:
+        file = source.code if isinstance(source.code, Path) else root / source.file_name
+        places = [file, file.with_suffix(""), *(p for p in file.parents if root in p.parents)]
+        return any(p in paths or p.name == tail or (tail != "." and p.match(tail)) for p in places)
 
-    pattern: str
-    paths: frozenset[Path]
-    root: Path
-
-    def __call__(self, source: Source) -> bool:
-        file = source.code if isinstance(source.code, Path) else self.root / source.file_name
-        below = [folder for folder in file.parents if self.root in folder.parents]
-        tail = self.pattern.removeprefix("**/").removesuffix("/**")
-        return any(each in self.paths for each in (file, *file.parents)) or (
-            bool(Path(tail).parts)
-            and any(each.match(tail) for each in (file, file.with_suffix(""), *below))
-        )
+    return matches
 
 
 def find_sources(

@@ -43,6 +43,8 @@ class _File(NamedTuple):
 
 def normalize(text: bytes) -> bytes:
     """Source text as a compiler sees it: with no byte order mark, and plain line endings."""
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = text.decode("utf-16", errors="replace").encode()
     return text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import textwrap
 import threading
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -23,7 +24,7 @@ INSTALL_CURE = "run pip install '.[cuda13]' (or '.[cuda12]') in cukern's source 
 
 # ptxas can assemble a file's kernels side by side, to the same code. The number is fixed because
 # the cubin records it, and a bundle's bytes should not depend on the machine that built it.
-_MANY_KERNELS, _SPLIT_OPTION = 16, "-Xptxas=--split-compile=4"
+_MANY_KERNELS, _SPLIT_OPTION = 16, "-Xptxas=--split-compile=8"
 
 
 class Nvrtc:
@@ -66,7 +67,7 @@ def release() -> tuple[int, int]:
 
 
 def did_not_load(error: Exception, other_cure: str) -> MissingDependencyError:
-    reason = str(error).partition("\n")[0]
+    reason = textwrap.shorten(str(error), 80)
     return MissingDependencyError(f"NVRTC did not load ({reason}): {INSTALL_CURE}{other_cure}")
 
 

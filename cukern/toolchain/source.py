@@ -60,7 +60,7 @@ class Source:
         """The source as it is now. Its digest covers the headers in `toolkit` too."""
         started, paths = time.time_ns(), []
         if isinstance(self.code, Inline):
-            text = self.code.text.encode()
+            text = self.code.text.encode(errors="replace")
         else:
             paths.append(str(self.code))
             try:
@@ -68,15 +68,16 @@ class Source:
             except OSError as error:
                 problem = f"{self.code} ({error.strerror})"
                 raise wrong_value("source", "a file that can be read", problem) from error
-        if b"\0" in text:  # NVRTC would stop at it, and compile what came before
+        if b"\0" in (
+            text := normalize(text)
+        ):  # NVRTC would stop at it, and compile what came before
             raise wrong_value("source", "text in UTF-8", f"null bytes in {self} (is it UTF-16?)")
         headers = (scanner or Scanner()).scan(text, self.search_options, toolkit)
         stamps = {path: _stamp(path) for path in (*paths, *headers.paths)}
         # An edit in the same tick as the one before it would leave a stamp as it is.
         settled = all(started - stamp[0] > _COARSEST_CLOCK_NS for stamp in stamps.values() if stamp)
         digest = fingerprint(headers.digest, without_paths(self.options))
-        text_seen = normalize(text).decode(errors="replace")
-        return Snapshot(self, text_seen, digest, stamps if settled else None)
+        return Snapshot(self, text.decode(errors="replace"), digest, stamps if settled else None)
 
 
 @runtime_checkable
