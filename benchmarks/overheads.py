@@ -1,5 +1,6 @@
 """What a call costs besides its kernel: host time, the first call, and memory."""
 
+import itertools
 import os
 import statistics
 import subprocess
@@ -34,13 +35,16 @@ def rows() -> list[list[str]]:
     code = "__global__ void first(const __nv_bfloat16* x, __nv_bfloat16* y, int n) { y[n] = x[n]; }"
     parameters = {"x": "const bf16*", "y": "bf16*", "n": "int"}
     kernel = cukern.Kernel(f"#include <cuda_bf16.h>\n{code}", "first", parameters)
+    places = itertools.cycle(range(x.size))
     host = _host_times(
         {
             "`rms_norm`, allocating its output": lambda: rms_norm(x, weight),
             "torch's `rms_norm`": lambda: torch_norm(tensor, (4096,), weight_tensor, 1e-6),
             "`rms_norm` with `out`": lambda: rms_norm(x, weight, out=out),
             "`rms_norm` on torch tensors, by DLPack": lambda: rms_norm(tensor, weight_tensor),
-            "a `Kernel` with two arrays and a scalar": lambda: kernel(x, out, 0, grid=1, block=1),
+            "a `Kernel` with two arrays and a new scalar": lambda: kernel(
+                x, out, next(places), grid=1, block=1
+            ),
         }
     )
     table = [["Measure", "Value"]]

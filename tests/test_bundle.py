@@ -88,13 +88,13 @@ def test_format_version_1_opens():
     chosen = {gpu: bundle.select("fill", gpu) for gpu in (90, 120)}
     assert [each.arch for each in chosen.values()] == ["sm_90", "compute_75"]
     assert chosen[90].symbols["fill<float>"].lowered == "_Z4fillIfEvPT_S0_"
-    assert list(fill_from(bundle).resources("sm_90")) == ["fill<float>"]
+    assert list(fill_from(bundle).resources("sm_90")) == ["fill<float>", "fill<bf16>"]
 
 
 def fill_from(bundle):
-    code = "template <class T> __global__ void fill(T* out, T value) { *out = value; }"
-    parameters = {"out": "T*", "value": "T"}
-    return cukern.Kernel(code, "fill", parameters, variants={"T": ["float"]}, bundle=bundle)
+    path, parameters = FIXTURES / "bundle_v1/source/fill.cu", {"out": "T*", "value": "T"}
+    variants = {"T": ["float32", "bfloat16"]}
+    return cukern.Kernel(path, "fill", parameters, variants=variants, bundle=bundle)
 
 
 def edit_manifest(folder, change):

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cukern.errors import CompileError
+from cukern.errors import CompileError, CukernError
 from cukern.runtime.declaration import Declaration, combinations
 from cukern.runtime.layout import Layout
-from cukern.runtime.parameters import encode_divisor
+from cukern.runtime.parameters import encode, encode_divisor, word_encoder
 from cukern.toolchain.architectures import Arch
 from cukern.toolchain.nvrtc import compile_program
 from cukern.toolchain.source import Source
@@ -101,9 +101,26 @@ def test_a_compile_error_names_the_file_and_line(declare):
 def test_editing_a_header_changes_the_cache_key(declare):
     variant = declare()
     before = variant.program()
-    assert declare().program() == before
+    assert variant.program() == before
     (variant.kernel.source.code.parent / "types.cuh").write_text("using u32 = unsigned int;\n")
-    assert declare().program().options != before.options
+    assert variant.program().options != before.options
+
+
+@given(
+    st.sampled_from(["bool", "i8", "u16", "int", "i64", "u64", "float", "double", "bf16", "f16"]),
+    st.one_of(
+        st.booleans(), st.integers(), st.integers(-300, 300), st.floats(), st.floats(width=32)
+    ),
+)
+def test_the_quick_route_for_scalars_agrees_with_the_checked_one(kind, value):
+    try:
+        expected = encode("a", kind, value)
+    except CukernError as error:
+        with pytest.raises(type(error)):
+            word_encoder("a", kind)(value)
+    else:
+        word = word_encoder("a", kind)(value) % 2**64
+        assert word.to_bytes(8, "little")[: len(expected)] == expected
 
 
 @given(st.one_of(st.integers(1, 5000), st.integers(1, 2**63 - 1)), st.integers(0, 2**63 - 1))

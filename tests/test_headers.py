@@ -55,6 +55,16 @@ def test_a_header_that_appears_or_comes_by_an_option_counts(project):
     assert len(digests) == 4
 
 
+def test_which_of_two_equal_headers_exists_counts(project):
+    source = Source(
+        project.write("k.cu", '#if __has_include("a.h") || !__has_include("b.h")\n#endif')
+    )
+    header = project.write("a.h", "")
+    before = source.read().digest
+    header.rename(project.src / "b.h")
+    assert source.read().digest != before
+
+
 def test_what_does_not_change_the_digest(project):
     text = '// #include "unused.h"\n#define H "a.h"\n#include H\n'
     project.write("a.h", "int a;\n")

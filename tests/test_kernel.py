@@ -13,6 +13,7 @@ from ml_dtypes import bfloat16
 import cukern
 from cukern import Kernel
 from cukern.errors import BundleError, CompileError, DeviceError
+from cukern.runtime import cpp
 from cukern.testing.data import random_floats
 from tests.support import Placed, assert_same_bits, kernel_code, put, run_python
 
@@ -230,13 +231,20 @@ def test_it_runs_in_place_and_by_name(cupy, dtype):
         ("float16", [65504, 0.1]),
         ("bool", [True, False]),
         ("int8", [-128, 127]),
-        ("int16", [-32768]),
+        ("int16", [-32768, np.int8(-1)]),
+        ("int64", [-(2**63), -1]),
         ("uint64", [2**64 - 1]),
     ],
 )
-def test_scalars_arrive_as_their_declared_type(cupy, dtype, values):
+@pytest.mark.parametrize("templated", [False, True])
+def test_scalars_arrive_as_their_declared_type(cupy, dtype, values, templated):
     code = "template <class T> __global__ void k(T* out, char, T value) { *out = value; }"
-    kernel = Kernel(code, "k", {"out": "T*", "_": "char", "value": "T"}, variants={"T": [dtype]})
+    kernel = Kernel(
+        code,
+        "k",
+        {"out": "T*", "_": "char", "value": "T" if templated else cpp.spell(np.dtype(dtype))},
+        variants={"T": [dtype]},
+    )
     for value in values:
         assert read(cupy, kernel, dtype, 0, value).tobytes() == np.array(value, dtype).tobytes()
 

@@ -14,6 +14,7 @@ from typing import Any
 from cukern.errors import wrong_type, wrong_value
 from cukern.geometry import integer
 from cukern.runtime import cpp, parameters
+from cukern.runtime.layout import Rows
 from cukern.toolchain.bundle import Bundle, BundlePath
 from cukern.toolchain.options import CUDA_SRC
 from cukern.toolchain.source import BUILT_IN, Instance, Program, Snapshot, Source
@@ -31,7 +32,7 @@ def combinations(**choices: Iterable[Any]) -> list[dict[str, Any]]:
 
 
 class Declaration:
-    """A `__global__` function in a source, as the source is when it is first read.
+    """A `__global__` function in a source.
 
     `parameters` maps each parameter's name to its C++ type, in order; the compiler checks the types
     against the source. The arrays named in `optional` may be None. `variants` lists the template
@@ -64,6 +65,7 @@ class Declaration:
 
     @functools.cached_property
     def snapshot(self) -> Snapshot:
+        """The source when this was first asked for."""
         return self.source.read()
 
     @property
@@ -111,7 +113,8 @@ class Variant:
         return Instance(name + angle + cpp.in_full(arguments), cpp.in_full(types))
 
     def program(self) -> Program:
-        return self.kernel.snapshot.program([self.instance])
+        """From the source as it is now, or CuPy would cache new headers under an old digest."""
+        return self.kernel.source.read().program([self.instance])
 
     def launch(
         self,
@@ -132,7 +135,7 @@ class Variant:
             if value is None and name not in self.kernel.optional:
                 raise wrong_type(name, f"a {kind}", None)
             encoded.append(parameters.encode(name, kind, value))
-            if value is not None and parameters.is_array(kind):
+            if isinstance(value, Rows | parameters.Word):
                 slots.append((position, value.slot))
         blocks = _dim3("grid", grid, _MAX_GRID, math.prod(_MAX_GRID))
         clustered = _dim3("cluster", cluster, _MAX_CLUSTER, 8)
@@ -151,7 +154,7 @@ class Variant:
 
 @dataclass(frozen=True)
 class Launch:
-    """Everything about a launch except its arrays' addresses and its stream."""
+    """Everything about a launch except its arrays' addresses, any `Word`s and its stream."""
 
     variant: Variant
     grid: Dim3
@@ -161,7 +164,7 @@ class Launch:
     """Dynamic shared memory, for each block."""
     arguments: tuple[bytes, ...]
     slots: tuple[tuple[int, int], ...]
-    """For each array, its position among the arguments and its slot among the addresses."""
+    """For each array and `Word`: its place among the arguments, and its slot among addresses."""
 
 
 def _dim3(name: str, dims: int | tuple[int, ...], limits: Dim3, most: int) -> Dim3:

@@ -1,7 +1,7 @@
 """A declared kernel as an op: its arrays go to it as they lie, and the caller shapes the launch."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,6 +14,7 @@ from cukern.runtime.declaration import Declaration, Launch, Variant
 from cukern.runtime.layout import Layout, Rows
 from cukern.runtime.loader import Target
 from cukern.runtime.op import Op
+from cukern.runtime.parameters import Word, word_encoder
 from cukern.runtime.signature import Layouts, Operand, Signature
 from cukern.values import BFLOAT16, DType, Shape, require_dtype
 
@@ -29,6 +30,9 @@ class _Options(NamedTuple):
 
 @dataclass(frozen=True)
 class _Signature(Signature):
+    plan: Callable[..., Any]
+    """Takes layouts in place of rows and a target, and gives None for an empty grid."""
+
     def launches(
         self, target: Target, layouts: Layouts, options: Any
     ) -> tuple[list[Launch], list[int]]:
@@ -50,7 +54,13 @@ class DirectCall:
         inputs = [name for name, match in pointers.items() if match[1]]
         self._outputs = [name for name in pointers if name not in inputs]
         self._elements = {name: pointers[name][2] for name in (*inputs, *self._outputs)}
-        self._scalars = [name for name in names if name not in pointers]
+        # A scalar of a fixed type may change at every call. One of a template's type is checked
+        # once the variant is known, so its value is part of the key of a prepared call.
+        template = kernel.variants[0].template
+        fixed = [n for n in names if n not in pointers and kernel.parameters[n] not in template]
+        self._words = {name: Word(slot) for slot, name in enumerate(fixed, len(pointers))}
+        self._encoders = [(names.index(n), word_encoder(n, kernel.parameters[n])) for n in fixed]
+        self._scalars = [name for name in names if name not in pointers and name not in fixed]
         self._needs_no_array = all(name in kernel.optional for name in pointers)
         self._array_places = [names.index(name) for name in self._elements]
         self._scalar_places = [names.index(name) for name in self._scalars]
@@ -58,22 +68,33 @@ class DirectCall:
         def operands(group: Sequence[str]) -> list[Operand]:
             return [Operand(n, 0, n in kernel.optional, n in in_place) for n in group]
 
-        functions = (self._settle, self._check, self._plan, self._refuse_host)
-        self._op = Op(_Signature(kernel, operands(inputs), operands(self._outputs), *functions))  # type: ignore[arg-type]
+        signature = _Signature(
+            kernel,
+            operands(inputs),
+            operands(self._outputs),
+            settle=self._settle,
+            check=self._check,
+            plan=self._plan,
+            reference=self._refuse_host,
+        )
+        self._op = Op(signature)
 
     def run(
         self, values: Sequence[Any], template: Mapping[str, Any], shape: Sequence[Any], stream: Any
     ) -> None:
         """`values` has one for each parameter, and `shape` one for each of LAUNCH_ARGUMENTS."""
         arrays = [values[place] for place in self._array_places]
-        scalars = [values[place] for place in self._scalar_places]
-        # As keys of the cache of prepared calls, -0.0 and 0.0 are one.
-        signs = tuple([str(each) for each in scalars if isinstance(each, _FLOATS) and not each])
+        words = [encode(values[place]) for place, encode in self._encoders]
+        key = [tuple(template.items()), (), *shape]
+        if self._scalars:
+            key += (scalars := [values[place] for place in self._scalar_places])
+            # As keys, -0.0 and 0.0 are one.
+            key[1] = tuple(str(each) for each in scalars if isinstance(each, _FLOATS) and not each)
         device = None
         if self._needs_no_array and all(each is None for each in arrays):
             count_gpus()
             device = import_extra("cupy").cuda.runtime.getDevice()
-        self._op.run(arrays, (tuple(template.items()), signs, *shape, *scalars), stream, device)
+        self._op.run(arrays, tuple(key), stream, device, words)
 
     def _settle(self, template: Any, _signs: object, *values: Any) -> _Options:
         scalars = dict(zip((*LAUNCH_ARGUMENTS, *self._scalars), values, strict=True))
@@ -91,7 +112,6 @@ class DirectCall:
         return [layout and (layout.shape, layout.dtype) for layout in outputs]
 
     def _plan(self, *arguments: Any) -> Launch | None:
-        """The launch, or None for an empty grid."""
         *given, (template, scalars) = arguments
         layouts = dict(zip(self._elements, given, strict=True))
         rows = {n: self._rows(n, each, slot) for slot, (n, each) in enumerate(layouts.items())}
@@ -99,7 +119,7 @@ class DirectCall:
         empty = any(map(_is_zero, grid))
         if empty:  # everything else is still checked
             scalars = scalars | {"grid": tuple(1 if _is_zero(n) else n for n in grid), "cluster": 1}
-        launch = self._variant(layouts, template).launch(**scalars | rows)
+        launch = self._variant(layouts, template).launch(**scalars | rows | self._words)
         return None if empty else launch
 
     def _rows(self, name: str, layout: Layout | None, slot: int) -> Rows | None:

@@ -79,7 +79,6 @@ class Kernel:
         self._bundle = as_path("bundle", bundle) if is_path else bundle
         self._reload = flag("reload", reload)
         call = self._declare()
-        _require_known_types(call.kernel)
         self._state = call.kernel.snapshot, call
 
     def __repr__(self) -> str:
@@ -124,7 +123,7 @@ class Kernel:
         else:
             if arch is None:
                 target = loader.arch_to_compile(kernel.source, target.number)
-            program = kernel.snapshot.program([each.instance for each in variants])
+            program = kernel.source.read().program([each.instance for each in variants])
             symbols = compile_program(program, target).symbols
         return {str(each): symbols[each.instance.expression].resources for each in variants}
 
@@ -137,6 +136,7 @@ class Kernel:
             optional=self._optional,
             bundle=self._bundle,
         )
+        _require_known_types(kernel)
         return DirectCall(kernel, self._in_place, self._strided)
 
     def _current(self) -> DirectCall:

@@ -92,8 +92,11 @@ def _own_bundle() -> str | None:
 
 @functools.cache
 def _from_bundle(kernel: Declaration, device: int) -> Loaded | None:
-    found = find_in_bundle(kernel)
-    return found[0].load(found[1]) if found else None
+    if not (found := find_in_bundle(kernel)):
+        return None
+    loaded = found[0].load(found[1])
+    find_in_bundle(kernel)  # a build from other sources may have replaced it meanwhile
+    return loaded
 
 
 @functools.cache

@@ -27,11 +27,17 @@ class Op:
         self._thread = _ThreadCache(signature)
 
     def run(
-        self, arrays: list[Array], scalars: tuple[Any, ...], stream: Any, device: int | None = None
+        self,
+        arrays: list[Array],
+        scalars: tuple[Any, ...],
+        stream: Any,
+        device: int | None = None,
+        words: Sequence[int] = (),
     ) -> Sequence[Array]:
         """The outputs, from the caller's own arguments. `arrays` has an entry for each operand.
 
-        `device` is for a call that has no array to tell it.
+        `device` is for a call that has no array to tell it. `words` fill the slots after the
+        operands', and may change from call to call at no cost.
         """
         cupy: Any = sys.modules.get("cupy")
         native = getattr(cupy, "ndarray", None)
@@ -43,28 +49,29 @@ class Op:
                 addresses.append(0)
                 continue
             if type(array) is not native:
-                return self._run_elsewhere(arrays, scalars, stream)
+                return self._run_elsewhere(arrays, scalars, stream, words)
             memory = array.data
             if device is None:
                 device = memory.device_id
             elif device != memory.device_id:
-                return self._run_elsewhere(arrays, scalars, stream)
+                return self._run_elsewhere(arrays, scalars, stream, words)
             address = memory.ptr
             layouts.append((array.shape, array.strides, array.dtype, address % VECTOR_BYTES))
             addresses.append(address)
         if device is None:
-            return self._run_elsewhere(arrays, scalars, stream)
+            return self._run_elsewhere(arrays, scalars, stream, words)
 
         cuda = cupy.cuda
         if device != cuda.runtime.getDevice():
             with cuda.Device(device):
-                return self.run(arrays, scalars, stream)
+                return self.run(arrays, scalars, stream, device, words)
         try:
             call = self._thread.prepare(device, tuple(layouts), *scalars)
         except TypeError as error:
             if not isinstance(error, CukernError):
                 self.signature.settle(*scalars)  # names the argument that could not be hashed
             raise
+        addresses += words
         current = cuda.get_current_stream(device)
         if stream is None or stream is current:
             return call.run(native, arrays, addresses, current)
@@ -72,7 +79,7 @@ class Op:
             return call.run(native, arrays, addresses, current)
 
     def _run_elsewhere(
-        self, arrays: list[Array], scalars: tuple[Any, ...], stream: Any
+        self, arrays: list[Array], scalars: tuple[Any, ...], stream: Any, words: Sequence[int]
     ) -> Sequence[Array]:
         """For all but plain CuPy arrays on one GPU."""
         names = [operand.name for operand in self.signature.operands]
@@ -82,7 +89,7 @@ class Op:
             results = _run_on_host(self.signature, arrays, scalars, stream)
         else:
             with placement.borrow(given, device, stream) as views:
-                results = self.run([views.get(name) for name in names], scalars, None)
+                results = self.run([views.get(n) for n in names], scalars, None, device, words)
         outs = arrays[len(self.signature.inputs) :]
         return [new if out is None else out for new, out in zip(results, outs, strict=True)]
 

@@ -3,7 +3,8 @@
 import math
 import re
 import struct
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,15 +17,36 @@ from cukern.values import DType, flag, real, require_dtype
 _ROWS = re.compile(r"Rows<(?:const )?(\w+)>")
 
 
+class Word(NamedTuple):
+    """Stands for a scalar that each call fills in, as it does an address."""
+
+    slot: int
+
+
+def word_encoder(name: str, kind: str) -> Callable[[Any], int]:
+    """From a scalar to its `Word`. It is quick for a Python number, since every call runs it."""
+    dtype = cpp.SCALARS[kind]
+
+    def checked(value: Any) -> int:
+        return int.from_bytes(_scalar(name, dtype, value), "little")
+
+    if dtype.kind in "iu":
+        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        return lambda n: n if type(n) is int and low <= n <= high else checked(n)
+    if dtype.char in "fd":
+        pack, most = struct.Struct(dtype.char).pack, float(np.finfo(dtype).max)
+        return lambda x: (
+            int.from_bytes(pack(x), "little")
+            if type(x) in (float, int) and abs(x) <= most
+            else checked(x)
+        )
+    return checked
+
+
 def encode_divisor(name: str, value: int) -> bytes:
     value = integer(name, value, 1, INT64_MAX)
     shift = (value - 1).bit_length()
     return struct.pack("qQI4x", value, -(-(2 ** (63 + shift)) // value), shift)
-
-
-def is_array(kind: str) -> bool:
-    """Whether the type begins with an address, which each launch fills in."""
-    return bool(cpp.POINTER.fullmatch(kind) or _ROWS.fullmatch(kind))
 
 
 def encode(name: str, kind: str, value: Any) -> bytes:
@@ -40,7 +62,7 @@ def encode(name: str, kind: str, value: Any) -> bytes:
         head = struct.pack("8x3q", rows.number, rows.stride, rows.jump)
         return head + encode_divisor(name, rows.columns) + encode_divisor(name, rows.group)
     if kind in cpp.SCALARS:
-        return _scalar(name, cpp.SCALARS[kind], value)
+        return bytes(8) if isinstance(value, Word) else _scalar(name, cpp.SCALARS[kind], value)
     if kind == "Divisor":
         return encode_divisor(name, value)
     if type(value).__name__ == kind:  # a struct of the kernel's own, mirrored by a Python class

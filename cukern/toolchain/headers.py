@@ -17,8 +17,12 @@ from cukern.toolchain.files import files_under
 from cukern.toolchain.options import values_of
 
 _LITERAL_OR_COMMENT = re.compile(
-    rb"""("(?:(?<=R")([^\s(]*)\(.*?\)\2"|(?:\\.|[^"\\\n])*")|'(?:\\.|[^'\\\n])')|//[^\n]*|/\*.*?\*/""",
-    re.DOTALL,
+    rb"""( R"([^\s(]*)\( .*? \)\2"        # a raw string
+         | " (?: \\. | [^"\\\n] )* "
+         | ' (?: \\. | [^'\\\n] ) '
+         )
+         | //[^\n]* | /\* .*? \*/""",
+    re.DOTALL | re.VERBOSE,
 )
 _INCLUDE = re.compile(r"^[ \t]*#[ \t]*include(?:_next)?\b[ \t]*(.*?)[ \t]*$", re.MULTILINE)
 _HAS_INCLUDE = re.compile(r"__has_include\s*\(\s*([\"<][^\">\n]+[\">])")
@@ -73,7 +77,7 @@ class Scanner:
                 paths[path] = None
                 if (found := self._read(path)) and found[0] not in seen:
                     seen.add(found[0])
-                    digest.update(found[1].digest)
+                    digest.update(os.fsencode(os.path.basename(path)) + found[1].digest)
                     pending.append((found[1], [os.path.dirname(path)]))
 
         includers: list[str] = []

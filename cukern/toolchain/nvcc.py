@@ -21,6 +21,7 @@ from cukern.toolchain.source import Snapshot
 _WINDOWS = sys.platform == "win32"
 _FLAG_VARIABLES = ("CUDA_NVCC_FLAGS", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _PATH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH")
+_LIBRARIES = ("cudart_static", "stdc++", "m", "dl", "rt", "pthread")
 # nvcc has no call that lowers a name. So a table takes each kernel's address, and the PTX tells.
 _TABLE = "cukern_declared_kernels"
 _TABLE_IN_PTX = re.compile(rf"({_TABLE}\[\d+\]) = \{{(.*?)\}}")
@@ -106,16 +107,7 @@ class Nvcc:
             folders = [f"/LIBPATH:{folder}" for folder in self._library_folders]
             return [str(library), *folders, "cudart_static.lib"]
         folders = [f"-L{folder}" for folder in self._library_folders]
-        return [
-            str(library),
-            *folders,
-            "-lcudart_static",
-            "-lstdc++",
-            "-lm",
-            "-ldl",
-            "-lrt",
-            "-lpthread",
-        ]
+        return [str(library), *folders, *(f"-l{name}" for name in _LIBRARIES)]
 
     def close(self) -> None:
         """Nothing outlasts a call."""

@@ -35,8 +35,8 @@ def find_nvcc(given: str | os.PathLike[str] | None = None) -> list[str]:
             return [os.path.abspath(program)]
     raise BuildError(
         f"nvcc was not found by NVCC, {', '.join(ROOT_VARIABLES)} or PATH, in the usual places or "
-        "among NVIDIA's wheels. Install a CUDA toolkit, or run: pip install 'cuda-toolkit[nvcc,cccl]'. "
-        "Only static libraries and host code need it: NVRTC builds the rest"
+        "among NVIDIA's wheels. Only static libraries and host code need it. For those, install "
+        "a CUDA toolkit, or run: pip install 'cuda-toolkit[nvcc,cccl]'"
     )
 
 

@@ -17,7 +17,7 @@ from typing import Final
 from cukern import Bundle
 
 _HERE: Final = files(__package__) if __package__ else Path(__file__).parent
-BUNDLE: Final = Bundle(_HERE / {folder})
+BUNDLE: Final = Bundle({place})
 
 """
 
@@ -37,7 +37,8 @@ def render(path: Path, bundle: Path, names: Iterable[str]) -> bytes:
             raise wrong_value("python_module", expected, f"{constant} for {other} and for {name}")
         lines.append(f"{constant}: Final = BUNDLE[{_literal(name)}]\n")
     folder = Path(os.path.relpath(bundle.resolve(), path.parent.resolve())).as_posix()
-    return (_HEAD + _BODY.format(folder=_literal(folder)) + "".join(lines)).encode()
+    place = "_HERE" if folder == "." else f"_HERE / {_literal(folder)}"
+    return (_HEAD + _BODY.format(place=place) + "".join(lines)).encode()
 
 
 def _constant(name: str) -> str:
