@@ -153,6 +153,5 @@ def upload(array: Array, device: int | None) -> Array:
             if array.device.id == cupy.cuda.runtime.getDevice():
                 return array
             array = array.get()
-        if not array.size:  # asarray would compile a kernel for it
-            return cupy.empty(array.shape, array.dtype)
-        return cupy.asarray(array, blocking=True)
+        # Given no axes, asarray would compile a kernel, which a machine with a bundle cannot.
+        return cupy.asarray(np.atleast_1d(array), blocking=True).reshape(array.shape)
