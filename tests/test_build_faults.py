@@ -7,7 +7,6 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 import cukern
@@ -27,14 +26,6 @@ def start(project, *arguments):
         stderr=subprocess.STDOUT,
         text=True,
     )
-
-
-def wait_for(find):
-    deadline = time.monotonic() + 60
-    while not (found := find()):
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-    return found
 
 
 def test_a_failure_shows_the_message_and_leaves_the_last_bundle(project, compiler):
@@ -132,21 +123,20 @@ cukern.build({str(project.src)!r}, out={str(project.out)!r}, arch=80)"""
     assert len(list(project.out.iterdir())) == 4
 
 
-def test_nvrtc_killed_for_memory(project):
+def test_nvrtc_killed_for_memory(project, monkeypatch):
     project.write("k.cu")
     project.build()
     before = project.contents()
     project.write("k.cu", kernel_code(value=2))
-    build = start(project)
-
-    def workers():
-        children = psutil.Process(build.pid).children()
-        return [each for each in children if "nvrtc_worker.py" in "".join(each.cmdline())]
-
-    wait_for(workers)[0].kill()
-    printed = build.communicate()[0]
-    assert build.returncode == 1
-    assert re.search(r"(?s)k\.cu for sm_80 did not compile.*lack of memory.*fewer jobs", printed)
+    # The worker gets the signal that the system would send, once it has a program to compile.
+    killer = """import os, sys
+def watch(frame, event, argument):
+    if event == "call" and frame.f_code.co_name == "fetch":
+        os.kill(os.getpid(), 9)
+sys.setprofile(watch)"""
+    monkeypatch.syspath_prepend(project.write("../site/sitecustomize.py", killer).parent)
+    with pytest.raises(CompileError, match=r"(?s)k\.cu for sm_80 .*lack of memory.*fewer jobs"):
+        project.build()
     assert project.contents() == before
 
 

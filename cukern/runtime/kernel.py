@@ -66,10 +66,9 @@ class Kernel:
         self.name = name
         self._variants = _variants(variants)
         self.parameters = _parameters(parameters, self._variants[0])
-        self._optional, self._strided, self._in_place = (
-            self._pointers(*each)
-            for each in [("optional", optional), ("strided", strided), ("in_place", in_place)]
-        )
+        self._optional = self._pointers("optional", optional)
+        self._strided = self._pointers("strided", strided)
+        self._in_place = self._pointers("in_place", in_place)
         self._source = Source(
             _code(source, name),
             _options(extend(include_options(include), options), flag("fast_math", fast_math)),

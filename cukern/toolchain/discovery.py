@@ -17,11 +17,9 @@ PathLike = str | os.PathLike[str]
 
 def as_list(values: Any) -> list[Any]:
     """An argument that is one thing, or several."""
-    return (
-        [values]
-        if isinstance(values, str | bytes) or not isinstance(values, Iterable)
-        else [*values]
-    )
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        return [values]
+    return list(values)
 
 
 def as_path(name: str, value: object) -> Path:
