@@ -3,6 +3,9 @@
 import importlib
 from typing import Any
 
+INSTALL_CURE = (
+    "In cukern's source folder, run: pip install '.[cuda13]' (or '.[cuda12]' for a CUDA 12 driver)"
+)
 CACHE_CURE = "Set CUPY_CACHE_DIR to a folder that you may write to"
 
 
@@ -61,8 +64,7 @@ def import_extra(module: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise MissingDependencyError(
-            f"this needs {module}, which did not import ({error}). In cukern's source folder, run: "
-            "pip install '.[cuda13]' (or '.[cuda12]' for a CUDA 12 driver)"
+            f"this needs {module}, which did not import ({error}). {INSTALL_CURE}"
         ) from error
     except OSError as error:  # CuPy makes its cache's folder as it is imported
         raise MissingDependencyError(f"{module} did not import ({error}). {CACHE_CURE}") from error

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import cukern
-from cukern.errors import CACHE_CURE, CukernError, DeviceError, import_extra
+from cukern.errors import CACHE_CURE, INSTALL_CURE, CukernError, DeviceError, import_extra
 from cukern.quantized import count_gpus, upload
 from cukern.runtime import loader
 from cukern.runtime.declaration import Declaration
@@ -68,7 +68,7 @@ def _report(subject: str, check: Callable[[], str], needed: bool = True) -> bool
     except Exception as error:  # a broken installation can raise anything
         text = str(error)
         if not isinstance(error, CukernError):
-            text = f"{type(error).__name__}: {text}\nTo reinstall, {nvrtc.INSTALL_CURE}"
+            text = f"{type(error).__name__}: {text}\nReinstall. {INSTALL_CURE}"
         _print("PROBLEM" if needed else "unneeded", subject, text)
         return not needed
     return True
@@ -80,15 +80,13 @@ def _print(verdict: str, subject: str, text: str) -> None:
 
 def _cupy() -> str:
     names = {each.name or "" for each in importlib.metadata.distributions()}
-    if (
-        len(found := sorted(each for each in names if re.fullmatch(r"cupy([-_]cuda\w+)?", each)))
-        > 1
-    ):
+    found = sorted(each for each in names if re.fullmatch(r"cupy([-_]cuda\w+)?", each))
+    if len(found) > 1:
         raise Problem(f"{' and '.join(found)} overwrite each other. Uninstall all, and install one")
     cupy = import_extra("cupy")
     import_extra("cuda.bindings.driver")
     if tuple(map(int, cupy.__version__.split(".")[:2])) < (14, 2):
-        raise Problem(f"{cupy.__version__} is older than 14.2: {nvrtc.INSTALL_CURE}")
+        raise Problem(f"{cupy.__version__} is older than 14.2. {INSTALL_CURE}")
     return f"{cupy.__version__}, for CUDA {_cuda_version(cupy.cuda.driver.get_build_version())}"
 
 

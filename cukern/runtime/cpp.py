@@ -10,7 +10,7 @@ from cukern.values import BFLOAT16, FLOAT16, DType
 
 TemplateArgument: TypeAlias = DType | bool | int | str
 
-# The short names of cuda_src/numeric.cuh. A declaration may use them whatever its source includes.
+# Short names, as in cuda_src/numeric.cuh. A declaration may use them whatever its source includes.
 _SHORT = {
     "i8": "signed char",
     "u8": "unsigned char",
@@ -57,8 +57,6 @@ POINTER = re.compile(r"(const )?([\w ]+)\*")
 
 def tidy(kind: str) -> str:
     """One spelling of a parameter's type: "const T*" for "T const * __restrict__"."""
-    if "<" in kind:
-        return kind
     element, star, after = kind.partition("*")
     words = [word for word in element.split() if word != "const"]
     const = "const " if star and "const" in element.split() else ""

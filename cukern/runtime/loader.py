@@ -115,7 +115,7 @@ def _compile(variant: Variant, gpu: int) -> Any:
     arch, (expression,) = arch_to_compile(variant.kernel.source, gpu), program.name_expressions
     if arch.number != gpu:  # CuPy would ask for an architecture that NVRTC does not know
         compiled = nvrtc.compile_program(program, arch)
-        path = as_file(compiled.ptx.encode() if arch.ptx else compiled.cubin, arch.kind)
+        path = as_file(compiled.code_for(arch), arch.kind)
         return cupy.RawModule(path=str(path)).get_function(compiled.symbols[expression].lowered)
     options = (*program.options, f"-arch={arch}") if arch.suffix else program.options
     module = cupy.RawModule(code=program.code, options=options, name_expressions=[expression])

@@ -159,11 +159,11 @@ def _units(
     watched: object,
 ) -> list[Unit]:
     scanner, units = Scanner(), []
+    made_by = (tool.version, tool.settings, tool.spell(()))
     for name, own in named.items():
         source = dataclasses.replace(own, options=extend(own.options, extra))
         snapshot = source.read(scanner)
         everything = source.read(scanner, tool.include_folders).digest
-        made_by = (tool.version, tool.settings, tool.spell(()))
         key = fingerprint(snapshot.digest, everything, source.instances, made_by, watched)
         units.append(Unit(name, snapshot, archs[name], own.read(scanner).digest, key))
     return units

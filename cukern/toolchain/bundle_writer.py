@@ -69,7 +69,7 @@ class BundleWriter:
         compiled = self._compiler.compile(unit.snapshot, archs[0])
         unit.require_unedited()
         for arch in archs:
-            data = compiled.ptx.encode() if arch.ptx else compiled.cubin
+            data = compiled.code_for(arch)
             record = Record.of(data, unit.name, arch, _key(unit, arch), compiled.symbols)
             self._store.put(record.key, data, record.to_json())
         if not compiled.symbols:

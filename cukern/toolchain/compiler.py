@@ -48,6 +48,9 @@ class Compiled:
     symbols: Mapping[str, Symbol]
     warnings: str
 
+    def code_for(self, arch: Arch) -> bytes:
+        return self.ptx.encode() if arch.ptx else self.cubin
+
 
 class Compiler(Protocol):
     version: str

@@ -13,14 +13,12 @@ import threading
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from cukern.errors import MissingDependencyError, import_extra
+from cukern.errors import INSTALL_CURE, MissingDependencyError, import_extra
 from cukern.toolchain import nvrtc_worker
 from cukern.toolchain.architectures import Arch
 from cukern.toolchain.compiler import REPORT_OPTION, Compiled, collect, failure
 from cukern.toolchain.options import for_nvrtc
 from cukern.toolchain.source import Program, Snapshot
-
-INSTALL_CURE = "run pip install '.[cuda13]' (or '.[cuda12]') in cukern's source folder"
 
 # ptxas can assemble a file's kernels side by side, to the same code. The number is fixed because
 # the cubin records it, and a bundle's bytes should not depend on the machine that built it.
@@ -68,7 +66,7 @@ def release() -> tuple[int, int]:
 
 def did_not_load(error: Exception, other_cure: str) -> MissingDependencyError:
     reason = textwrap.shorten(str(error), 80)
-    return MissingDependencyError(f"NVRTC did not load ({reason}): {INSTALL_CURE}{other_cure}")
+    return MissingDependencyError(f"NVRTC did not load ({reason}). {INSTALL_CURE}{other_cure}")
 
 
 @functools.cache
@@ -76,7 +74,7 @@ def version() -> str:
     """With the build number, which NVRTC gives only at the head of its PTX."""
     log, _, ptx, _ = nvrtc_worker.run("", (), _fixed_options())
     if not (found := re.search(r"release [\d.]+, V([\d.]+)", ptx)):
-        raise MissingDependencyError(f"NVRTC does not work ({log.strip()}): {INSTALL_CURE}")
+        raise MissingDependencyError(f"NVRTC does not work ({log.strip()}). {INSTALL_CURE}")
     return f"NVRTC {found[1]}"
 
 
@@ -91,7 +89,7 @@ def include_folders() -> Sequence[Path]:
     find = import_extra("cuda.pathfinder").find_nvidia_header_directory
     runtime, cccl = find("cudart"), find("cccl")
     if runtime is None:
-        raise MissingDependencyError(f"CUDA's headers were not found: {INSTALL_CURE}")
+        raise MissingDependencyError(f"CUDA's headers were not found. {INSTALL_CURE}")
     return [Path(folder) for folder in dict.fromkeys([runtime, cccl]) if folder]
 
 

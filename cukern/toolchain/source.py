@@ -68,9 +68,8 @@ class Source:
             except OSError as error:
                 problem = f"{self.code} ({error.strerror})"
                 raise wrong_value("source", "a file that can be read", problem) from error
-        if b"\0" in (
-            text := normalize(text)
-        ):  # NVRTC would stop at it, and compile what came before
+        text = normalize(text)
+        if b"\0" in text:  # NVRTC would stop at it, and compile what came before
             raise wrong_value("source", "text in UTF-8", f"null bytes in {self} (is it UTF-16?)")
         headers = (scanner or Scanner()).scan(text, self.search_options, toolkit)
         stamps = {path: _stamp(path) for path in (*paths, *headers.paths)}
