@@ -35,6 +35,19 @@ __device__ inline float add(float a, float b) {
   return sum;
 }
 
+__device__ inline float subtract(float a, float b) {
+  float difference;
+  asm("sub.rn.f32 %0, %1, %2;" : "=f"(difference) : "f"(a), "f"(b));
+  return difference;
+}
+
+// 1 / a, rounded as NumPy does. This one takes about ten instructions.
+__device__ inline float reciprocal(float a) {
+  float quotient;
+  asm("rcp.rn.f32 %0, %1;" : "=f"(quotient) : "f"(a));
+  return quotient;
+}
+
 // A cast that rounds to nearest even and keeps subnormals. Within one type it keeps every bit.
 template <class To, class From>
 __device__ To convert(From value) {

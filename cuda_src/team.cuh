@@ -8,13 +8,13 @@
 
 #include "ptx.cuh"
 
-// The sum over each run of `width` lanes, given to all of them. Addition commutes, so every lane of
-// the butterfly ends with the same bits.
-template <class F>
-__device__ F warp_sum(F value, int width) {
+// Combines the values of each run of `width` lanes, for all of them. `combine` must commute, so
+// that every lane of the butterfly ends with the same bits.
+template <class F, class Combine>
+__device__ F warp_reduce(F value, int width, Combine combine) {
 #pragma unroll
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
-    if (distance < width) value += __shfl_xor_sync(kWholeWarp, value, distance);
+    if (distance < width) value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
   }
   return value;
 }
@@ -46,29 +46,34 @@ __device__ inline void sync() {
   blockDim.x > kWarpSize ? __syncthreads() : __syncwarp();
 }
 
-// The team's sum, in an order fixed by its shape, given to every member. A kernel may call this
-// once for each type.
-template <class F>
-__device__ F sum(F value) {
-  if (blockDim.x <= kWarpSize) return warp_sum(value, blockDim.x);
+// Combines the members' values in an order fixed by the team's shape, for every member. Combining
+// with zero must change nothing. A kernel may call this once for each type.
+template <class F, class Combine>
+__device__ F reduce(F value, Combine combine) {
+  if (blockDim.x <= kWarpSize) return warp_reduce(value, blockDim.x, combine);
 
   constexpr int kMaxWarps = kMaxThreads / kWarpSize;
   __shared__ F of_warp[kMaxWarps];
-  value = warp_sum(value, kWarpSize);
+  value = warp_reduce(value, kWarpSize, combine);
   if (threadIdx.x % kWarpSize == 0) of_warp[threadIdx.x / kWarpSize] = value;
   __syncthreads();
   const u32 warp = threadIdx.x % kMaxWarps;
-  value = warp_sum(warp < blockDim.x / kWarpSize ? of_warp[warp] : F(0), kMaxWarps);
+  value = warp_reduce(warp < blockDim.x / kWarpSize ? of_warp[warp] : F(0), kMaxWarps, combine);
 
 #if __CUDA_ARCH__ >= 900
   if (gridDim.y > 1) {
     __shared__ Mailbox<F, kMaxBlocks> mailbox;
     mailbox.exchange(value, blockIdx.y, gridDim.y);
     const u32 block = threadIdx.x % kMaxBlocks;
-    value = warp_sum(block < gridDim.y ? mailbox.from_block[block] : F(0), kMaxBlocks);
+    value = warp_reduce(block < gridDim.y ? mailbox.from_block[block] : F(0), kMaxBlocks, combine);
   }
 #endif
   return value;
+}
+
+template <class F>
+__device__ F sum(F value) {
+  return reduce(value, [](F a, F b) { return a + b; });
 }
 
 }  // namespace team

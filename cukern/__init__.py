@@ -1,10 +1,11 @@
 """CUDA inference kernels for CuPy arrays. Given NumPy arrays, each op runs its reference."""
 
 from cukern import geometry, reference
-from cukern.checkpoint import load_checkpoint
+from cukern.checkpoint import load_checkpoint, save_checkpoint
 from cukern.errors import CukernError
 from cukern.ops.dequantize import dequantize
 from cukern.ops.patch_layout import patch_layout
+from cukern.ops.quantize import quantize
 from cukern.ops.rms_norm import add_rms_norm, rms_norm
 from cukern.quantized import QuantizedArray
 from cukern.runtime.kernel import Kernel
@@ -23,6 +24,8 @@ __all__ = [
     "geometry",
     "load_checkpoint",
     "patch_layout",
+    "quantize",
     "reference",
     "rms_norm",
+    "save_checkpoint",
 ]

@@ -21,8 +21,12 @@ class ArgumentTypeError(CukernError, TypeError):
     """An argument has the wrong type or dtype."""
 
 
+class ArgumentIndexError(ArgumentValueError, IndexError):
+    """An index is out of range, or of a kind that the array cannot give."""
+
+
 class CheckpointError(CukernError, ValueError):
-    """A file is not a checkpoint that cukern can read."""
+    """A checkpoint cannot be read, written or converted."""
 
 
 class CompileError(CukernError, RuntimeError):

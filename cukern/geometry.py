@@ -12,6 +12,7 @@ __all__ = ["narrow", "product", "require"]
 
 INT64_MAX = 2**63 - 1
 UINT32_MAX = 2**32 - 1
+MAX_AXES = 64  # NumPy's and CuPy's
 
 
 def integer(name: str, value: object, low: int, high: int) -> int:
@@ -31,6 +32,17 @@ def product(*dims: SupportsIndex) -> int:
     if total > INT64_MAX:
         raise wrong_value(f"product of {tuple(sizes)}", f"at most {INT64_MAX}", total)
     return total
+
+
+def array_shape(name: str, value: object) -> tuple[int, ...]:
+    """`value` as a shape that NumPy takes for any dtype: it limits even those of empty arrays."""
+    if not isinstance(value, tuple | list):
+        raise wrong_type(name, "a tuple of integers", f"{value!r:.200}")
+    if len(value) > MAX_AXES:
+        raise wrong_value(name, f"at most {MAX_AXES} axes", len(value))
+    shape = tuple(integer(name, dim, 0, INT64_MAX) for dim in value)
+    product(*filter(None, shape), 8)
+    return shape
 
 
 def narrow(value: SupportsIndex) -> np.uint32:

@@ -1,17 +1,19 @@
 """A quantized array: codes, their scales, and what it takes to decode them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
-import numpy as np
-
-from cukern.errors import DeviceError, import_extra, type_name, wrong_type, wrong_value
-from cukern.geometry import INT64_MAX, ceil_div, integer, product, require
+from cukern import indexing
+from cukern.devices import download, place_of, upload
+from cukern.errors import type_name, wrong_type, wrong_value
+from cukern.geometry import INT64_MAX, array_shape, ceil_div, integer, product, require
+from cukern.tables import BITS
 from cukern.values import FLOAT32, INT8, UINT8, Array, DType, Shape, float_dtype, require_dtype
 
-BITS = {"nf4": 4, "fp4": 4, "dynamic8": 8, "int8": 8}
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
+NESTED_BLOCK_SIZE = 256
 PARTS = ("codes", "scales", "table", "nested_scales", "nested_table", "nested_offset")
 
 
@@ -35,23 +37,23 @@ class QuantizedArray:
     nested_scales: Array = None
     nested_table: Array = None
     nested_offset: Array = None
-    nested_block_size: int = 256
+    nested_block_size: int = NESTED_BLOCK_SIZE
     """How many scales share a nested scale."""
+    _spelling: dict[str, Any] | None = None
+    """What its file had where a file has a choice, so that it saves back to the same bytes."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.format, str) or self.format not in BITS:
-            raise wrong_value("format", "one of " + ", ".join(BITS), repr(self.format))
-        if not isinstance(self.shape, tuple | list):
-            raise wrong_type("shape", "a tuple of integers", repr(self.shape))
         settled = {
-            "shape": tuple(integer("shape", dim, 0, INT64_MAX) for dim in self.shape),
+            "format": known_format(self.format),
+            "shape": array_shape("shape", self.shape),
             "dtype": float_dtype("dtype", self.dtype),
             "block_size": integer("block_size", self.block_size, 0, INT64_MAX),
-            "nested_block_size": _block_size("nested_block_size", self.nested_block_size),
+            "nested_block_size": known_block_size("nested_block_size", self.nested_block_size),
         }
         for name, value in settled.items():
             object.__setattr__(self, name, value)
-        self._check_parts(self._int8_parts() if self.format == "int8" else self._blockwise_parts())
+        self._check_block_size()
+        self._check_parts()
 
     @property
     def nested(self) -> bool:
@@ -61,7 +63,7 @@ class QuantizedArray:
     @property
     def nbytes(self) -> int:
         """The bytes of all the parts."""
-        return sum(part.nbytes for part in self._parts().values())
+        return sum(part.nbytes for part in parts_of(self).values())
 
     def to_device(self, device: int | None = None) -> Self:
         """This array on GPU number `device` (default: the current one), ready for any stream."""
@@ -69,89 +71,89 @@ class QuantizedArray:
 
     def to_host(self) -> Self:
         """This array with NumPy parts."""
-        return self._with_parts(lambda part: part if isinstance(part, np.ndarray) else part.get())
+        return self._with_parts(download)
+
+    def __getitem__(self, index: Any) -> Self:
+        """Whole rows that follow one another, as in q[3], q[8:16] or q[expert, :8]."""
+        return dataclasses.replace(self, _spelling=None, **indexing.select(self, index))
+
+    def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise wrong_type("array", "values, such as cukern.dequantize gives", "a QuantizedArray")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Through the checks again; and from a GPU, to the current one of the new process."""
+        if place_of(self.codes) != "cpu":
+            return type(self).to_device, (self.to_host(),)
+        return functools.partial(type(self), **vars(self)), ()
 
     def __repr__(self) -> str:
         return (
             f"QuantizedArray(format={self.format!r}, shape={self.shape}, dtype={self.dtype}, "
-            f"block_size={self.block_size}, nested={self.nested}, device={_place(self.codes)!r})"
+            f"block_size={self.block_size}, nested={self.nested}, nbytes={self.nbytes:_}, "
+            f"device={place_of(self.codes)!r})"
         )
 
-    def _parts(self) -> dict[str, Array]:
-        return {name: part for name in PARTS if (part := getattr(self, name)) is not None}
-
     def _with_parts(self, move: Callable[[Array], Array]) -> Self:
-        return dataclasses.replace(self, **{n: move(part) for n, part in self._parts().items()})
+        return dataclasses.replace(self, **{n: move(part) for n, part in parts_of(self).items()})
 
-    def _int8_parts(self) -> dict[str, tuple[DType, int]]:
-        if not self.shape:
+    def _check_block_size(self) -> None:
+        if self.format != "int8":
+            # Rows that start inside a block can need smaller ones than any that a file has.
+            if self.block_size.bit_count() != 1 or self.block_size > BLOCK_SIZES[-1]:
+                raise wrong_value("block_size", "a power of two up to 4096", self.block_size)
+        elif not self.shape:
             raise wrong_value("shape", "at least one axis for int8", self.shape)
-        if self.block_size != self.shape[-1]:
+        elif self.block_size != self.shape[-1]:
             raise wrong_value("block_size", f"the row length {self.shape[-1]}", self.block_size)
-        return {
-            "codes": (INT8, product(*self.shape)),
-            "scales": (FLOAT32, product(*self.shape[:-1])),
-        }
 
-    def _blockwise_parts(self) -> dict[str, tuple[DType, int]]:
-        size, bits = product(*self.shape), BITS[self.format]
-        blocks = ceil_div(size, _block_size("block_size", self.block_size))
-        parts = {
-            "codes": (UINT8, ceil_div(size * bits, 8)),
-            "scales": (UINT8 if self.nested else FLOAT32, blocks),
-            "table": (FLOAT32, 2**bits),
-        }
-        if self.nested:
-            parts["nested_scales"] = (FLOAT32, ceil_div(blocks, self.nested_block_size))
-            parts["nested_table"] = (FLOAT32, 256)
-            parts["nested_offset"] = (FLOAT32, 1)
-        return parts
-
-    def _check_parts(self, expected: dict[str, tuple[DType, int]]) -> None:
-        for name in self._parts().keys() - expected.keys():
+    def _check_parts(self) -> None:
+        nesting = self.nested_block_size if self.nested else None
+        expected = parts_for(self.format, self.shape, self.block_size, nesting)
+        for name in parts_of(self).keys() - expected.keys():
             raise wrong_value(name, f"None for this {self.format} array", "an array")
-        for name, (dtype, size) in expected.items():
+        home = place_of(self.codes)
+        for name, (shape, dtype) in expected.items():
             part = getattr(self, name)
-            if _place(part) is None:
+            if (place := place_of(part)) is None:
                 raise wrong_type(name, "a NumPy or CuPy array", type_name(part))
-            if _place(part) != _place(self.codes):
-                raise wrong_value(name, f"an array on {_place(self.codes)}", _place(part))
+            if place != home:
+                raise wrong_value(name, f"an array on {home}", place)
             require_dtype(name, part.dtype, dtype)
-            require(name, (size,), part.shape)
+            require(name, shape, part.shape)
 
 
-def _block_size(name: str, value: object) -> int:
+def parts_of(q: QuantizedArray) -> dict[str, Array]:
+    return {name: part for name in PARTS if (part := getattr(q, name)) is not None}
+
+
+def parts_for(
+    format: str, shape: Shape, block_size: int, nested_block_size: int | None
+) -> dict[str, tuple[Shape, DType]]:
+    """The shape and dtype of each part of such an array."""
+    size, bits = product(*shape), BITS[format]
+    if format == "int8":
+        return {"codes": ((size,), INT8), "scales": ((product(*shape[:-1]),), FLOAT32)}
+    blocks = ceil_div(size, block_size)
+    parts: dict[str, tuple[Shape, DType]] = {
+        "codes": ((ceil_div(size * bits, 8),), UINT8),
+        "scales": ((blocks,), UINT8 if nested_block_size else FLOAT32),
+        "table": ((2**bits,), FLOAT32),
+    }
+    if nested_block_size:
+        parts["nested_scales"] = ((ceil_div(blocks, nested_block_size),), FLOAT32)
+        parts["nested_table"] = ((256,), FLOAT32)
+        parts["nested_offset"] = ((1,), FLOAT32)
+    return parts
+
+
+def known_format(value: object) -> str:
+    if not isinstance(value, str) or value not in BITS:
+        raise wrong_value("format", "one of " + ", ".join(BITS), repr(value))
+    return value
+
+
+def known_block_size(name: str, value: object) -> int:
     size = integer(name, value, 0, INT64_MAX)
     if size not in BLOCK_SIZES:
         raise wrong_value(name, "a power of two from 32 to 4096", size)
     return size
-
-
-def _place(part: Any) -> str | None:
-    if isinstance(part, np.ndarray):
-        return "cpu"
-    number = getattr(getattr(part, "device", None), "id", None)
-    return f"cuda:{number}" if number is not None and hasattr(part, "get") else None
-
-
-def count_gpus() -> int:
-    """How many GPUs CuPy can use. Raises, with the driver's reason, if there are none."""
-    runtime = import_extra("cupy").cuda.runtime
-    try:
-        return int(runtime.getDeviceCount())
-    except runtime.CUDARuntimeError as error:
-        raise DeviceError(f"no usable GPU ({error})") from error
-
-
-def upload(array: Array, device: int | None) -> Array:
-    """`array` on a GPU. The copy is complete on return, so that any stream may read it."""
-    cupy, count = import_extra("cupy"), count_gpus()
-    if device is not None:
-        device = integer("device", device, 0, count - 1)
-    with cupy.cuda.Device(device):
-        if not isinstance(array, np.ndarray):
-            if array.device.id == cupy.cuda.runtime.getDevice():
-                return array
-            array = array.get()
-        # Given no axes, asarray would compile a kernel, which a machine with a bundle cannot.
-        return cupy.asarray(np.atleast_1d(array), blocking=True).reshape(array.shape)

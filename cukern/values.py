@@ -1,11 +1,13 @@
-"""The dtypes and scalars that ops accept."""
+"""The dtypes, scalars and paths that cukern accepts."""
 
+import os
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
-from cukern.errors import wrong_type, wrong_value
+from cukern.errors import type_name, wrong_type, wrong_value
 
 Array: TypeAlias = Any
 """A NumPy array, a CuPy array, or another library's GPU array that supports DLPack."""
@@ -59,3 +61,15 @@ def flag(name: str, value: object) -> bool:
     if value is True or value is False or isinstance(value, np.bool_):
         return bool(value)
     raise wrong_type(name, "True or False", repr(value))
+
+
+def as_path(name: str, value: object) -> Path:
+    """`value` as an absolute path. If it names a link, so does the result."""
+    if not isinstance(value, str | os.PathLike) or not isinstance(text := os.fspath(value), str):
+        raise wrong_type(name, "a path", type_name(value))
+    if not text or "\0" in text:
+        raise wrong_value(name, "a path", repr(text) if text else "an empty string")
+    path = Path(os.path.expanduser(text)).absolute()
+    if ".." not in path.parts:
+        return path
+    return Path(os.path.normpath(Path(os.path.realpath(path.parent), path.name)))

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from cukern import CukernError
-from cukern.quantized import count_gpus
+from cukern.devices import count_gpus
 from cukern.toolchain.nvcc_search import find_nvcc
 from tests.support import Project, forbid_compiling
 

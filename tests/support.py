@@ -7,9 +7,12 @@ from pathlib import Path
 
 import numpy as np
 from hypothesis import strategies as st
+from numpy.testing import assert_equal
 
 import cukern
-from cukern.quantized import PARTS, upload
+from cukern.devices import upload
+from cukern.quantized import parts_of
+from cukern.tables import BITS
 from cukern.testing.compare import same_bits
 from cukern.values import FLOATS
 
@@ -17,6 +20,8 @@ ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 POISON = 0xFF  # a NaN in every float dtype
 GUARD = 64
+
+KINDS = [(f, nested) for f in BITS for nested in (False, True) if not (nested and f == "int8")]
 
 dtypes = st.sampled_from(FLOATS)
 seeds = st.integers(0, 2**32 - 1)
@@ -106,9 +111,8 @@ def get(array):
 
 def put_quantized(xp, q, layout="dense"):
     """`q` with every part in the given layout."""
-    parts = {name: getattr(q, name) for name in PARTS if getattr(q, name) is not None}
     return dataclasses.replace(
-        q, **{name: Placed(xp, part, layout, guard=0).array for name, part in parts.items()}
+        q, **{name: Placed(xp, part, layout, guard=0).array for name, part in parts_of(q).items()}
     )
 
 
@@ -121,6 +125,17 @@ def random_bits(shape, dtype, seed):
 def assert_same_bits(actual, expected):
     actual, expected = get(actual), get(expected)
     assert same_bits(actual, expected), f"expected {expected!r}, got {actual!r}"
+
+
+def assert_same_array(actual, expected):
+    """Plain or quantized, on the host or not: the same in every byte."""
+    if not isinstance(expected, cukern.QuantizedArray):
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        assert_equal(*(np.frombuffer(get(each).tobytes(), np.uint8) for each in (actual, expected)))
+        return
+    assert repr(actual.to_host()) == repr(expected.to_host())
+    for name, part in parts_of(expected).items():
+        assert_same_array(getattr(actual, name), part)
 
 
 def run_python(code, **options):

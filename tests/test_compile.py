@@ -27,7 +27,8 @@ def test_each_variant_for_hopper(variant):
         "registers spill"
     )
     if variant.kernel.name != "restride":
-        assert re.search(r"st\.global\.(v4|v2\.[bu]64)", compiled.ptx), "no 16-byte store"
+        wide = "ld" if variant.kernel.source.code.stem == "quantize" else "st"  # most of its bytes
+        assert re.search(rf"{wide}\.global\.(v4|v2\.[buf]64)", compiled.ptx), "no 16-byte access"
     if variant.kernel.overlaps:
         before, wait, _ = compiled.ptx.partition("griddepcontrol.wait")
         assert wait

@@ -8,11 +8,13 @@ from safetensors.numpy import load_file
 
 import cukern
 from cukern import QuantizedArray, reference
-from cukern.quantized import BITS, BLOCK_SIZES
+from cukern.quantized import BLOCK_SIZES
+from cukern.tables import BITS
 from cukern.testing.data import random_quantized
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, FLOATS
 from tests.support import (
     FIXTURES,
+    KINDS,
     Placed,
     assert_same_bits,
     dtypes,
@@ -25,7 +27,6 @@ from tests.support import (
 )
 
 EXPECTED = load_file(FIXTURES / "bitsandbytes_expected.safetensors")
-KINDS = [(f, nested) for f in BITS for nested in (False, True) if not (nested and f == "int8")]
 
 quantized_arrays = st.builds(
     random_quantized,

@@ -1,5 +1,6 @@
-"""safetensors files to arrays."""
+"""safetensors files to arrays and back."""
 
 from cukern.checkpoint.load import load_checkpoint
+from cukern.checkpoint.save import save_checkpoint
 
-__all__ = ["load_checkpoint"]
+__all__ = ["load_checkpoint", "save_checkpoint"]

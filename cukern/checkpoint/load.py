@@ -1,57 +1,86 @@
-"""Reading one safetensors file."""
+"""A checkpoint as a mapping that reads each value when it is asked for."""
 
+import functools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-import numpy as np
-import safetensors
-
-from cukern.checkpoint.bitsandbytes import assemble
-from cukern.errors import CheckpointError, CukernError, type_name, wrong_type, wrong_value
-from cukern.quantized import QuantizedArray, upload
-from cukern.values import Array
+from cukern.checkpoint.bitsandbytes import gather
+from cukern.checkpoint.folder import open_contents
+from cukern.checkpoint.pinned import Uploader
+from cukern.checkpoint.shard import Stored
+from cukern.devices import count_gpus
+from cukern.errors import import_extra, wrong_value
+from cukern.geometry import integer
+from cukern.quantized import QuantizedArray
+from cukern.values import Array, as_path
 
 
 def load_checkpoint(
     path: str | os.PathLike[str], *, device: str = "cpu"
 ) -> Mapping[str, Array | QuantizedArray]:
-    """The tensors of a safetensors file, on "cpu", "cuda" or "cuda:1".
+    """The tensors of a safetensors file, an index or a folder, on "cpu", "cuda" or "cuda:1".
 
     The tensors that bitsandbytes writes for a layer become one QuantizedArray, "<layer>.weight".
+    This checks them all, but reads none: each lookup reads its value anew. `dict()` keeps them.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise wrong_type("path", "a path", type_name(path))
-    place = isinstance(device, str) and re.fullmatch(r"cpu|cuda(?::([0-9]+))?", device)
+    return Checkpoint(path, device)
+
+
+def gpu_number(device: object) -> int | None:
+    """Which GPU `device` names, or None for "cpu"."""
+    place = isinstance(device, str) and re.fullmatch(r"cpu|cuda(?::([0-9]{1,9}))?", device)
     if not place:
         raise wrong_value("device", '"cpu", "cuda" or "cuda:<number>"', repr(device))
-    try:
-        tensors = assemble(_read(os.fspath(path)))
-    except CukernError as error:
-        raise CheckpointError(f"{os.fspath(path)}: {error}") from error
     if device == "cpu":
-        return tensors
-    number = int(place[1]) if place[1] else None
-    return {
-        name: each.to_device(number) if isinstance(each, QuantizedArray) else upload(each, number)
-        for name, each in tensors.items()
-    }
+        return None
+    last = count_gpus() - 1
+    number = int(place[1]) if place[1] else import_extra("cupy").cuda.runtime.getDevice()
+    return integer("device", number, 0, last)
 
 
-def _read(path: str) -> dict[str, np.ndarray]:
-    if not os.path.isfile(path):
-        found = "a folder" if os.path.isdir(path) else "no such file"
-        raise CheckpointError(f"expected a safetensors file, found {found}")
-    try:
-        file = safetensors.safe_open(path, framework="numpy")
-    except (safetensors.SafetensorError, OSError) as error:
-        raise CheckpointError(f"not a whole, readable safetensors file ({error})") from error
-    tensors = {}
-    with file:
-        for name in file.offset_keys():
-            try:
-                tensors[name] = file.get_tensor(name)
-            except (safetensors.SafetensorError, AttributeError, TypeError, ValueError) as error:
-                stored = file.get_slice(name).get_dtype()
-                raise CheckpointError(f"{name}: cannot read this {stored} ({error})") from error
-    return tensors
+class Checkpoint(Mapping[str, Array | QuantizedArray]):
+    def __init__(self, path: str | os.PathLike[str], device: str = "cpu") -> None:
+        self.path = as_path("path", path)
+        self._device, self._gpu = device, gpu_number(device)
+        self.contents = open_contents(self.path)
+        self.entries = gather(self.contents.tensors)
+        if self._gpu is not None:
+            self._uploader = Uploader({name: each.sources for name, each in self.entries.items()})
+
+    def __getitem__(self, name: str) -> Array | QuantizedArray:
+        if self._gpu is None:
+            return self.read_to_host(name)
+        with import_extra("cupy").cuda.Device(self._gpu):
+            return self.entries[name].filled(self._uploader.upload(name))
+
+    def read_to_host(self, name: str) -> Array | QuantizedArray:
+        entry = self.entries[name]
+        return entry.filled(
+            {
+                part: source.read() if isinstance(source, Stored) else source.copy()
+                for part, source in entry.sources.items()
+            }
+        )
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As its path: the other process opens it again."""
+        return functools.partial(load_checkpoint, device=self._device), (str(self.path),)
+
+    def __repr__(self) -> str:
+        outlines = [entry.outline for entry in self.entries.values()]
+        quantized = sum(isinstance(each, QuantizedArray) for each in outlines)
+        return (
+            f"<checkpoint {str(self.path)!r}: {len(self)} tensors, {quantized} of them quantized, "
+            f"{sum(each.nbytes for each in outlines):_} bytes, for {self._device!r}>"
+        )

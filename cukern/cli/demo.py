@@ -11,8 +11,8 @@ import numpy as np
 
 import cukern
 from cukern import QuantizedArray
+from cukern.devices import count_gpus, upload
 from cukern.errors import CheckpointError, DeviceError, MissingDependencyError, import_extra
-from cukern.quantized import count_gpus, upload
 from cukern.testing import timing
 from cukern.testing.compare import same_bits, ulps
 from cukern.testing.data import random_floats, random_quantized

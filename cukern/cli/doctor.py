@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 import cukern
+from cukern.devices import count_gpus, upload
 from cukern.errors import CACHE_CURE, INSTALL_CURE, CukernError, DeviceError, import_extra
-from cukern.quantized import count_gpus, upload
 from cukern.runtime import loader
 from cukern.runtime.declaration import Declaration
 from cukern.testing.compare import ulps

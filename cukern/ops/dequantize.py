@@ -7,12 +7,13 @@ from numpy.typing import DTypeLike
 from cukern import reference
 from cukern.errors import type_name, wrong_type
 from cukern.geometry import ceil_div
-from cukern.quantized import BITS, PARTS, QuantizedArray
+from cukern.quantized import PARTS, QuantizedArray
 from cukern.runtime.declaration import Launch, built_in, combinations
 from cukern.runtime.layout import Layout, Rows, per_vector
 from cukern.runtime.loader import Target
 from cukern.runtime.op import Op
 from cukern.runtime.signature import Operand, Signature
+from cukern.tables import BITS
 from cukern.values import FLOAT32, FLOATS, UINT8, Array, DType, Shape, float_dtype
 
 

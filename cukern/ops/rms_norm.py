@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from cukern import reference
 from cukern.errors import wrong_value
 from cukern.geometry import ceil_div, require
@@ -13,6 +11,7 @@ from cukern.runtime.layout import Layout, Rows, per_vector
 from cukern.runtime.loader import Target
 from cukern.runtime.op import Op
 from cukern.runtime.signature import Operand, Signature
+from cukern.runtime.team import INDEXES, Team, index_for
 from cukern.values import FLOAT32, FLOATS, Array, DType, Shape, finite, flag, require_dtype
 
 
@@ -101,43 +100,23 @@ def _reference(
     return reference.add_rms_norm(x, residual, weight, **options._asdict())
 
 
-_WARP = 32
-_MAX_THREADS = 512  # team::kMaxThreads
-_MAX_BLOCKS = 8  # team::kMaxBlocks
 _HELD_VECTORS = (2, 4)
-_INDEXES = (np.dtype(np.int32), np.dtype(np.int64))
-# A GPU starts about one block a nanosecond, too few if each moves less than 4 KB. So narrow rows
-# share a block, and the blocks of a cluster are not made as small as they could be.
-_THREADS_IN_A_SHARED_BLOCK = 128
-_THREADS_IN_A_CLUSTERED_BLOCK = 256
 # Two vectors a thread has the lower latency, but keeps memory busy only where it fills its blocks.
 _ROWS_OF_TWO_EACH = (1, 2, 4, 8, 16, 32, 64, 256, 384, 512)
 
 
-class Team(NamedTuple):
-    """The threads that share a row: see cuda_src/team.cuh."""
+def _team(target: Target, columns: int, dtype: DType) -> tuple[Team, int]:
+    """The team for a row, and the vectors for each of its threads.
 
-    vectors: int
-    """For each thread."""
-    threads: int
-    blocks: int
-
-
-def _team(target: Target, columns: int, dtype: DType) -> Team:
-    """The team for a row. Nothing but these arguments may decide it, since it decides the bits."""
+    Nothing but these arguments may decide them, since they decide the bits.
+    """
     vectors = ceil_div(columns, per_vector(dtype))
     if columns % per_vector(dtype):
         each = min(4, ceil_div(vectors, 2))  # always streamed, so any number will do
     else:
         each = 2 if vectors in _ROWS_OF_TWO_EACH else 4
-    threads, blocks = ceil_div(vectors, each), 1
-    if threads > _MAX_THREADS and target.has_clusters:
-        blocks = min(ceil_div(threads, _THREADS_IN_A_CLUSTERED_BLOCK), _MAX_BLOCKS)
-    if threads <= _WARP:
-        threads = 1 << (threads - 1).bit_length()
-    else:
-        threads = min(_WARP * ceil_div(threads, blocks * _WARP), _MAX_THREADS)
-    return Team(max(each, ceil_div(vectors, threads * blocks)), threads, blocks)
+    team = Team.of(ceil_div(vectors, each), target)
+    return team, max(each, ceil_div(vectors, team.threads * team.blocks))
 
 
 def _plan(
@@ -149,18 +128,15 @@ def _plan(
     summed: Rows | None,
     options: Options,
 ) -> Launch:
-    team = _team(target, x.columns, x.dtype)
+    team, vectors = _team(target, x.columns, x.dtype)
     types = {"T": x.dtype, "W": weight.dtype if weight else x.dtype, "kAdd": residual is not None}
     aligned = all(rows.aligned for rows in (x, residual, weight, out, summed) if rows)
-    if aligned and team.vectors in _HELD_VECTORS:
-        variant = _HELD.variant(**types, kVectors=team.vectors)
+    if aligned and vectors in _HELD_VECTORS:
+        variant = _HELD.variant(**types, kVectors=vectors)
     else:
-        variant = _STREAMED.variant(**types, Index=_INDEXES[x.columns > 2**30])
-    rows_in_block = _THREADS_IN_A_SHARED_BLOCK // team.threads if team.threads <= _WARP else 1
+        variant = _STREAMED.variant(**types, Index=index_for(x.columns))
     return variant.launch(
-        grid=(ceil_div(x.number, rows_in_block), team.blocks),
-        block=(team.threads, rows_in_block),
-        cluster=(1, team.blocks),
+        **team.geometry(x.number),
         x=x,
         residual=residual,
         weight=weight,
@@ -204,6 +180,6 @@ def _op(add: bool) -> Op:
 
 
 _HELD = _declare("rms_norm_held", kVectors=_HELD_VECTORS)
-_STREAMED = _declare("rms_norm_streamed", Index=_INDEXES)
+_STREAMED = _declare("rms_norm_streamed", Index=INDEXES)
 _RMS_NORM = _op(add=False)
 _ADD_RMS_NORM = _op(add=True)

@@ -3,7 +3,8 @@ import math
 import numpy as np
 from numpy.typing import DTypeLike
 
-from cukern.quantized import BITS, QuantizedArray
+from cukern.quantized import QuantizedArray
+from cukern.tables import BITS
 
 
 @np.errstate(all="ignore")

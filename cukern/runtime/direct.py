@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from cukern.devices import count_gpus
 from cukern.errors import import_extra, type_name, wrong_type, wrong_value
-from cukern.quantized import count_gpus
 from cukern.runtime import cpp
 from cukern.runtime.declaration import Declaration, Launch, Variant
 from cukern.runtime.layout import Layout, Rows

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from cukern.devices import count_gpus
 from cukern.errors import CukernError, type_name, wrong_type, wrong_value
-from cukern.quantized import count_gpus
 from cukern.runtime import cpp, loader
 from cukern.runtime.declaration import Declaration, combinations
 from cukern.runtime.direct import LAUNCH_ARGUMENTS, DirectCall, matching
@@ -17,11 +17,11 @@ from cukern.toolchain import architectures
 from cukern.toolchain.architectures import ArchLike, ArchList
 from cukern.toolchain.bundle import Bundle, BundlePath
 from cukern.toolchain.compiler import Resources
-from cukern.toolchain.discovery import PathLike, as_list, as_path, include_options
+from cukern.toolchain.discovery import PathLike, as_list, include_options
 from cukern.toolchain.nvrtc import compile_program
 from cukern.toolchain.options import compose, extend, values_of
 from cukern.toolchain.source import Inline, Source
-from cukern.values import flag
+from cukern.values import as_path, flag
 
 Variants = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
 Dims = int | tuple[int, ...]

@@ -60,6 +60,8 @@ def encode(name: str, kind: str, value: Any) -> bytes:
             return bytes(80)
         rows = _rows(name, match[1], value)
         head = struct.pack("8x3q", rows.number, rows.stride, rows.jump)
+        if not rows.size:  # nothing will be divided
+            return head + struct.pack("q16xq16x", rows.columns, rows.group)
         return head + encode_divisor(name, rows.columns) + encode_divisor(name, rows.group)
     if kind in cpp.SCALARS:
         return bytes(8) if isinstance(value, Word) else _scalar(name, cpp.SCALARS[kind], value)

@@ -59,6 +59,17 @@ def borrow(arrays: Mapping[str, Array], device: int, stream: Any) -> Iterator[di
             on_loan.append((finished, list(views.values())))
 
 
+@contextlib.contextmanager
+def as_native(name: str, array: Array, stream: Any) -> Iterator[Array]:
+    """`array` as NumPy's or CuPy's, for an op that must itself read the shape and dtype."""
+    device = _device_of(name, array)
+    if device is None or type(array) is import_extra("cupy").ndarray:
+        yield array
+        return
+    with borrow({name: array}, device, stream) as views:
+        yield views[name]
+
+
 def return_loans(stream: Any) -> None:
     """Let go of the borrowed arrays whose kernels have finished."""
     if stream.is_capturing():  # asking about an event can invalidate a capture

@@ -50,7 +50,8 @@ class Signature:
     options. The others take an argument for each operand, which may be None, and then the options:
 
     `check(*layouts, options)` makes the op's own checks, and gives each output's shape and dtype.
-    `plan(target, *rows, options)` chooses the launch; it never sees an empty output.
+    `plan(target, *rows, options)` chooses the launch, or a list of them, unless every output is
+    empty. With `needs_scratch` it also gets `scratch(size, dtype)`, which gives it a flat array.
     `reference(*arrays, options)` gives the outputs as new NumPy arrays.
     """
 
@@ -59,8 +60,9 @@ class Signature:
     outputs: Sequence[Operand]
     settle: Callable[..., Any]
     check: Callable[..., Sequence[tuple[Shape, DType] | None]]
-    plan: Callable[..., Launch]
+    plan: Callable[..., Launch | list[Launch]]
     reference: Callable[..., Sequence[Array]]
+    needs_scratch: bool = False
 
     @functools.cached_property
     def operands(self) -> list[Operand]:
@@ -127,17 +129,29 @@ class Signature:
         """
         if not any(each and each.size for each in layouts[len(self.inputs) :]):
             return [], []
-        before, after, scratch = [], [], list[int]()
+        before, after, sizes = [], [], list[int]()
+
+        def reserve(dense: Layout) -> int:
+            sizes.append(max(dense.size, 1) * dense.dtype.itemsize)
+            return len(layouts) + len(sizes) - 1
+
+        def scratch(size: int, dtype: DType) -> Rows | None:
+            dense = Layout.dense((size,), dtype)
+            return dense.rows(0, reserve(dense))
+
         arrays: list[Rows | None] = []
         for slot, (operand, layout) in enumerate(zip(self.operands, layouts, strict=True)):
+            if layout and not layout.size:  # its strides mean nothing
+                layout = Layout.dense(layout.shape, layout.dtype)
             rows = layout.rows(operand.row_axis, slot) if layout else None
             if layout and not rows:
-                dense, spare = Layout.dense(layout.shape, layout.dtype), len(layouts) + len(scratch)
-                scratch.append(dense.span[1])
+                dense = Layout.dense(layout.shape, layout.dtype)
+                spare = reserve(dense)
                 rows = dense.rows(operand.row_axis, spare)
                 if slot < len(self.inputs):
                     before.append(plan_copy(layout, slot, dense, spare))
                 else:
                     after.append(plan_copy(dense, spare, layout, slot))
             arrays.append(rows)
-        return [*before, self.plan(target, *arrays, options), *after], scratch
+        planned = self.plan(target, *arrays, options, *[scratch] * self.needs_scratch)
+        return [*before, *(planned if isinstance(planned, list) else [planned]), *after], sizes

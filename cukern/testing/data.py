@@ -1,9 +1,12 @@
 """Seeded random inputs."""
 
+from typing import Any
+
 import numpy as np
 
 from cukern.geometry import ceil_div, product
-from cukern.quantized import BITS, QuantizedArray
+from cukern.quantized import QuantizedArray
+from cukern.tables import BITS
 from cukern.values import BFLOAT16, DType, Shape
 
 
@@ -31,6 +34,7 @@ def random_quantized(
     def floats(count: int) -> np.ndarray:
         return rng.standard_normal(count, np.float32)
 
+    parts: dict[str, Any]
     if format == "int8":
         block_size = shape[-1]
         parts = {"codes": codes(size).view(np.int8), "scales": floats(product(*shape[:-1]))}

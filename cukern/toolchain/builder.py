@@ -13,7 +13,7 @@ from cukern.toolchain.architectures import Arch, ArchList
 from cukern.toolchain.bundle import Bundle
 from cukern.toolchain.bundle_writer import BundleWriter, exclusive
 from cukern.toolchain.compiler import Compiler
-from cukern.toolchain.discovery import PathLike, as_list, as_path
+from cukern.toolchain.discovery import PathLike, as_list
 from cukern.toolchain.files import fingerprint, sha256, write_if_changed
 from cukern.toolchain.headers import Scanner
 from cukern.toolchain.jobs import Unit, run_all
@@ -24,7 +24,7 @@ from cukern.toolchain.python_module import render
 from cukern.toolchain.source import BUILT_IN, Declared, Source
 from cukern.toolchain.static_library import StaticLibrary
 from cukern.toolchain.targets import Targets
-from cukern.values import flag
+from cukern.values import as_path, flag
 
 Paths = PathLike | Iterable[PathLike]
 

@@ -9,8 +9,8 @@ from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from cukern.devices import count_gpus
 from cukern.errors import BundleError, import_extra, type_name, wrong_type
-from cukern.quantized import count_gpus
 from cukern.toolchain import architectures, manifest
 from cukern.toolchain.architectures import ArchLike, by_preference, capability
 from cukern.toolchain.compiler import Symbol

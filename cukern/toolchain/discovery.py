@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from cukern.errors import type_name, wrong_type, wrong_value
+from cukern.errors import wrong_value
 from cukern.toolchain.files import files_under
 from cukern.toolchain.source import Declared, Inline, Source
+from cukern.values import as_path
 
 PathLike = str | os.PathLike[str]
 
@@ -20,15 +21,6 @@ def as_list(values: Any) -> list[Any]:
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         return [values]
     return list(values)
-
-
-def as_path(name: str, value: object) -> Path:
-    if not isinstance(value, str | os.PathLike):
-        raise wrong_type(name, "a path", type_name(value))
-    if not os.fspath(value):
-        raise wrong_value(name, "a path", "an empty string")
-    path = Path(value).expanduser().absolute()
-    return path.resolve() if ".." in path.parts else path
 
 
 def include_options(folders: PathLike | Iterable[PathLike]) -> list[str]:

@@ -1,0 +1,119 @@
+"""Which files make up a checkpoint, as transformers and diffusers name them."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cukern.checkpoint import foreign
+from cukern.checkpoint.files import read_object
+from cukern.checkpoint.shard import Stored, open_shard
+from cukern.errors import CheckpointError
+
+SUFFIX, INDEX = ".safetensors", ".index.json"
+USUAL_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
+CONFIG = "config.json"
+SHARD = re.compile(r".*-\d{5,}-of-\d{5,}\b.*\.safetensors")
+
+_INDEX = re.compile(r".*\.safetensors\.index\b.*\.json")  # a variant goes between: .index.fp16.json
+
+
+class Contents(NamedTuple):
+    entry: Path
+    """The one file, or the index."""
+    files: list[Path]
+    tensors: dict[str, Stored]
+    metadata: dict[str, str]
+    config: dict[str, Any] | None
+    """None unless it is a model's folder, or such a folder's index or usual file."""
+
+
+def index_of(file: Path) -> Path:
+    return file.with_name(file.name + INDEX)
+
+
+def usual_file(folder: Path) -> Path | None:
+    """The folder's checkpoint, if it has a usual name. A sharded one has only this file's index."""
+    files = (folder / name for name in USUAL_NAMES)
+    return next((f for f in files if os.path.lexists(f) or os.path.lexists(index_of(f))), None)
+
+
+def open_contents(path: Path) -> Contents:
+    """Reads headers only. Links are followed as files are opened, but never to find others."""
+    entry = _entry_in(path) if os.path.isdir(path) else path
+    if not os.path.lexists(entry) and os.path.lexists(index_of(entry)):
+        entry = index_of(entry)
+    sharded = entry.suffix == ".json"
+    homes = read_index(entry) if sharded else {}
+
+    config = None
+    of_a_model = sharded or entry != path or entry.name in USUAL_NAMES
+    if of_a_model and os.path.lexists(entry.parent / CONFIG):
+        config = read_object(entry.parent / CONFIG)
+
+    files = sorted(set(homes.values())) if sharded else [entry]
+    for file, name in {file: name for name, file in reversed(homes.items())}.items():
+        if not os.path.exists(file):
+            raise CheckpointError(f"{entry}: {name}: its shard {file.name} is missing")
+    tensors, metadata = open_shards(files)
+    for name, file in homes.items():
+        if name not in tensors or tensors[name].file.path != file:
+            raise CheckpointError(f"{file}: {name}: {entry.name} puts it here, but it is missing")
+    for name, stored in tensors.items():
+        foreign.refuse_tensor(stored.file.path, name)
+    foreign.refuse_config(entry.parent / CONFIG, config or {})
+    return Contents(entry, files, tensors, metadata, config)
+
+
+def open_shards(files: list[Path]) -> tuple[dict[str, Stored], dict[str, str]]:
+    tensors: dict[str, Stored] = {}
+    metadata: dict[str, str] = {}
+    for file in files:
+        shard = open_shard(file)
+        for name in sorted(shard.tensors.keys() & tensors.keys()):
+            raise CheckpointError(f"{file}: {name}: {tensors[name].file.path.name} has it too")
+        tensors |= shard.tensors
+        metadata |= shard.metadata
+    return tensors, metadata
+
+
+def read_index(index: Path) -> dict[str, Path]:
+    """Each tensor's shard."""
+    homes = read_object(index).get("weight_map")
+    if not isinstance(homes, dict) or not homes:
+        raise CheckpointError(f"{index}: expected an index, with a weight_map, got {homes!r:.200}")
+    files: dict[str, Path] = {}
+    for name, shard in homes.items():
+        if not isinstance(shard, str) or not _is_bare_name(shard):
+            expected = "the name of a shard in the index's own folder"
+            raise CheckpointError(f"{index}: {name}: expected {expected}, got {shard!r:.200}")
+        if shard not in files:
+            files[shard] = index.parent / shard
+    return {name: files[shard] for name, shard in homes.items()}
+
+
+def _is_bare_name(name: str) -> bool:
+    return name.isprintable() and bool(name.strip(". ")) and not re.search(r"[/\\:]", name)
+
+
+def _entry_in(folder: Path) -> Path:
+    if usual := usual_file(folder):
+        return usual
+    try:
+        names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    except OSError as error:
+        raise CheckpointError(f"{folder}: cannot list it ({error.strerror})") from error
+    singles = [name for name in names if name.endswith(SUFFIX) and not SHARD.fullmatch(name)]
+    found = [*filter(_INDEX.fullmatch, names), *singles]
+    if len(found) == 1:
+        return folder / found[0]
+    if "model_index.json" in names:
+        found = [name for name in names if os.path.exists(folder / name / CONFIG)] + found
+    if found:
+        raise CheckpointError(f"{folder}: a folder of several checkpoints. Name one: {found}")
+    for name in filter(SHARD.fullmatch, names):
+        raise CheckpointError(f"{folder}: it has the shard {name}, but their index is missing")
+    for name in names:
+        if name != "training_args.bin" and (kind := foreign.by_suffix(folder / name)):
+            raise CheckpointError(f"{folder / name}: this is {kind}")
+    raise CheckpointError(f"{folder}: expected a checkpoint, found a folder with no safetensors")
