@@ -2,22 +2,36 @@
 
 import argparse
 
-from benchmarks import dequantize, overheads, page, patch_layout, report, rms_norm
+from benchmarks import (
+    dequantize,
+    loading,
+    overheads,
+    page,
+    patch_layout,
+    quantize,
+    report,
+    rms_norm,
+)
 from benchmarks.measure import measure
 
 SUITES = {
     "rms_norm": rms_norm.plain,
     "add_rms_norm": rms_norm.with_residual,
     "patch_layout": patch_layout.workloads,
+    "quantize": quantize.workloads,
     "dequantize": dequantize.workloads,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("--only", choices=[*SUITES, "overheads"], help="print one table; write nothing")
+parser.add_argument(
+    "--only", choices=[*SUITES, "loading", "overheads"], help="print one table; write nothing"
+)
 only = parser.parse_args().only
 
 results = {op: [measure(w) for w in suite()] for op, suite in SUITES.items() if only in (None, op)}
 sections = [report.table(op, rows) for op, rows in results.items()]
+if only in (None, "loading"):
+    sections.append(page.markdown("load_checkpoint", loading.rows()))
 if only in (None, "overheads"):
     sections.append(page.markdown("Overheads", overheads.rows()))
 text = "\n\n".join([report.setting(), *sections])

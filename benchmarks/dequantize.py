@@ -7,16 +7,14 @@ import torch
 
 import cukern
 from benchmarks.measure import Call, Workload, random
+from benchmarks.quantize import BLOCK_SIZE, KINDS, by_bitsandbytes, title
 from cukern.values import BFLOAT16
-
-BLOCK_SIZE = 64
 
 
 def workloads() -> Iterator[Workload]:
     for shape in [(14336, 4096), (28672, 8192)]:
-        for format in ("nf4", "fp4", "dynamic8", "int8"):
-            for nested in (False,) if format == "int8" else (False, True):
-                yield _workload(shape, format, nested)
+        for format, nested in KINDS:
+            yield _workload(shape, format, nested)
 
 
 def _workload(shape: tuple[int, int], format: str, nested: bool) -> Workload:
@@ -25,7 +23,7 @@ def _workload(shape: tuple[int, int], format: str, nested: bool) -> Workload:
         return {"cukern": lambda: cukern.dequantize(q), "bitsandbytes": peer}
 
     nbytes = _quantize(random(*shape), format, nested)[0].nbytes + 2 * shape[0] * shape[1]
-    return Workload(f"{format}{' nested' * nested}, {shape[0]} × {shape[1]}", nbytes, contenders)
+    return Workload(title(shape, format, nested), nbytes, contenders)
 
 
 def _quantize(weight: Any, format: str, nested: bool) -> tuple[cukern.QuantizedArray, Call]:
@@ -43,14 +41,10 @@ def _quantize(weight: Any, format: str, nested: bool) -> tuple[cukern.QuantizedA
         )
 
     if format == "int8":
-        codes, scales, _ = bnb.int8_vectorwise_quant(weight.half())
+        codes, scales = by_bitsandbytes(weight.half(), format, nested)
         q = array(weight.shape[1], codes=codes, scales=scales)
         return q, lambda: bnb.int8_vectorwise_dequant(codes, scales).to(torch.bfloat16)
-    if format == "dynamic8":
-        codes, state = bnb.quantize_blockwise(weight, blocksize=BLOCK_SIZE, nested=nested)
-    else:
-        options = {"blocksize": BLOCK_SIZE, "quant_type": format, "compress_statistics": nested}
-        codes, state = bnb.quantize_4bit(weight, **options)
+    codes, state = by_bitsandbytes(weight, format, nested)
     parts = {"codes": codes, "scales": state.absmax, "table": state.code}
     if nested:
         parts["nested_scales"], parts["nested_table"] = state.state2.absmax, state.state2.code

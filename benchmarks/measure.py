@@ -1,6 +1,7 @@
 """Check, then time, cukern and its peers on one workload."""
 
 import functools
+import statistics
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,10 @@ class Workload:
     """Makes a new set of random inputs, and gives each library's call on them, "cukern" first."""
     tolerance: float = 0
     """How far, relatively, a peer's result may lie from cukern's."""
+    check: Callable[[Any, Any], None] | None = None
+    """In place of that comparison: raises unless a peer's result and cukern's agree."""
+    peers_capture: bool = True
+    """False if the peers ignore the current stream, and so cannot be timed in a graph."""
 
 
 @dataclass(frozen=True)
@@ -55,21 +60,40 @@ def compiled(function: Callable[..., Any]) -> Any:
 def measure(workload: Workload) -> Result:
     print(f"measuring {workload.title}", file=sys.stderr)
     sets = [workload.contenders() for _ in range(timing.buffer_sets(workload.nbytes))]
-    expected = _tensors(sets[0]["cukern"]())
+    expected = sets[0]["cukern"]()
     peers: dict[str, float | None] = {}
     for name in list(sets[0])[1:]:
         try:
-            actual = _tensors(sets[0][name]())
+            actual = sets[0][name]()
         except Refused:
             peers[name] = None
             continue
-        torch.testing.assert_close(actual, expected, rtol=workload.tolerance, atol=0)
-        peers[name] = timing.time_calls([functools.partial(_in_torch, s[name]) for s in sets])
+        if workload.check:
+            workload.check(actual, expected)
+        else:
+            pair = _tensors(actual), _tensors(expected)
+            torch.testing.assert_close(*pair, rtol=workload.tolerance, atol=0)
+        if workload.peers_capture:
+            peers[name] = timing.time_calls([functools.partial(_in_torch, s[name]) for s in sets])
+        else:
+            peers[name] = _time_by_events([each[name] for each in sets])
     ours = timing.time_calls([each["cukern"] for each in sets])
     result = Result(workload.title, timing.time_copy(workload.nbytes), ours, peers)
     cupy.get_default_memory_pool().free_all_blocks()
     torch.cuda.empty_cache()
     return result
+
+
+def _time_by_events(calls: Sequence[Call]) -> float:
+    """Microseconds a call on the default stream, for calls that take longer than their launches."""
+    marks = []
+    for _ in range(16):
+        for call in calls:
+            call()
+        marks.append(cupy.cuda.Stream.null.record())
+    marks[-1].synchronize()
+    rounds = map(cupy.cuda.get_elapsed_time, marks, marks[1:])
+    return 1000 * float(statistics.median(rounds)) / len(calls)
 
 
 def _tensors(result: Any) -> Sequence[Any]:

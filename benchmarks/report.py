@@ -15,7 +15,7 @@ from benchmarks.page import markdown
 def setting() -> str:
     gpu = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
     nvrtc = ".".join(map(str, cupy.cuda.nvrtc.getVersion()))
-    peers = ("torch", "liger-kernel", "bitsandbytes")
+    peers = ("torch", "liger-kernel", "bitsandbytes", "safetensors")
     versions = ", ".join(f"{peer} {importlib.metadata.version(peer)}" for peer in peers)
     return f"Measured on one {gpu}, with CuPy {cupy.__version__}, NVRTC {nvrtc}, {versions}."
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import pytest
 
 import cukern
+from cukern.quantized import parts_of
 from cukern.testing.data import random_floats, random_quantized
 from cukern.values import FLOAT32
 from tests.support import put
@@ -49,6 +50,16 @@ def _int8_parts(rows, seed):
     return {"codes": q.codes, "scales": q.scales}
 
 
+def _quantizer(format, **fixed):
+    return lambda x, **options: tuple(
+        parts_of(cukern.quantize(x, format, **fixed, **options)).values()
+    )
+
+
+def _weights(rows, seed):
+    return {"x": random_floats((rows, 64), seed=seed)}
+
+
 CASES = [
     Case("rms_norm", cukern.rms_norm, _norm_inputs),
     Case(
@@ -63,5 +74,11 @@ CASES = [
         lambda rows, seed: {"x": random_floats((rows, 3, 2, 8), FLOAT32, seed)},
     ),
     Case("dequantize", _dequantize, _int8_parts),
+    Case("quantize", _quantizer("nf4"), _weights, ()),
+    Case("quantize_nested", _quantizer("dynamic8", nested=True), _weights, ()),
+    Case("quantize_int8", _quantizer("int8"), _weights, ()),
 ]
 every_op = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+every_op_with_out = pytest.mark.parametrize(
+    "case", [case for case in CASES if case.outputs], ids=lambda case: case.name
+)

@@ -27,6 +27,11 @@ settings.load_profile("quick")
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests that cannot run")
     parser.addoption(
+        "--interop",
+        action="store_true",
+        help="also test against transformers and bitsandbytes, with a model from the Hub",
+    )
+    parser.addoption(
         "--exact-allocations",
         action="store_true",
         help="turn CuPy's memory pool off, so that compute-sanitizer sees each array's bounds",
@@ -61,6 +66,8 @@ def pytest_runtest_setup(item):
         if item.config.getoption("--require-gpu"):
             pytest.fail(why_no_gpu(), pytrace=False)
         pytest.skip(why_no_gpu())
+    if item.get_closest_marker("interop") and not item.config.getoption("--interop"):
+        pytest.skip("needs --interop")
     if item.get_closest_marker("nvcc"):
         try:
             find_nvcc()
@@ -85,6 +92,12 @@ def compiler(request):
 def xp(request):
     """NumPy, then CuPy."""
     return np if request.param == "numpy" else request.getfixturevalue("cupy")
+
+
+@pytest.fixture(scope="session")
+def device(xp):
+    """`xp` as load_checkpoint names it."""
+    return "cpu" if xp is np else "cuda"
 
 
 @pytest.fixture(scope="session")

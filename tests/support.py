@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from hypothesis import strategies as st
 from numpy.testing import assert_equal
+from safetensors import deserialize
 
 import cukern
 from cukern.devices import upload
@@ -136,6 +137,12 @@ def assert_same_array(actual, expected):
     assert repr(actual.to_host()) == repr(expected.to_host())
     for name, part in parts_of(expected).items():
         assert_same_array(getattr(actual, name), part)
+
+
+def stored_tensors(path):
+    """What safetensors itself finds in a file or a folder: each tensor's dtype, shape and bytes."""
+    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    return {name: each for file in files for name, each in deserialize(file.read_bytes())}
 
 
 def run_python(code, **options):

@@ -44,8 +44,7 @@ quantized_arrays = st.builds(
 )
 
 
-def test_layers_from_bitsandbytes(xp):
-    device = "cpu" if xp is np else "cuda"
+def test_layers_from_bitsandbytes(device):
     loaded = cukern.load_checkpoint(FIXTURES / "bitsandbytes_layers.safetensors", device=device)
     names = [name for name in EXPECTED if name.endswith(".weight")]
     assert len(names) == 20

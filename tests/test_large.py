@@ -83,3 +83,28 @@ def test_dequantize(cupy, format):
         table=tail.to_device().table,
     )
     assert_same_bits(cukern.dequantize(q)[-1:], reference.dequantize(tail))
+
+
+@pytest.mark.parametrize(
+    ("format", "shape"),
+    [("nf4", (HUGE,)), ("dynamic8", (HUGE,)), ("int8", (HUGE // 64, 64)), ("int8", (HUGE,))],
+    ids=str,
+)
+def test_quantize(cupy, format, shape):
+    tail = random_floats((64,))
+    q, expected = (
+        cukern.quantize(ending_in(cupy, shape, tail), format),
+        reference.quantize(tail, format),
+    )
+    assert_same_bits(q.codes[-expected.codes.size :], expected.codes)
+    assert_same_bits(q.scales[-1:], expected.scales)
+
+
+def test_nested_scales_whose_sum_takes_two_rounds(cupy):
+    x = cupy.random.default_rng(0).standard_normal(2**29 + 2**20, "float32")
+    plain, q = (cukern.quantize(x, block_size=32, nested=nested) for nested in (False, True))
+    scales = get(plain.scales)
+    assert get(q.nested_offset) == np.float32(scales.mean(dtype=np.float64))
+    expected = reference.quantize(scales - get(q.nested_offset), "dynamic8", block_size=256)
+    assert_same_bits(q.scales, expected.codes)
+    assert_same_bits(q.nested_scales, expected.scales)

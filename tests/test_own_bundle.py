@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import cukern
+from cukern.quantized import parts_of
 from cukern.testing.compare import ulps
 from cukern.testing.data import random_floats, random_quantized
 from cukern.toolchain.options import CUDA_SRC
@@ -39,6 +40,9 @@ def results(cupy):
             for nested in {False, format != "int8"}:
                 q = random_quantized((33, 129), format, nested=nested).to_device()
                 found[f"{format} {nested} {dtype} 0"] = cukern.dequantize(q, dtype=dtype)
+                x = put(cupy, random_floats((33, 129), dtype))
+                for part, array in parts_of(cukern.quantize(x, format, nested=nested)).items():
+                    found[f"quantize {format} {nested} {dtype} {part} 0"] = array
     return {name: array.get() for name, array in found.items()}
 
 
@@ -75,11 +79,11 @@ def test_a_bundle_from_other_sources_is_refused_by_name(ptx_only, tmp_path):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     elsewhere = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{FIND}"
     assert with_bundle(ptx_only.path, elsewhere) == ""
-    with (tmp_path / "cuda_src" / "team.cuh").open("a") as header:
+    with (tmp_path / "cuda_src" / "codebooks.cuh").open("a") as header:
         header.write("// edited\n")
     (message,) = set(with_bundle(ptx_only.path, elsewhere).splitlines())
     assert message.startswith(f"CUKERN_BUNDLE is {ptx_only.path}: ")
-    assert "built from another rms_norm.cu" in message
+    assert "built from another quantize.cu" in message
 
 
 def test_a_bundle_of_something_else_is_refused(project):

@@ -7,7 +7,7 @@ import cukern
 from cukern.testing.compare import ulps
 from cukern.testing.data import random_floats
 from cukern.values import BFLOAT16
-from tests.cases import every_op
+from tests.cases import every_op, every_op_with_out
 from tests.support import STRIDES, Placed, assert_same_bits, get, put, run_python
 
 
@@ -31,8 +31,9 @@ def test_each_argument_in_turn_in_each_layout(xp, case, layout):
 
 @every_op
 def test_an_empty_batch(xp, case):
-    for result, full in zip(case(**case.inputs(xp, 0)), case(**case.inputs(np)), strict=True):
-        assert isinstance(result, xp.ndarray)
+    results, fulls = case(**case.inputs(xp, 0)), case(**case.inputs(np))
+    assert all(isinstance(result, xp.ndarray) for result in results)
+    for result, full in zip(results[:2], fulls[:2], strict=True):  # any others are tables
         assert (result.shape, result.dtype) == ((0, *full.shape[1:]), full.dtype)
 
 
@@ -43,7 +44,7 @@ def test_more_rows_than_a_grid_has_in_y(xp, case):
         assert ulps(get(result), values).max() <= ("norm" in case.name)
 
 
-@every_op
+@every_op_with_out
 def test_a_broadcast_out_is_refused(xp, case):
     inputs = case.inputs(xp)
     for name, result in zip(case.outputs, case(**inputs), strict=True):
@@ -51,7 +52,7 @@ def test_a_broadcast_out_is_refused(xp, case):
             case(**inputs, **{name: xp.broadcast_to(result[:1], result.shape)})
 
 
-@every_op
+@every_op_with_out
 def test_a_read_only_out_is_refused(case):
     inputs = case.inputs(np)
     out = case(**inputs)[0]
@@ -128,14 +129,16 @@ def test_only_the_output_is_allocated(cupy, case, layout):
     host = case.make(6, 0)
     inputs = {n: Placed(cupy, a, layout if a.ndim > 1 else "dense").array for n, a in host.items()}
     expected = case(**host)
-    outs = [Placed.poisoned(cupy, each, layout).array for each in expected]
+    outs = [Placed.poisoned(cupy, each, layout).array for each in expected[: len(case.outputs)]]
     sizes = []
     with cupy.cuda.using_allocator(
         lambda size: sizes.append(size) or cupy.get_default_memory_pool().malloc(size)
     ):
         case(**inputs)
-        case(**inputs, **dict(zip(case.outputs, outs, strict=True)))
-    assert sizes == [each.nbytes for each in expected]
+        if outs:
+            case(**inputs, **dict(zip(case.outputs, outs, strict=True)))
+    scratch = [6 * 4, 8] if case.name == "quantize_nested" else []  # the exact scales; their sum
+    assert sizes == [each.nbytes for each in expected] + scratch
 
 
 @pytest.mark.gpu

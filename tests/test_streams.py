@@ -11,7 +11,7 @@ from cukern.runtime import placement
 from cukern.testing.data import random_floats
 from cukern.values import FLOAT32
 from tests.cases import CASES, every_op
-from tests.support import Placed, assert_same_bits, get, put, run_python
+from tests.support import Placed, assert_same_array, assert_same_bits, get, put, run_python
 
 pytestmark = pytest.mark.gpu
 
@@ -224,6 +224,18 @@ def test_torch_in_and_out_after_its_own_stream(cupy, dtype):
     assert_same_bits(result, expected)
 
 
+def test_quantize_and_save_take_torch_tensors(cupy, tmp_path):
+    torch = pytest.importorskip("torch")
+    values = random_floats((8, 64))
+    x = torch.from_numpy(values.astype(FLOAT32)).to("cuda", torch.bfloat16)
+    stream = cupy.cuda.Stream(non_blocking=True)
+    q = cukern.quantize(x, nested=True, stream=stream)
+    stream.synchronize()
+    assert_same_array(q, cukern.quantize(values, nested=True))
+    cukern.save_checkpoint(tmp_path, {"x": x.T})
+    assert_same_array(cukern.load_checkpoint(tmp_path)["x"], values.T)
+
+
 def test_a_borrowed_temporary_outlives_its_kernel(cupy, stall):
     torch = pytest.importorskip("torch")
     cukern.rms_norm(torch.zeros(64, device="cuda").fill_(2))
@@ -252,3 +264,17 @@ def test_jax_in(cupy, monkeypatch):
     values = random_floats((8, 64))
     with cupy.cuda.Stream(non_blocking=True):
         assert_same_bits(cukern.rms_norm(-jnp.asarray(values)), cukern.rms_norm(put(cupy, -values)))
+
+
+def test_loading_waits_for_the_last_user_of_its_memory(cupy, stall, tmp_path):
+    values = random_floats((256, 512))
+    cukern.save_checkpoint(tmp_path, {"w": values})
+    loaded, zeros = cukern.load_checkpoint(tmp_path, device="cuda"), put(cupy, 0 * values)
+    with cupy.cuda.Stream(non_blocking=True):
+        earlier = cupy.empty_like(zeros)
+        stall()
+        overwrite({"w": earlier}, {"w": zeros})
+        address, earlier = earlier.data.ptr, None
+        w = loaded["w"]
+    assert w.data.ptr == address
+    assert_same_bits(w, values)  # on another stream

@@ -15,8 +15,6 @@ USUAL_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 CONFIG = "config.json"
 SHARD = re.compile(r".*-\d{5,}-of-\d{5,}\b.*\.safetensors")
 
-_INDEX = re.compile(r".*\.safetensors\.index\b.*\.json")  # a variant goes between: .index.fp16.json
-
 
 class Contents(NamedTuple):
     entry: Path
@@ -24,8 +22,14 @@ class Contents(NamedTuple):
     files: list[Path]
     tensors: dict[str, Stored]
     metadata: dict[str, str]
+    of_a_model: bool
+    """Whether the files beside it belong to it: it is a folder, an index or has a usual name."""
     config: dict[str, Any] | None
-    """None unless it is a model's folder, or such a folder's index or usual file."""
+
+
+def is_index(name: str) -> bool:
+    """Of any format. A variant's name goes inside it, as in model.safetensors.index.fp16.json."""
+    return bool(re.fullmatch(r".+\.index(\.\w+)?\.json", name))
 
 
 def index_of(file: Path) -> Path:
@@ -50,6 +54,7 @@ def open_contents(path: Path) -> Contents:
     of_a_model = sharded or entry != path or entry.name in USUAL_NAMES
     if of_a_model and os.path.lexists(entry.parent / CONFIG):
         config = read_object(entry.parent / CONFIG)
+        foreign.refuse_config(entry.parent / CONFIG, config)
 
     files = sorted(set(homes.values())) if sharded else [entry]
     for file, name in {file: name for name, file in reversed(homes.items())}.items():
@@ -59,10 +64,7 @@ def open_contents(path: Path) -> Contents:
     for name, file in homes.items():
         if name not in tensors or tensors[name].file.path != file:
             raise CheckpointError(f"{file}: {name}: {entry.name} puts it here, but it is missing")
-    for name, stored in tensors.items():
-        foreign.refuse_tensor(stored.file.path, name)
-    foreign.refuse_config(entry.parent / CONFIG, config or {})
-    return Contents(entry, files, tensors, metadata, config)
+    return Contents(entry, files, tensors, metadata, of_a_model, config)
 
 
 def open_shards(files: list[Path]) -> tuple[dict[str, Stored], dict[str, str]]:
@@ -72,6 +74,8 @@ def open_shards(files: list[Path]) -> tuple[dict[str, Stored], dict[str, str]]:
         shard = open_shard(file)
         for name in sorted(shard.tensors.keys() & tensors.keys()):
             raise CheckpointError(f"{file}: {name}: {tensors[name].file.path.name} has it too")
+        for name in shard.tensors:
+            foreign.refuse_tensor(file, name)
         tensors |= shard.tensors
         metadata |= shard.metadata
     return tensors, metadata
@@ -104,7 +108,7 @@ def _entry_in(folder: Path) -> Path:
     except OSError as error:
         raise CheckpointError(f"{folder}: cannot list it ({error.strerror})") from error
     singles = [name for name in names if name.endswith(SUFFIX) and not SHARD.fullmatch(name)]
-    found = [*filter(_INDEX.fullmatch, names), *singles]
+    found = [name for name in names if is_index(name) and SUFFIX in name] + singles
     if len(found) == 1:
         return folder / found[0]
     if "model_index.json" in names:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cukern.checkpoint import folder
+from cukern.checkpoint import folder, foreign
 from cukern.checkpoint.bitsandbytes import gather, scatter
 from cukern.checkpoint.load import Checkpoint
 from cukern.checkpoint.shard import DTYPES, ShardWriter
@@ -47,6 +47,8 @@ def file_for(path: Path, name: str = folder.USUAL_NAMES[0]) -> Path:
         return folder.usual_file(path) or path / name
     if path.name.endswith(folder.SUFFIX + folder.INDEX):
         return path.with_name(path.name.removesuffix(folder.INDEX))
+    if foreign.by_suffix(path) or path.suffix == ".json":
+        raise wrong_value("path", "a folder, or a name that ends in .safetensors", path)
     return path if path.suffix == folder.SUFFIX or os.path.isfile(path) else path / name
 
 

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from cukern.checkpoint.folder import SHARD, SUFFIX, index_of, read_index
+from cukern.checkpoint.folder import SHARD, SUFFIX, USUAL_NAMES, index_of, read_index
 from cukern.errors import CheckpointError
 from cukern.toolchain.files import write_if_changed
 
@@ -21,7 +21,8 @@ class Stage:
     def __init__(self, file: Path) -> None:
         """`file` is what the checkpoint is called if it is not sharded."""
         self._file = file
-        self._fresh = not os.path.lexists(file.parent)
+        # A model's new folder appears whole. Any other may be one that other files are bound for.
+        self._fresh = file.name in USUAL_NAMES and not os.path.lexists(file.parent)
         home = file.parent.parent if self._fresh else file.parent
         self.path = home / f".cukern-{secrets.token_hex(8)}.partial"
 
@@ -47,6 +48,7 @@ class Stage:
         for name in others:
             (file.parent / name).parent.mkdir(exist_ok=True)
             (self.path / _OTHERS / name).replace(file.parent / name)
+        _flush(file.parent)  # or a power cut could keep the deletions, and lose the renames
         for path in reversed(stale):
             path.unlink(missing_ok=True)
         if self._fresh:
@@ -64,6 +66,15 @@ def staged(file: Path) -> Iterator[Stage]:
         raise CheckpointError(f"{file}: cannot write it ({error.strerror or error})") from error
     finally:
         shutil.rmtree(stage.path, ignore_errors=True)
+
+
+def _flush(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows and some network file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _shards_of(file: Path) -> list[Path]:

@@ -11,8 +11,11 @@ import numpy as np
 
 import cukern
 from cukern import QuantizedArray
+from cukern.checkpoint.load import Checkpoint
+from cukern.cli.text import printable
 from cukern.devices import count_gpus, upload
 from cukern.errors import CheckpointError, DeviceError, MissingDependencyError, import_extra
+from cukern.quantized import parts_of
 from cukern.testing import timing
 from cukern.testing.compare import same_bits, ulps
 from cukern.testing.data import random_floats, random_quantized
@@ -38,12 +41,14 @@ class Example:
 
     def run(self, inputs: list[Any]) -> tuple[Any, ...]:
         result = self.op(*inputs)
+        if isinstance(result, QuantizedArray):
+            return tuple(parts_of(result).values())
         return result if isinstance(result, tuple) else (result,)
 
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("demo", help="run, check and time each op")
-    parser.add_argument("file", nargs="?", help="a safetensors file with layers to dequantize")
+    parser.add_argument("file", nargs="?", help="a checkpoint with layers to dequantize")
     parser.set_defaults(run=run)
 
 
@@ -64,13 +69,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _layers_in(path: str) -> dict[str, QuantizedArray]:
     """One layer of each kind and shape, so that a whole model takes no longer than one block."""
-    tensors = cukern.load_checkpoint(path)
-    layers = {name: q for name, q in tensors.items() if isinstance(q, QuantizedArray)}
+    tensors = Checkpoint(path)
+    outlines = {name: entry.outline for name, entry in tensors.entries.items()}
+    layers = {name: q for name, q in outlines.items() if isinstance(q, QuantizedArray)}
     if not layers:
         raise CheckpointError(f"{path}: none of its {len(tensors)} tensors is a quantized layer")
-    chosen = dict(sorted({repr(q): (name, q) for name, q in reversed(layers.items())}.values()))
+    chosen = sorted({repr(q): name for name, q in reversed(layers.items())}.values())
     print(f"{path}: using {len(chosen)} of {len(layers)} quantized layers, one of each kind.")
-    return chosen
+    return {printable(name): tensors[name] for name in chosen}
 
 
 def _examples(rows: int, layers: dict[str, QuantizedArray] | None) -> Iterator[Example]:
@@ -81,6 +87,7 @@ def _examples(rows: int, layers: dict[str, QuantizedArray] | None) -> Iterator[E
     yield Example(cukern.add_rms_norm, f"{shape} bfloat16", inputs, exact=False)
     patches = random_floats((3 * rows, 3, 2, 14, 14), FLOAT32)
     yield Example(cukern.patch_layout, f"{patches.shape} float32", [patches])
+    yield Example(cukern.quantize, f"{shape} bfloat16 to nf4", [x])
     if layers is None:
         layers = {f: random_quantized(shape, f) for f in ("nf4", "fp4", "dynamic8", "int8")}
         layers["nf4, nested"] = random_quantized(shape, "nf4", nested=True)

@@ -1,0 +1,171 @@
+"""A checkpoint in another format, one tensor at a time."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cukern.checkpoint import companions, folder, layers, save
+from cukern.checkpoint.load import Checkpoint
+from cukern.devices import count_gpus, download
+from cukern.errors import CheckpointError, CukernError, wrong_value
+from cukern.ops.dequantize import dequantize
+from cukern.ops.quantize import quantize, settle
+from cukern.quantized import NESTED_BLOCK_SIZE, QuantizedArray
+from cukern.tables import BITS
+from cukern.values import BFLOAT16, FLOAT16, FLOAT32, Array, DType, as_path
+
+CASTS = {"bfloat16": BFLOAT16, "float16": FLOAT16}
+TARGETS = ("nf4", "fp4", "int8", *CASTS)
+
+
+class Conversion:
+    """All is checked when this is made. Nothing is written before `run`."""
+
+    def __init__(
+        self,
+        source: str,
+        destination: str,
+        to: str,
+        *,
+        block_size: int | None = None,
+        nested: bool = False,
+        include: Sequence[str] = (),
+        keep: Sequence[str] = (),
+        overwrite: bool = False,
+        device: str | None = None,
+    ) -> None:
+        for option, given in {"--nested": nested, "--block-size": block_size is not None}.items():
+            if given and BITS.get(to) != 4:
+                raise wrong_value(option, "--to nf4 or fp4 with it", f"--to {to}")
+        self._to = to
+        self._options = settle("nf4", 64 if block_size is None else block_size, nested)
+        self.device = device or _best_device()
+        self.source = Checkpoint(source, self.device)
+        self._config = self.source.contents.config or {}
+        self.outlines = {name: entry.outline for name, entry in self.source.entries.items()}
+        self.chosen = layers.choose(self.outlines, to, include, keep)
+        if not self.chosen:
+            cure = "Name the tensors to convert with --include PATTERN"
+            raise CheckpointError(f"{self.source.path}: found no linear layer's weight. {cure}")
+
+        self._destination, self._overwrite = as_path("destination", destination), overwrite
+        entry = self.source.contents.entry.name
+        name = folder.USUAL_NAMES[entry.startswith("diffusion_")]
+        self.file = save.file_for(self._destination, name)
+        self._refuse_to_overwrite()
+        self.companions = self._companions() if self.file.parent == self._destination else {}
+
+    def run(self, max_shard_size: int, progress: bool) -> None:
+        from tqdm import tqdm
+
+        def values(bar: Any) -> Iterator[tuple[str, Array | QuantizedArray]]:
+            for name, outline in self.outlines.items():
+                yield name, self._converted(name)
+                bar.update(outline.nbytes)
+            self._refuse_to_overwrite()  # again, since that may have taken a while
+
+        total = sum(each.nbytes for each in self.outlines.values())
+        with tqdm(total=total, unit="B", unit_scale=True, disable=not progress) as bar:
+            metadata = self.source.contents.metadata
+            save.write(self.file, values(bar), max_shard_size, metadata, self.companions)
+
+    def _refuse_to_overwrite(self) -> None:
+        taken = [p for p in (self.file, folder.index_of(self.file)) if os.path.lexists(p)]
+        contents, is_folder = self.source.contents, os.path.isdir(self._destination)
+        replaced = {_place(path) for path in taken}
+        read = {
+            find(p) for p in (contents.entry, *contents.files) for find in (_place, Path.resolve)
+        }
+        beside = (
+            is_folder and contents.of_a_model and self._destination.samefile(contents.entry.parent)
+        )
+        if beside or replaced & read:
+            raise CheckpointError(f"{self._destination}: this is the source. Name another place")
+        if is_folder:
+            taken += [path for path in self._destination.glob("*") if path.suffix != ".partial"]
+        if taken and not self._overwrite:
+            raise CheckpointError(f"{taken[0]}: it exists. Name another place, or add --overwrite")
+
+    def _companions(self) -> dict[str, bytes]:
+        contents = self.source.contents
+        found = companions.read_companions(contents.entry.parent) if contents.of_a_model else {}
+        if contents.config is None:
+            return found
+        if self._to in CASTS:
+            config = companions.config_for_floats(contents.config, self._to)
+        else:
+            dtypes = {name: self._dtype_of(self.outlines[name]) for name in self.chosen}
+            config = companions.config_for_bitsandbytes(
+                contents.config, self.outlines, dtypes, self._to, self._options.nested
+            )
+        return found | {folder.CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
+
+    def _dtype_of(self, value: Array | QuantizedArray) -> DType:
+        """What the layer computes in. An int8 file does not say, but the model's config may."""
+        if isinstance(value, QuantizedArray) and value.format == "int8":
+            named = self._config.get("dtype") or self._config.get("torch_dtype")
+            return CASTS.get(str(named), value.dtype)
+        return value.dtype
+
+    def _converted(self, name: str) -> Array | QuantizedArray:
+        if name not in self.chosen:
+            return self.source.read_to_host(name)
+        try:
+            result = self._quantized(name) if self._to in BITS else self._cast(name)
+        except MemoryError as error:
+            cure = "" if self.device == "cpu" else ". Try --device cpu"
+            raise CheckpointError(f"{self.source.path}: {name}: {error}{cure}") from error
+        if isinstance(result, QuantizedArray):
+            telling = result.nested_scales if result.nested else result.scales
+        else:
+            telling = result
+        if not np.isfinite(telling).all():
+            cause = f"it has NaN, infinities or values too large for {self._to}"
+            raise CheckpointError(f"{self.source.path}: {name}: {cause}. See --keep")
+        return result
+
+    def _quantized(self, name: str) -> QuantizedArray:
+        outline, (_, block_size, nested) = self.outlines[name], self._options
+        if isinstance(outline, QuantizedArray) and self._is_done(outline):
+            return dataclasses.replace(self.source.read_to_host(name), _spelling=None)
+        x = self.source[name]
+        if isinstance(x, QuantizedArray):
+            x = dequantize(x, dtype=FLOAT32)
+        elif self._is_transposed(name):
+            x = x.T
+        q = quantize(x, self._to, block_size=block_size, nested=nested).to_host()
+        return dataclasses.replace(q, dtype=self._dtype_of(outline))
+
+    def _cast(self, name: str) -> np.ndarray:
+        if not isinstance(self.outlines[name], QuantizedArray):
+            with np.errstate(all="ignore"):
+                return np.asarray(self.source.read_to_host(name), CASTS[self._to])
+        values = download(dequantize(self.source[name], dtype=CASTS[self._to]))
+        return values.T if self._is_transposed(name) else values
+
+    def _is_done(self, q: QuantizedArray) -> bool:
+        """Whether it has the format asked for, so that quantizing again would only add error."""
+        if q.format != self._to or q.format == "int8":
+            return q.format == self._to
+        nesting = q.nested_block_size if q.nested else NESTED_BLOCK_SIZE
+        return (q.block_size, q.nested, nesting) == (*self._options[1:], NESTED_BLOCK_SIZE)
+
+    def _is_transposed(self, name: str) -> bool:
+        return layers.is_transposed(name, self._config.get("model_type"))
+
+
+def _best_device() -> str:
+    try:
+        return "cuda" if count_gpus() else "cpu"
+    except CukernError:
+        return "cpu"
+
+
+def _place(path: Path) -> Path:
+    """Where its name is, even if that is a link."""
+    return path.parent.resolve() / path.name
