@@ -153,8 +153,9 @@ __global__ void __launch_bounds__(kThreads)
 // sums for as long as they fill more than one.
 template <class Term>
 __global__ void __launch_bounds__(kThreads) sum_tiles(const Term* terms, i64 count, double* sums) {
-  await_earlier_kernels();
   const i64 first = i64(blockIdx.x) * kTile;
+  if (threadIdx.x == 0) prefetch_to_l2(terms + first, min(count - first, i64(kTile)));
+  await_earlier_kernels();
   const double sum = block_sum_in_pairs<kThreads, kRun>(terms + first, count - first);
   if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
 from cukern import indexing
@@ -76,6 +76,11 @@ class QuantizedArray:
     def __getitem__(self, index: Any) -> Self:
         """Whole rows that follow one another, as in q[3], q[8:16] or q[expert, :8]."""
         return dataclasses.replace(self, _spelling=None, **indexing.select(self, index))
+
+    def __iter__(self) -> Iterator[Self]:
+        if len(self.shape) < 2:
+            raise wrong_type("iteration", "an array of rows", f"shape {self.shape}")
+        return (self[index] for index in range(self.shape[0]))
 
     def __array__(self, *arguments: Any, **options: Any) -> NoReturn:
         raise wrong_type("array", "values, such as cukern.dequantize gives", "a QuantizedArray")

@@ -35,8 +35,9 @@ def model(tmp_path):
     folder = tmp_path / "source"
     save_checkpoint(folder, TENSORS, max_shard_size=30_000)
     (folder / "config.json").write_text(json.dumps(CONFIG))
-    (tmp_path / "blob").write_text("{}")
-    (folder / "tokenizer.json").symlink_to(tmp_path / "blob")
+    (tmp_path / "blobs").mkdir()
+    (tmp_path / "blobs" / "0").write_text("{}")
+    (folder / "tokenizer.json").symlink_to("../blobs/0")
     for name in ("LICENSE", "tokenizer.model", "pytorch_model.bin", "pytorch_model.bin.index.json"):
         (folder / name).write_text(name)
     return folder
@@ -189,12 +190,30 @@ def test_it_overwrites_only_when_asked_and_never_its_source(model, tmp_path, cap
     for destination in (model, tmp_path / "link", model / "model.safetensors", shard):
         assert convert(model, destination, "int8", "--overwrite") == 1
         assert "this is the source" in capsys.readouterr().err
+    assert convert(shard, model, "int8", "--overwrite", "--include", "*") == 1
+    assert "this is the source" in capsys.readouterr().err
     assert stored_tensors(new) == before
 
     assert convert(model, new, "int8", "--overwrite") == 0
     assert load_checkpoint(new)[LINEAR[0]].format == "int8"
     assert config_in(new)["quantization_config"]["load_in_8bit"]
     assert (new / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["vocab.txt", "config.json"])
+def test_a_link_to_a_private_file_is_not_copied(model, tmp_path, capsys, name):
+    (tmp_path / "key").write_text('{"token": "private"}')
+    (model / name).unlink(missing_ok=True)
+    (model / name).symlink_to(tmp_path / "key")
+    assert convert(model, tmp_path / "new", "nf4", "-q") == 0
+    assert f"{name} is left out" in capsys.readouterr().err
+    assert not (tmp_path / "new" / name).exists()
+
+
+def test_an_empty_tensor_cannot_ask_for_scales(tmp_path):
+    save_checkpoint(tmp_path / "a", TENSORS | {"x.weight": np.empty((2**40, 0), FLOAT32)})
+    assert convert(tmp_path / "a", tmp_path / "b", "int8") == 0
+    assert quantized_in(tmp_path / "b") == LINEAR
 
 
 def test_a_destination_that_appears_meanwhile_is_left_alone(model, tmp_path, monkeypatch):

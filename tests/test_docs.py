@@ -8,7 +8,10 @@ from tests.support import FIXTURES, ROOT
 
 PAGES = [
     ROOT / "README.md",
-    *(ROOT / "docs" / f"{name}.md" for name in ("ops", "formats", "kernels", "bundles")),
+    *(
+        ROOT / "docs" / f"{name}.md"
+        for name in ("ops", "formats", "checkpoints", "kernels", "bundles")
+    ),
 ]
 
 

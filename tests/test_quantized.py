@@ -110,6 +110,8 @@ def test_an_expert_on_a_block_boundary_is_a_view(xp, format, nested):
         assert part.base is not None or part is getattr(q, name)
     assert_same_bits(dequantize(q[1, 2:5, :][1]), get(dequantize(q))[1, 3])
     assert [each.shape for each in q] == [(64, 256)] * 3
+    with pytest.raises(TypeError, match=r"^iteration: .*rows"):
+        list(q[0, 0])
 
 
 @pytest.mark.parametrize(

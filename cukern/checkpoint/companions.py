@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cukern.checkpoint.files import File
-from cukern.checkpoint.folder import CONFIG, is_index
+from cukern.checkpoint.folder import Contents, is_index
 from cukern.checkpoint.layers import Outlines, layer_of
 from cukern.errors import CheckpointError
 from cukern.values import DType
@@ -24,17 +24,29 @@ _FOLDERS = ("additional_chat_templates",)
 _TIED_HEADS = ("lm_head", "embed_out", "proj_out", "predictions.decoder", "vocab_projector")
 
 
-def read_companions(folder: Path) -> dict[str, bytes]:
-    """All but the config, by their paths within `folder`. Links are followed."""
-    found, room = {}, MAX_BYTES
+def read_companions(contents: Contents) -> tuple[dict[str, bytes], list[Path]]:
+    """Their contents, by their paths within the folder; and the links that were not followed.
+
+    A link could lead to any file of the user's, who may then publish the copy. So it must stay in
+    the folder, or lead to where the weights are, or to the blobs of the Hub's cache.
+    """
+    folder = contents.entry.parent
+    beside_weights = {file.resolve().parent for file in contents.files}
+    found, strays, room = {}, [], MAX_BYTES
     for path in _listed(folder):
-        if _CARRIED.fullmatch(path.name) and not is_index(path.name) and path.name != CONFIG:
-            file = File(path)
-            if (room := room - file.size) < 0:
-                cure = "Name a .safetensors file as the destination, to convert the weights alone"
-                raise CheckpointError(f"{path}: the other files pass {MAX_BYTES} bytes. {cure}")
+        if not _CARRIED.fullmatch(path.name) or is_index(path.name):
+            continue
+        file, home = File(path), path.resolve().parent
+        if not (
+            home.is_relative_to(folder.resolve()) or home in beside_weights or "blobs" in home.parts
+        ):
+            strays.append(path)
+        elif (room := room - file.size) < 0:
+            cure = "Name a .safetensors file as the destination, to convert the weights alone"
+            raise CheckpointError(f"{path}: the other files pass {MAX_BYTES} bytes. {cure}")
+        else:
             found[path.relative_to(folder).as_posix()] = file.read(file.size)
-    return found
+    return found, strays
 
 
 def _listed(folder: Path) -> Iterator[Path]:

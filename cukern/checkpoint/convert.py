@@ -2,14 +2,13 @@
 
 import dataclasses
 import json
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cukern.checkpoint import companions, folder, layers, save
+from cukern.checkpoint.destination import Destination
 from cukern.checkpoint.load import Checkpoint
 from cukern.devices import count_gpus, download
 from cukern.errors import CheckpointError, CukernError, wrong_value
@@ -53,12 +52,10 @@ class Conversion:
             cure = "Name the tensors to convert with --include PATTERN"
             raise CheckpointError(f"{self.source.path}: found no linear layer's weight. {cure}")
 
-        self._destination, self._overwrite = as_path("destination", destination), overwrite
-        entry = self.source.contents.entry.name
-        name = folder.USUAL_NAMES[entry.startswith("diffusion_")]
-        self.file = save.file_for(self._destination, name)
-        self._refuse_to_overwrite()
-        self.companions = self._companions() if self.file.parent == self._destination else {}
+        path = as_path("destination", destination)
+        self.destination = Destination(path, self.source.contents, overwrite)
+        self.warnings: list[str] = []
+        self.companions = self._companions() if self.destination.is_folder else {}
 
     def run(self, max_shard_size: int, progress: bool) -> None:
         from tqdm import tqdm
@@ -67,38 +64,28 @@ class Conversion:
             for name, outline in self.outlines.items():
                 yield name, self._converted(name)
                 bar.update(outline.nbytes)
-            self._refuse_to_overwrite()  # again, since that may have taken a while
+            self.destination.require_free()  # again, since that may have taken a while
 
         total = sum(each.nbytes for each in self.outlines.values())
         with tqdm(total=total, unit="B", unit_scale=True, disable=not progress) as bar:
-            metadata = self.source.contents.metadata
-            save.write(self.file, values(bar), max_shard_size, metadata, self.companions)
-
-    def _refuse_to_overwrite(self) -> None:
-        taken = [p for p in (self.file, folder.index_of(self.file)) if os.path.lexists(p)]
-        contents, is_folder = self.source.contents, os.path.isdir(self._destination)
-        replaced = {_place(path) for path in taken}
-        read = {
-            find(p) for p in (contents.entry, *contents.files) for find in (_place, Path.resolve)
-        }
-        beside = (
-            is_folder and contents.of_a_model and self._destination.samefile(contents.entry.parent)
-        )
-        if beside or replaced & read:
-            raise CheckpointError(f"{self._destination}: this is the source. Name another place")
-        if is_folder:
-            taken += [path for path in self._destination.glob("*") if path.suffix != ".partial"]
-        if taken and not self._overwrite:
-            raise CheckpointError(f"{taken[0]}: it exists. Name another place, or add --overwrite")
+            file, metadata = self.destination.file, self.source.contents.metadata
+            save.write(file, values(bar), max_shard_size, metadata, self.companions)
 
     def _companions(self) -> dict[str, bytes]:
         contents = self.source.contents
-        found = companions.read_companions(contents.entry.parent) if contents.of_a_model else {}
-        if contents.config is None:
+        if not contents.of_a_model:
+            return {}
+        found, strays = companions.read_companions(contents)
+        self.warnings += [f"{path} is left out: it is a link out of the model" for path in strays]
+        if contents.config is None or folder.CONFIG not in found:
             return found
         if self._to in CASTS:
             config = companions.config_for_floats(contents.config, self._to)
         else:
+            if odd := [
+                n for n in self.chosen if not layers.looks_linear(n, self.outlines[n].shape)
+            ]:
+                self.warnings.append(f"transformers cannot load {min(odd)} if it is not linear")
             dtypes = {name: self._dtype_of(self.outlines[name]) for name in self.chosen}
             config = companions.config_for_bitsandbytes(
                 contents.config, self.outlines, dtypes, self._to, self._options.nested
@@ -164,8 +151,3 @@ def _best_device() -> str:
         return "cuda" if count_gpus() else "cpu"
     except CukernError:
         return "cpu"
-
-
-def _place(path: Path) -> Path:
-    """Where its name is, even if that is a link."""
-    return path.parent.resolve() / path.name

@@ -9,9 +9,10 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from cukern.errors import wrong_value
+from cukern.geometry import MAX_AXES
 from cukern.quantized import QuantizedArray
 from cukern.tables import BITS
-from cukern.values import FLOATS
+from cukern.values import FLOATS, Shape
 
 Outlines = Mapping[str, np.ndarray | QuantizedArray]
 
@@ -33,8 +34,8 @@ def layer_of(name: str) -> str:
     return name.removesuffix(".weight")
 
 
-def is_embedding(name: str) -> bool:
-    return bool(re.search(_EMBEDDING, layer_of(name), re.IGNORECASE))
+def looks_linear(name: str, shape: Shape) -> bool:
+    return len(shape) == 2 and not re.search(_EMBEDDING, layer_of(name), re.IGNORECASE)
 
 
 def is_transposed(name: str, model_type: object) -> bool:
@@ -47,9 +48,10 @@ def choose(outlines: Outlines, to: str, include: Sequence[str], keep: Sequence[s
 
     A cast also takes other weights of two axes or more, and the biases of what it takes.
     """
-    floats = {name: each for name, each in outlines.items() if each.dtype in FLOATS}
+    # An empty tensor stays: its shape could ask for any number of scales, at no cost to its file.
+    floats = {n: each for n, each in outlines.items() if each.dtype in FLOATS and all(each.shape)}
     quantized = {name for name, each in floats.items() if isinstance(each, QuantizedArray)}
-    axes = range(2, 3 if to in BITS else 65)
+    axes = range(2, 3 if to in BITS else MAX_AXES + 1)
     chosen = quantized | {
         name
         for name, each in floats.items()

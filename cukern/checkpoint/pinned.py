@@ -13,11 +13,11 @@ from cukern.errors import import_extra
 from cukern.geometry import ceil_div
 from cukern.values import Array
 
-# One thread copies from the page cache at a fraction of the bus's speed. Each handover between
-# threads takes as long as copying half a megabyte, so the pieces are far larger than that.
-READERS = 4
-PIECE_BYTES = 2**23
-_PIECES_AHEAD = 6
+# One thread copies from the page cache at a fraction of the bus's speed. Pieces of a megabyte or
+# two would spend their time being handed from thread to thread.
+_READERS = 8
+PIECE_BYTES = 2**22
+_PIECES_AHEAD = 12
 _ALIGNMENT = 256  # as cudaMalloc's
 
 Sources = Mapping[str, Stored | np.ndarray]
@@ -54,7 +54,7 @@ class Uploader:
     def __init__(self, values: Mapping[str, Sources]) -> None:
         self._numbers = {name: number for number, name in enumerate(values)}
         self._blocks = [_Block.of(sources) for sources in values.values()]
-        self._readers = ThreadPoolExecutor(READERS)
+        self._readers = ThreadPoolExecutor(_READERS)
         self._lock = threading.Lock()
         self._expected: int | None = None
         self._ahead: collections.deque[tuple[Future[None], Any]] = collections.deque()

@@ -35,7 +35,7 @@ class Stage:
     ) -> None:
         """Move the shards into place, with `others` beside them. `homes` has each tensor's."""
         file = self.path / self._file.name if self._fresh else self._file
-        stale = _shards_of(file)
+        stale = shards_of(file)
         for name, content in others.items():
             write_if_changed(self.path / _OTHERS / name, content)
         # One rename makes the switch. Where both are there, readers take the file over the index.
@@ -77,7 +77,7 @@ def _flush(folder: Path) -> None:
             os.close(descriptor)
 
 
-def _shards_of(file: Path) -> list[Path]:
+def shards_of(file: Path) -> list[Path]:
     """Those of the checkpoint that is there now. An index cannot have other files deleted."""
     try:
         listed = set(read_index(index_of(file)).values())
@@ -102,7 +102,7 @@ def _publish_sharded(
         }
         write_if_changed(index_of(file), json.dumps(index, indent=2).encode() + b"\n", scratch)
     except BaseException:
-        for home in set(moved.values()) - set(_shards_of(file)):  # unless the switch was made
+        for home in set(moved.values()) - set(shards_of(file)):  # unless the switch was made
             home.unlink(missing_ok=True)
         raise
 

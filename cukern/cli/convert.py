@@ -10,8 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from cukern.checkpoint.convert import CASTS, TARGETS, Conversion
-from cukern.checkpoint.layers import is_embedding
+from cukern.checkpoint.convert import TARGETS, Conversion
 from cukern.checkpoint.load import Checkpoint
 from cukern.checkpoint.save import MAX_SHARD_SIZE
 from cukern.checkpoint.summary import summarize
@@ -53,19 +52,15 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.to,
         **{name: getattr(arguments, name) for name in options},
     )
-    if arguments.to not in CASTS and "config.json" in conversion.companions:
-        for name in sorted(conversion.chosen):
-            if is_embedding(name) or len(conversion.outlines[name].shape) != 2:
-                warning = f"transformers cannot load {name} quantized unless it is a linear layer"
-                print(f"cukern: {printable(warning)}", file=sys.stderr)
-                break
+    for warning in conversion.warnings:
+        print(f"cukern: {printable(warning)}", file=sys.stderr)
     with _unwinding_when_terminated():
         conversion.run(arguments.max_shard_size, progress=not arguments.quiet)
     if not arguments.quiet:
-        summary = summarize(Checkpoint(conversion.file))
+        summary = summarize(Checkpoint(file := conversion.destination.file))
         print_totals(summary)
         written = printable(", ".join([*summary["files"], *sorted(conversion.companions)]))
-        print(f"\nWrote {written} in {printable(str(conversion.file.parent))}.")
+        print(f"\nWrote {written} in {printable(str(file.parent))}.")
         done = f"Converted {len(conversion.chosen)} of {len(conversion.outlines)} tensors"
         print(f"{done} on {conversion.device}, in {time.perf_counter() - start:.1f} s.")
     return 0

@@ -143,7 +143,8 @@ def _declare(name: str, parameters: dict[str, str], **variants: Any) -> Declarat
 
 
 _THREADS, _RUN = 256, 16  # kThreads and kRun
-_ROW_BYTES_A_THREAD = 64
+# The fastest over widths from 576 to 14336. At 32 or 128, some of them lose a third or more.
+_ROW_BYTES_A_THREAD = 56
 _FLOAT64 = np.dtype(np.float64)
 _BLOCKWISE = _declare(
     "quantize_blockwise",
