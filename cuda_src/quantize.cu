@@ -40,11 +40,12 @@ struct Normalizer {
   float boost;  // exact, and lifts a tiny scale to where its reciprocal cannot overflow
   float factor;
 
-  __device__ Normalizer(u32 magnitude, float top)
-      : finite(magnitude < kInfinity),
-        scale(__uint_as_float(finite ? magnitude : kNan)),
-        boost(scale < 0x1p-100f ? 0x1p64f : 1),
-        factor(finite && magnitude ? multiply(reciprocal(multiply(scale, boost)), top) : 0) {}
+  __device__ Normalizer(u32 magnitude, float top) {
+    finite = magnitude < kInfinity;
+    scale = __uint_as_float(finite ? magnitude : kNan);
+    boost = scale < 0x1p-100f ? 0x1p64f : 1;
+    factor = finite && magnitude ? multiply(reciprocal(multiply(scale, boost)), top) : 0;
+  }
 
   __device__ float operator()(float x) const { return multiply(multiply(x, boost), factor); }
 };

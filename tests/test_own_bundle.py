@@ -62,6 +62,14 @@ def test_every_variant_is_built(ptx_only):
         assert {variant.instance.expression for variant in kernel.variants} <= symbols.keys()
 
 
+@pytest.mark.nvcc
+def test_the_sources_pass_the_host_compiler_too(tmp_path):
+    """It sees some of the device code, such as member initialisers, and NVRTC has no such pass."""
+    library = tmp_path / "libcukern.a"
+    cukern.build(out=tmp_path / "bundle", arch="none", ptx="compute_75", static_library=library)
+    assert b"quantize_blockwise" in library.read_bytes()
+
+
 FIND = """
 import cukern
 from cukern.runtime.loader import find_in_bundle

@@ -82,9 +82,8 @@ class Conversion:
         if self._to in CASTS:
             config = companions.config_for_floats(contents.config, self._to)
         else:
-            if odd := [
-                n for n in self.chosen if not layers.looks_linear(n, self.outlines[n].shape)
-            ]:
+            odd = [n for n in self.chosen if not layers.looks_linear(n, self.outlines[n].shape)]
+            if odd:
                 self.warnings.append(f"transformers cannot load {min(odd)} if it is not linear")
             dtypes = {name: self._dtype_of(self.outlines[name]) for name in self.chosen}
             config = companions.config_for_bitsandbytes(
