@@ -11,7 +11,7 @@ from numpy.testing import assert_equal
 from safetensors import deserialize
 
 import cukern
-from cukern.devices import upload
+from cukern.devices import download, upload
 from cukern.quantized import parts_of
 from cukern.tables import BITS
 from cukern.testing.compare import same_bits
@@ -106,8 +106,7 @@ def put(xp, array):
     return np.array(array) if xp is np else upload(np.asarray(array), None)
 
 
-def get(array):
-    return array if isinstance(array, np.ndarray) else array.get()
+get = download
 
 
 def put_quantized(xp, q, layout="dense"):

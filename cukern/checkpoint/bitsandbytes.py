@@ -45,7 +45,7 @@ def gather(stored: Mapping[str, Stored]) -> dict[str, Entry]:
         try:
             if state:
                 entries[name] = _take_blockwise(rest, name, key, kind=state[2])
-            elif tensor.dtype == INT8 and _is_weight(key):
+            elif tensor.dtype == INT8 and is_weight(key):
                 entries[name] = _take_int8(rest, name)
         except CukernError as error:
             raise CheckpointError(f"{tensor.file.path}: {name}: {error}") from error
@@ -61,7 +61,7 @@ def scatter(name: str, q: QuantizedArray) -> dict[str, np.ndarray]:
     """The tensors for a host array, whose parts must be dense."""
     spelling = q._spelling or {}
     if q.format == "int8":
-        if not _is_weight(name):
+        if not is_weight(name):
             raise wrong_value("name", 'one like "<layer>.weight" for int8', repr(name))
         tensors = {name: q.codes.reshape(q.shape), _scb(name): q.scales}
         if (order := spelling.get("weight_format", np.array(0, UINT8))) is not None:
@@ -80,7 +80,7 @@ def scatter(name: str, q: QuantizedArray) -> dict[str, np.ndarray]:
     }
 
 
-def _is_weight(name: str) -> bool:
+def is_weight(name: str) -> bool:
     return name.rpartition(".")[2] == "weight"
 
 

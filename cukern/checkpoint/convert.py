@@ -46,7 +46,7 @@ class Conversion:
         self.device = device or _best_device()
         self.source = Checkpoint(source, self.device)
         self._config = self.source.contents.config or {}
-        self.outlines = {name: entry.outline for name, entry in self.source.entries.items()}
+        self.outlines = self.source.outlines
         self.chosen = layers.choose(self.outlines, to, include, keep)
         if not self.chosen:
             cure = "Name the tensors to convert with --include PATTERN"

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
+from cukern.checkpoint.bitsandbytes import is_weight
 from cukern.errors import wrong_value
 from cukern.geometry import MAX_AXES
 from cukern.quantized import QuantizedArray
@@ -55,9 +56,7 @@ def choose(outlines: Outlines, to: str, include: Sequence[str], keep: Sequence[s
     chosen = quantized | {
         name
         for name, each in floats.items()
-        if name.rpartition(".")[2] == "weight"
-        and len(each.shape) in axes
-        and not _KEPT.search(layer_of(name))
+        if is_weight(name) and len(each.shape) in axes and not _KEPT.search(layer_of(name))
     }
     kept = _matching("--keep", keep, outlines)
     for name in sorted(kept & quantized):

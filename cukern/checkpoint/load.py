@@ -46,6 +46,7 @@ class Checkpoint(Mapping[str, Array | QuantizedArray]):
         self._device, self._gpu = device, gpu_number(device)
         self.contents = open_contents(self.path)
         self.entries = gather(self.contents.tensors)
+        self.outlines = {name: entry.outline for name, entry in self.entries.items()}
         if self._gpu is not None:
             self._uploader = Uploader({name: each.sources for name, each in self.entries.items()})
 
@@ -78,7 +79,7 @@ class Checkpoint(Mapping[str, Array | QuantizedArray]):
         return functools.partial(load_checkpoint, device=self._device), (str(self.path),)
 
     def __repr__(self) -> str:
-        outlines = [entry.outline for entry in self.entries.values()]
+        outlines = self.outlines.values()
         quantized = sum(isinstance(each, QuantizedArray) for each in outlines)
         return (
             f"<checkpoint {str(self.path)!r}: {len(self)} tensors, {quantized} of them quantized, "

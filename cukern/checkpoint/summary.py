@@ -12,7 +12,7 @@ from cukern.quantized import QuantizedArray
 
 def summarize(checkpoint: Checkpoint) -> dict[str, Any]:
     """Plain values: docs/checkpoints.md describes them."""
-    tensors = [_describe(name, entry.outline) for name, entry in checkpoint.entries.items()]
+    tensors = [_describe(name, outline) for name, outline in checkpoint.outlines.items()]
     formats = sorted({each["format"] for each in tensors})
     return {
         "path": str(checkpoint.path),

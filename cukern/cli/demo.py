@@ -70,8 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _layers_in(path: str) -> dict[str, QuantizedArray]:
     """One layer of each kind and shape, so that a whole model takes no longer than one block."""
     tensors = Checkpoint(path)
-    outlines = {name: entry.outline for name, entry in tensors.entries.items()}
-    layers = {name: q for name, q in outlines.items() if isinstance(q, QuantizedArray)}
+    layers = {name: q for name, q in tensors.outlines.items() if isinstance(q, QuantizedArray)}
     if not layers:
         raise CheckpointError(f"{path}: none of its {len(tensors)} tensors is a quantized layer")
     chosen = sorted({repr(q): name for name, q in reversed(layers.items())}.values())
