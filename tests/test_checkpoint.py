@@ -65,6 +65,7 @@ def state(**change):
         (state(padding=" " * 2**16), f"{WEIGHT}: quant_state: .*65536 bytes"),
         (state(nested_offset=float("nan")), f"{WEIGHT}: nested_offset: "),
         ({f"{WEIGHT}.quant_state.bitsandbytes__af4": np.ones(1, np.uint8)}, f"{WEIGHT}: .*af4"),
+        ({"a.weight.quant_state.other.nf4": np.ones(1, np.uint8)}, "a.weight.quant_state.other"),
         ({"a.qweight": np.ones(1, np.int32)}, "a.qweight: .*GPTQ or AWQ"),
         ({"a.weight_packed": np.ones(1, np.int32)}, "a.weight_packed: .*compressed-tensors"),
         (state(nested_offset=None), f"{WEIGHT}: nested_offset: "),

@@ -18,7 +18,7 @@ MAX_STATE_BYTES = 2**16
 
 _STATES = {"nf4": "bitsandbytes__nf4", "fp4": "bitsandbytes__fp4", "dynamic8": "cukern__dynamic8"}
 _STATE = re.compile(r"(.*)\.quant_state\.(\w+)", re.DOTALL)
-_COMPANION = re.compile(r"\.((nested_)?(absmax|quant_map)|SCB|weight_format)\Z")
+_COMPANION = re.compile(r"\.((nested_)?(absmax|quant_map)|quant_state\..+|SCB|weight_format)\Z")
 
 
 class Entry(NamedTuple):
