@@ -1,6 +1,6 @@
 """CUDA inference kernels for CuPy arrays. Given NumPy arrays, each op runs its reference."""
 
-from cukern import geometry, reference
+from cukern import geometry, reference, testing
 from cukern.checkpoint import load_checkpoint, save_checkpoint
 from cukern.errors import CukernError
 from cukern.ops.dequantize import dequantize
@@ -28,4 +28,5 @@ __all__ = [
     "reference",
     "rms_norm",
     "save_checkpoint",
+    "testing",
 ]

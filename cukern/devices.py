@@ -1,10 +1,11 @@
 """Where an array is, and moving it between the host and a GPU."""
 
+import re
 from typing import Any
 
 import numpy as np
 
-from cukern.errors import DeviceError, import_extra
+from cukern.errors import DeviceError, import_extra, type_name, wrong_type, wrong_value
 from cukern.geometry import integer
 from cukern.values import Array
 
@@ -26,6 +27,18 @@ def count_gpus() -> int:
         raise DeviceError(f"no usable GPU ({error})") from error
 
 
+def gpu_number(device: object) -> int | None:
+    """Which GPU `device` names, or None for "cpu"."""
+    place = isinstance(device, str) and re.fullmatch(r"cpu|cuda(?::([0-9]{1,9}))?", device)
+    if not place:
+        raise wrong_value("device", '"cpu", "cuda" or "cuda:<number>"', repr(device))
+    if device == "cpu":
+        return None
+    last = count_gpus() - 1
+    number = int(place[1]) if place[1] else import_extra("cupy").cuda.runtime.getDevice()
+    return integer("device", number, 0, last)
+
+
 def upload(array: Array, device: int | None) -> Array:
     """`array` on a GPU. The copy is complete on return, so that any stream may read it."""
     cupy, count = import_extra("cupy"), count_gpus()
@@ -41,4 +54,8 @@ def upload(array: Array, device: int | None) -> Array:
 
 
 def download(array: Array) -> np.ndarray:
-    return array if isinstance(array, np.ndarray) else np.asarray(array.get())
+    if isinstance(array, np.ndarray | np.generic):
+        return np.asarray(array)
+    if place_of(array) is None:
+        raise wrong_type("array", "a NumPy or CuPy array", type_name(array))
+    return np.asarray(array.get())

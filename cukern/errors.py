@@ -6,6 +6,7 @@ from typing import Any
 INSTALL_CURE = (
     "In cukern's source folder, run: pip install '.[cuda13]' (or '.[cuda12]' for a CUDA 12 driver)"
 )
+_TEST_CURE = "In cukern's source folder, run: pip install '.[test]'"
 CACHE_CURE = "Set CUPY_CACHE_DIR to a folder that you may write to"
 
 
@@ -46,7 +47,15 @@ class DeviceError(CukernError, RuntimeError):
 
 
 class MissingDependencyError(CukernError, ImportError):
-    """A package from the `cuda12` or `cuda13` extra is not installed."""
+    """A package from one of the extras is not installed."""
+
+
+class CheckFailure(CukernError, AssertionError):
+    """`cukern.testing` found a fault. docs/testing.md lists the kinds that `fault` names."""
+
+    fault = ""
+    snippet = ""
+    """Code that reproduces it, if `check` found it."""
 
 
 def wrong_value(name: str, expected: object, actual: object) -> ArgumentValueError:
@@ -63,12 +72,13 @@ def type_name(value: object) -> str:
 
 
 def import_extra(module: str) -> Any:
-    """Import a module that comes with the CUDA extras, or say how to install it."""
+    """Import a module that comes with one of the extras, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        cure = _TEST_CURE if module == "hypothesis" else INSTALL_CURE
         raise MissingDependencyError(
-            f"this needs {module}, which did not import ({error}). {INSTALL_CURE}"
+            f"this needs {module}, which did not import ({error}). {cure}"
         ) from error
     except OSError as error:  # CuPy makes its cache's folder as it is imported
         raise MissingDependencyError(f"{module} did not import ({error}). {CACHE_CURE}") from error

@@ -5,11 +5,12 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, Self
 
-from cukern import indexing
+from cukern import display, indexing
 from cukern.devices import download, place_of, upload
 from cukern.errors import type_name, wrong_type, wrong_value
 from cukern.geometry import INT64_MAX, array_shape, ceil_div, integer, product, require
 from cukern.tables import BITS
+from cukern.text import bits_text, size_text
 from cukern.values import FLOAT32, INT8, UINT8, Array, DType, Shape, float_dtype, require_dtype
 
 BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -97,6 +98,22 @@ class QuantizedArray:
             f"block_size={self.block_size}, nested={self.nested}, nbytes={self.nbytes:_}, "
             f"device={place_of(self.codes)!r})"
         )
+
+    def _repr_html_(self) -> str:
+        facts = [
+            self.format + " nested" * self.nested,
+            f"{self.shape} {self.dtype}",
+            "a scale a row" if self.format == "int8" else f"blocks of {self.block_size}",
+            size_text(self.nbytes),
+            *[f"{bits_text(self.nbytes, product(*self.shape))} bits a weight"] * all(self.shape),
+            f"on {place_of(self.codes)}",
+        ]
+        rows = [
+            (display.code(name), part.dtype, f"{part.size:,}", size_text(part.nbytes))
+            for name, part in parts_of(self).items()
+        ]
+        parts = display.table([("part", "dtype", "elements", "size"), *rows], left=2)
+        return display.card("QuantizedArray", facts, parts)
 
     def _with_parts(self, move: Callable[[Array], Array]) -> Self:
         return dataclasses.replace(self, **{n: move(part) for n, part in parts_of(self).items()})

@@ -1,11 +1,13 @@
 import functools
+import os
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from cukern import CukernError
+from cukern import CukernError, testing
 from cukern.devices import count_gpus
+from cukern.testing import gpu
 from cukern.toolchain.nvcc_search import find_nvcc
 from tests.support import Project, forbid_compiling
 
@@ -22,6 +24,7 @@ settings.register_profile(
 )
 settings.register_profile("sanitizer", settings.get_profile("quick"), max_examples=20)
 settings.load_profile("quick")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU
 
 
 def pytest_addoption(parser):
@@ -30,6 +33,11 @@ def pytest_addoption(parser):
         "--interop",
         action="store_true",
         help="also test against transformers and bitsandbytes, with a model from the Hub",
+    )
+    parser.addoption(
+        "--soak",
+        action="store_true",
+        help="make a million calls in the soak test, and fill the GPU's memory",
     )
     parser.addoption(
         "--exact-allocations",
@@ -101,8 +109,22 @@ def device(xp):
 
 
 @pytest.fixture(scope="session")
+def check(device, pytestconfig):
+    """testing.check, in `xp`. Guard bands would hide a stray read from compute-sanitizer."""
+    guard = 0 if pytestconfig.getoption("--exact-allocations") else None
+    return functools.partial(testing.check, device=device, guard=guard)
+
+
+@pytest.fixture(scope="session")
 def cupy():
     """For tests marked gpu."""
     import cupy
 
     return cupy
+
+
+@pytest.fixture(scope="session")
+def stall(cupy):
+    """Keeps the current stream busy for about 50 ms."""
+    gpu.stall(0)  # loads it
+    return functools.partial(gpu.stall, 0.05)

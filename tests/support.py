@@ -1,4 +1,4 @@
-"""Arrays in awkward layouts, inside poisoned buffers."""
+"""What the tests share besides cukern.testing."""
 
 import dataclasses
 import subprocess
@@ -11,94 +11,21 @@ from numpy.testing import assert_equal
 from safetensors import deserialize
 
 import cukern
+from cukern import testing
 from cukern.devices import download, upload
 from cukern.quantized import parts_of
 from cukern.tables import BITS
-from cukern.testing.compare import same_bits
-from cukern.values import FLOATS
+from cukern.testing import Guarded, assert_close
+from cukern.testing.layouts import WRITABLE
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
-POISON = 0xFF  # a NaN in every float dtype
-GUARD = 64
 
 KINDS = [(f, nested) for f in BITS for nested in (False, True) if not (nested and f == "int8")]
 
-dtypes = st.sampled_from(FLOATS)
+dtypes = testing.dtypes()
 seeds = st.integers(0, 2**32 - 1)
-
-
-def _padded(shape, axis, extra):
-    """The strides of a slice of an array that is longer by `extra` along `axis`."""
-    whole = list(shape)
-    if len(shape) >= -axis:
-        whole[axis] += extra
-    return [int(np.prod(whole[i + 1 :], dtype=np.int64)) for i in range(len(shape))]
-
-
-def _dense(shape):
-    return _padded(shape, -1, 0)
-
-
-def _flipped(shape, axis):
-    return [-s if i == axis % len(shape) else s for i, s in enumerate(_dense(shape))]
-
-
-# Each gives the strides for a shape, in elements.
-STRIDES = {
-    "dense": _dense,
-    "offset": _dense,  # buf[1:]
-    "odd_byte": _dense,
-    "padded_rows": lambda shape: _padded(shape, -1, 8),
-    "odd_rows": lambda shape: _padded(shape, -1, 3),
-    "heads": lambda shape: _padded(shape, -2, 2),  # one part of a fused QKV
-    "spaced": lambda shape: [s + 8 * (i == 0) for i, s in enumerate(_dense(shape))],
-    "reversed_rows": lambda shape: _flipped(shape, 0),
-    "reversed_columns": lambda shape: _flipped(shape, -1),
-    "transposed": lambda shape: _dense(shape[::-1])[::-1],
-    "every_other": lambda shape: [2 * s for s in _dense(shape)],
-    "sliced_throughout": lambda shape: _dense([n + 1 for n in shape]),
-}
-layouts = st.one_of(st.just("dense"), st.sampled_from(list(STRIDES)))
-
-
-class Placed:
-    """`values` as a NumPy or CuPy array in the given layout, with poison all around them.
-
-    With `guard=0` the array touches both ends of its allocation, for compute-sanitizer to watch.
-    """
-
-    def __init__(self, xp, values, layout="dense", guard=GUARD):
-        item = values.dtype.itemsize
-        strides = tuple(item * s for s in STRIDES[layout](values.shape))
-        reaches = [max(n - 1, 0) * s for n, s in zip(values.shape, strides, strict=True)]
-        start = guard + {"offset": item, "odd_byte": 1}.get(layout, 0)
-        start -= sum(r for r in reaches if r < 0)
-        size = start + sum(r for r in reaches if r > 0) + item + guard
-        self._view = lambda b: np.ndarray(values.shape, values.dtype, b, start, strides)
-        self._before = np.full(size, POISON, np.uint8)
-        self._view(self._before)[...] = values
-        self._buffer = put(xp, self._before)
-        if xp is np:
-            self.array = self._view(self._buffer)
-        else:
-            self.array = xp.ndarray(values.shape, values.dtype, self._buffer.data + start, strides)
-
-    @classmethod
-    def poisoned(cls, xp, like, layout="dense"):
-        poison = np.full(like.nbytes, POISON, np.uint8).view(like.dtype).reshape(like.shape)
-        return cls(xp, poison, layout)
-
-    def read(self):
-        """The values now, after checking that no byte around them has changed."""
-        now = get(self._buffer).copy()
-        values = self._view(now).copy()
-        self._view(now)[...] = self._view(self._before)
-        assert np.array_equal(now, self._before), "bytes outside the array changed"
-        return values
-
-    def assert_unchanged(self):
-        assert np.array_equal(get(self._buffer), self._before)
+layouts = st.just("dense") | st.sampled_from(WRITABLE)
 
 
 def put(xp, array):
@@ -112,19 +39,13 @@ get = download
 def put_quantized(xp, q, layout="dense"):
     """`q` with every part in the given layout."""
     return dataclasses.replace(
-        q, **{name: Placed(xp, part, layout, guard=0).array for name, part in parts_of(q).items()}
+        q, **{name: Guarded(xp, part, layout, guard=0).array for name, part in parts_of(q).items()}
     )
 
 
-def random_bits(shape, dtype, seed):
-    """Every kind of float: subnormals, infinities and NaNs too."""
-    size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
-    return np.random.default_rng(seed).integers(0, 256, size, np.uint8).view(dtype).reshape(shape)
-
-
 def assert_same_bits(actual, expected):
-    actual, expected = get(actual), get(expected)
-    assert same_bits(actual, expected), f"expected {expected!r}, got {actual!r}"
+    assert actual.dtype == expected.dtype
+    assert_close(actual, expected)
 
 
 def assert_same_array(actual, expected):

@@ -26,7 +26,7 @@ def test_each_variant_for_hopper(variant):
     assert compiled.symbols[variant.instance.expression].resources.stack_bytes == 0, (
         "registers spill"
     )
-    if variant.kernel.name != "restride":
+    if variant.kernel.source.code.stem not in ("restride", "probes"):
         wide = "ld" if variant.kernel.source.code.stem == "quantize" else "st"  # most of its bytes
         assert re.search(rf"{wide}\.global\.(v4|v2\.[buf]64)", compiled.ptx), "no 16-byte access"
     if variant.kernel.overlaps:

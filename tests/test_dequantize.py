@@ -7,22 +7,22 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 import cukern
-from cukern import QuantizedArray, reference
+from cukern import QuantizedArray, reference, testing
 from cukern.quantized import BLOCK_SIZES
 from cukern.tables import BITS
-from cukern.testing.data import random_quantized
+from cukern.testing import Guarded
+from cukern.testing.data import random_bits, random_quantized
+from cukern.testing.layouts import WRITABLE
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, FLOATS
 from tests.support import (
     FIXTURES,
     KINDS,
-    Placed,
     assert_same_bits,
     dtypes,
     get,
     layouts,
     put,
     put_quantized,
-    random_bits,
     seeds,
 )
 
@@ -61,10 +61,19 @@ def test_dynamic8_from_bitsandbytes(xp, case):
     assert_same_bits(cukern.dequantize(put_quantized(xp, q)), values)
 
 
+def test_matches_the_reference(check):
+    arguments = {
+        "q": testing.quantized(testing.shapes(empty=True), layouts=WRITABLE),
+        "dtype": dtypes,
+        "out": lambda q, dtype: testing.outputs(q.shape, dtype, layouts=WRITABLE),
+    }
+    check(cukern.dequantize, reference.dequantize, arguments)
+
+
 @given(quantized_arrays, layouts, layouts)
-def test_matches_the_reference(xp, q, parts_layout, out_layout):
+def test_any_nested_block_size(xp, q, parts_layout, out_layout):
     expected = reference.dequantize(q)
-    out = Placed.poisoned(xp, expected, out_layout)
+    out = Guarded.poisoned(xp, expected, out_layout)
     cukern.dequantize(put_quantized(xp, q, parts_layout), out=out.array)
     assert_same_bits(out.read(), expected)
 

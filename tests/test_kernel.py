@@ -14,8 +14,9 @@ import cukern
 from cukern import Kernel
 from cukern.errors import BundleError, CompileError, DeviceError
 from cukern.runtime import cpp
+from cukern.testing import Guarded
 from cukern.testing.data import random_floats
-from tests.support import Placed, assert_same_bits, kernel_code, put, run_python
+from tests.support import assert_same_bits, kernel_code, put, run_python
 
 gpu = pytest.mark.gpu
 ONE = {"grid": 1, "block": 1}
@@ -138,9 +139,9 @@ def test_pointers_need_their_alignment(cupy):
     kernel = Kernel("__global__ void k(float4*, float*) {}", "k", {"a": "float4*", "b": "float*"})
     values = np.zeros(8, np.float32)
     with pytest.raises(ValueError, match=r"^a: .*16-byte boundary, got one 4 past"):
-        kernel(Placed(cupy, values, "offset").array, put(cupy, values), **ONE)
+        kernel(Guarded(cupy, values, "offset").array, put(cupy, values), **ONE)
     with pytest.raises(ValueError, match=r"^b: .*4-byte boundary, got one 1 past"):
-        kernel(Placed(cupy, values).array, Placed(cupy, values, "odd_byte").array, **ONE)
+        kernel(Guarded(cupy, values).array, Guarded(cupy, values, "odd_byte").array, **ONE)
 
 
 def test_resources():
@@ -211,7 +212,7 @@ def test_a_bundle_must_be_from_this_source_and_declaration(project):
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16])
 def test_it_runs_in_place_and_by_name(cupy, dtype):
     values = random_floats((1000,), np.dtype(dtype))
-    x, y = put(cupy, values), Placed.poisoned(cupy, values)
+    x, y = put(cupy, values), Guarded.poisoned(cupy, values)
     scale(x, None, y.array, 2, np.int64(1000), kNegate=True, grid=4, block=256)
     assert_same_bits(y.read(), values * dtype(-2))
     bias = put(cupy, np.float32([0.5]))

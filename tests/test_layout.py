@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cukern.runtime.layout import Layout, may_share_bytes
-from cukern.values import FLOAT16
-from tests.support import STRIDES
+from cukern.testing.layouts import LAYOUTS, strides_of
+from cukern.values import FLOAT16, UINT8
 
 shapes = st.lists(st.integers(1, 4), min_size=1, max_size=4).map(tuple)
 
@@ -14,7 +14,7 @@ shapes = st.lists(st.integers(1, 4), min_size=1, max_size=4).map(tuple)
 @st.composite
 def any_layouts(draw):
     shape = (*draw(shapes)[:3], draw(st.sampled_from([1, 3, 8, 16])))
-    named = st.sampled_from(list(STRIDES.values())).map(lambda strides: strides(shape))
+    named = st.sampled_from(LAYOUTS).map(lambda name: strides_of(name, shape, UINT8))
     arbitrary = st.lists(st.integers(-20, 20), min_size=len(shape), max_size=len(shape))
     strides = tuple(2 * stride for stride in draw(st.one_of(named, arbitrary)))
     return Layout(shape, strides, FLOAT16, draw(st.sampled_from([0, 0, 1, 2])))

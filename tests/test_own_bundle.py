@@ -9,12 +9,13 @@ import pytest
 
 import cukern
 from cukern.quantized import parts_of
+from cukern.testing import Guarded
 from cukern.testing.compare import ulps
 from cukern.testing.data import random_floats, random_quantized
 from cukern.toolchain.options import CUDA_SRC
 from cukern.toolchain.source import BUILT_IN
 from cukern.values import FLOAT32, FLOATS
-from tests.support import ROOT, Placed, assert_same_bits, put, run_python
+from tests.support import ROOT, assert_same_bits, put, run_python
 
 WIDEST_WITHOUT_CLUSTERS = 32768  # bytes
 
@@ -26,7 +27,8 @@ def results(cupy):
         for width in (1, 46, 128, 769, 4096, 4099, 8192, 20000, 131072):
             x, weight = random_floats((5, width), dtype), random_floats((width,), dtype, 1)
             for layout in ("dense", "offset", "transposed"):
-                name, placed = f"{dtype} {layout} {width * dtype.itemsize}", Placed(cupy, x, layout)
+                name = f"{dtype} {layout} {width * dtype.itemsize}"
+                placed = Guarded(cupy, x, layout)
                 found[f"rms_norm {name}"] = cukern.rms_norm(placed.array, put(cupy, weight))
                 added = cukern.add_rms_norm(
                     placed.array, put(cupy, x), put(cupy, weight.astype(FLOAT32))

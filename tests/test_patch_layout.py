@@ -2,14 +2,14 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern
-from cukern import reference
-from cukern.testing.data import random_floats
+from cukern import reference, testing
+from cukern.testing.data import random_bits, random_floats
+from cukern.testing.layouts import LAYOUTS, WRITABLE
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, FLOATS
-from tests.support import Placed, assert_same_bits, dtypes, get, layouts, put, random_bits, seeds
+from tests.support import assert_same_bits, dtypes, get, put
 
 shapes = st.builds(
     lambda tokens, channels, frames, area: (tokens, channels, frames, *area),
@@ -43,14 +43,13 @@ def test_rounds_to_nearest_even_and_keeps_subnormals(xp):
     assert result.view(np.uint16).ravel().tolist() == [*cases.values()] * 3
 
 
-@given(shapes, dtypes, dtypes, layouts, layouts, seeds)
-def test_matches_the_reference(xp, shape, source_dtype, dtype, x_layout, out_layout, seed):
-    x = random_bits(shape, source_dtype, seed)
-    expected = reference.patch_layout(x, dtype=dtype)
-    source, out = Placed(xp, x, x_layout, guard=0), Placed.poisoned(xp, expected, out_layout)
-    cukern.patch_layout(source.array, dtype=dtype, out=out.array)
-    assert_same_bits(out.read(), expected)
-    source.assert_unchanged()
+def test_matches_the_reference(check):
+    def out(x, dtype):
+        tokens, channels, *positions = x.shape
+        return testing.outputs((tokens, *positions, channels), dtype, layouts=WRITABLE)
+
+    x = testing.arrays(shapes, values="bits", layouts=LAYOUTS)
+    check(cukern.patch_layout, reference.patch_layout, {"x": x, "dtype": dtypes, "out": out})
 
 
 @pytest.mark.parametrize(

@@ -4,27 +4,29 @@ import numpy as np
 import pytest
 
 import cukern
+from cukern.testing import Guarded
 from cukern.testing.compare import ulps
 from cukern.testing.data import random_floats
+from cukern.testing.layouts import WRITABLE
 from cukern.values import BFLOAT16
 from tests.cases import every_op, every_op_with_out
-from tests.support import STRIDES, Placed, assert_same_bits, get, put, run_python
+from tests.support import assert_same_bits, get, put, run_python
 
 
 @every_op
-@pytest.mark.parametrize("layout", STRIDES)
+@pytest.mark.parametrize("layout", WRITABLE)
 def test_each_argument_in_turn_in_each_layout(xp, case, layout):
     dense = case.inputs(xp)
     expected = [get(each) for each in case(**dense)]
     for name, array in dense.items():
-        placed = Placed(xp, get(array), layout)
+        placed = Guarded(xp, get(array), layout)
         for result, values in zip(case(**dense | {name: placed.array}), expected, strict=True):
             assert isinstance(result, xp.ndarray)
             assert result.flags.c_contiguous
             assert_same_bits(result, values)
         placed.assert_unchanged()
     for index, name in enumerate(case.outputs):
-        out = Placed.poisoned(xp, expected[index], layout)
+        out = Guarded.poisoned(xp, expected[index], layout)
         assert case(**dense, **{name: out.array})[index] is out.array
         assert_same_bits(out.read(), expected[index])
 
@@ -61,17 +63,17 @@ def test_a_read_only_out_is_refused(case):
         case(**inputs, out=out)
 
 
-@pytest.mark.parametrize("layout", STRIDES)
+@pytest.mark.parametrize("layout", WRITABLE)
 @pytest.mark.parametrize("width", [64, 769])
 def test_an_exact_alias_works(xp, layout, width):
     values = random_floats((3, 4, width))
-    x = Placed(xp, values, layout)
+    x = Guarded(xp, values, layout)
     cukern.rms_norm(x.array, out=x.array)
     assert_same_bits(x.read(), cukern.rms_norm(put(xp, values)))
 
 
 def test_overlaps_are_refused_before_anything_is_written(xp):
-    placed = Placed(xp, random_floats((9, 8)))
+    placed = Guarded(xp, random_floats((9, 8)))
     buffer, other = placed.array, put(xp, random_floats((8, 8)))
     flat = buffer.reshape(-1)
     cukern.rms_norm(buffer[:-1], out=xp.empty_like(other))  # the same layouts, now in the cache
@@ -127,9 +129,9 @@ def test_mixed_places_name_the_argument(cupy):
 @pytest.mark.parametrize("layout", ["dense", "offset", "spaced", "reversed_rows"])
 def test_only_the_output_is_allocated(cupy, case, layout):
     host = case.make(6, 0)
-    inputs = {n: Placed(cupy, a, layout if a.ndim > 1 else "dense").array for n, a in host.items()}
+    inputs = {n: Guarded(cupy, a, layout if a.ndim > 1 else "dense").array for n, a in host.items()}
     expected = case(**host)
-    outs = [Placed.poisoned(cupy, each, layout).array for each in expected[: len(case.outputs)]]
+    outs = [Guarded.poisoned(cupy, each, layout).array for each in expected[: len(case.outputs)]]
     sizes = []
     with cupy.cuda.using_allocator(
         lambda size: sizes.append(size) or cupy.get_default_memory_pool().malloc(size)

@@ -7,39 +7,25 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 import cukern
-from cukern import QuantizedArray, reference
+from cukern import QuantizedArray, reference, testing
 from cukern.ops import quantize as op
 from cukern.quantized import BLOCK_SIZES, PARTS, parts_of
 from cukern.runtime.layout import Layout
 from cukern.runtime.loader import Target
 from cukern.tables import BITS, TABLES
-from cukern.testing.data import random_floats
+from cukern.testing import Guarded
+from cukern.testing.data import FLOAT_KINDS, random_bits, random_floats
+from cukern.testing.layouts import LAYOUTS
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, FLOATS
-from tests.support import (
-    FIXTURES,
-    KINDS,
-    Placed,
-    assert_same_array,
-    dtypes,
-    get,
-    layouts,
-    put,
-    random_bits,
-    seeds,
-)
+from tests.support import FIXTURES, KINDS, assert_same_array, dtypes, get, put, seeds
 
 every_kind = pytest.mark.parametrize(("format", "nested"), KINDS)
 every_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
-shapes = st.builds(
-    lambda batch, columns: (*batch, columns),
-    st.lists(st.integers(1, 6), max_size=2),
-    st.one_of(st.integers(1, 130), st.sampled_from([256, 576, 2048, 4097, 8200, 40_000])),
-)
 
 
-def check(xp, x, format, layout="dense", **options):
+def checked(xp, x, format, layout="dense", **options):
     """Quantize in `xp`, compare with the reference, and give the result on the host."""
-    placed = Placed(xp, x, layout, guard=0)
+    placed = Guarded(xp, x, layout, guard=0)
     q = cukern.quantize(placed.array, format, **options)
     assert all(isinstance(part, xp.ndarray) for part in parts_of(q).values())
     assert_same_array(q, reference.quantize(x, format, **options))
@@ -78,7 +64,7 @@ def test_the_bytes_of_bitsandbytes(xp):
     for name, x in sources.items():
         theirs = layers[name]
         options = {"block_size": theirs.block_size} if theirs.format != "int8" else {}
-        ours = check(xp, x, theirs.format, nested=theirs.nested, **options)
+        ours = checked(xp, x, theirs.format, nested=theirs.nested, **options)
         if theirs.format == "fp4":  # it writes both codes for zero, and breaks ties both ways
             assert_codes_are_nearest(x, plain := cukern.quantize(x, "fp4", **options))
             assert_codes_are_nearest(x, dataclasses.replace(plain, codes=theirs.codes))
@@ -90,10 +76,14 @@ def test_the_bytes_of_bitsandbytes(xp):
             assert ours.nested_offset == pytest.approx(theirs.nested_offset, rel=1e-6)
 
 
-@given(shapes, dtypes, seeds, st.sampled_from(KINDS), st.sampled_from(BLOCK_SIZES), layouts)
-def test_matches_the_reference(xp, shape, dtype, seed, kind, block_size, layout):
-    x = random_floats(shape, dtype, seed)
-    check(xp, x, kind[0], layout, nested=kind[1], block_size=block_size)
+def test_matches_the_reference(check):
+    arguments = {
+        "x": testing.arrays(testing.shapes(empty=True), values=FLOAT_KINDS, layouts=LAYOUTS),
+        "format": st.sampled_from(list(BITS)),
+        "block_size": st.sampled_from(BLOCK_SIZES),
+        "nested": lambda format: format != "int8" and st.booleans(),
+    }
+    check(cukern.quantize, reference.quantize, arguments)
 
 
 @given(st.integers(1, 3000), dtypes, seeds, st.sampled_from(list(BITS)), st.data())
@@ -102,7 +92,7 @@ def test_each_code_is_a_nearest_one(xp, size, dtype, seed, format, data):
     spread = np.exp2(-np.random.default_rng(seed).uniform(0, data.draw(st.integers(0, 24)), size))
     scale = 2.0 ** data.draw(st.integers(lowest, highest))
     x = (random_floats((size,), FLOAT32, seed) * spread * scale).astype(dtype)
-    q = check(xp, x, format, block_size=data.draw(st.sampled_from(BLOCK_SIZES)))
+    q = checked(xp, x, format, block_size=data.draw(st.sampled_from(BLOCK_SIZES)))
     assert_codes_are_nearest(x, q)
 
 
@@ -117,7 +107,7 @@ def test_each_side_of_every_threshold(xp, format):
     near = (abs(marks).view(np.int32)[:, None] + np.arange(-15, 17)).clip(0).astype(np.int32)
     x = np.copysign(near.view(FLOAT32), marks[:, None]).clip(-1, 1)
     x[:, -1] = 1
-    assert_codes_are_nearest(x, check(xp, x, format, block_size=32))
+    assert_codes_are_nearest(x, checked(xp, x, format, block_size=32))
 
 
 @every_dtype
@@ -126,18 +116,18 @@ def test_every_block_size_and_tail(xp, format, nested, dtype):
     cases = [(size, 64) for size in (1, 63, 65, 8192, 8193)]
     for size, block_size in cases + [(260 * b + 9, b) for b in BLOCK_SIZES]:
         x = random_floats((size,), dtype)
-        check(xp, x, format, nested=nested, block_size=block_size)
+        checked(xp, x, format, nested=nested, block_size=block_size)
 
 
 @every_dtype
 @every_kind
 def test_any_bit_pattern(xp, format, nested, dtype):
     x = random_bits((2048, 32), dtype, 0)
-    check(xp, x, format, nested=nested, block_size=32)
+    checked(xp, x, format, nested=nested, block_size=32)
     with np.errstate(invalid="ignore"):
         by_size = x.ravel()[np.argsort(abs(x.astype(FLOAT32)), axis=None)].reshape(x.shape)
     for blocks in (by_size, by_size[:4]):  # the first have only subnormals
-        check(xp, blocks, format, nested=nested, block_size=32)
+        checked(xp, blocks, format, nested=nested, block_size=32)
 
 
 @every_dtype
@@ -148,7 +138,7 @@ def test_a_block_with_no_finite_scale_is_all_nan_and_the_others_are_not(
 ):
     x = random_floats((600, 64), dtype)
     x[300, 17] = bad
-    values = cukern.dequantize(check(xp, x, format, nested=nested), dtype=FLOAT32)
+    values = cukern.dequantize(checked(xp, x, format, nested=nested), dtype=FLOAT32)
     spoilt = np.s_[256:512] if nested else np.s_[300:301]  # a nested scale is shared
     assert np.isnan(values[spoilt]).all()
     x[300] = 0
@@ -160,20 +150,20 @@ def test_a_block_with_no_finite_scale_is_all_nan_and_the_others_are_not(
 def test_zeros_stay_zero(xp, format, nested):
     x = random_floats((3, 64))
     x[1], x[2, ::2] = 0, -0.0
-    q = check(xp, x, format, nested=nested)
+    q = checked(xp, x, format, nested=nested)
     assert not cukern.dequantize(q)[x == 0].any()
     assert set(unpacked(q)[64:128]) == {{"nf4": 7, "dynamic8": 127}.get(format, 0)}
-    assert not cukern.dequantize(check(xp, np.zeros_like(x), format, nested=nested)).any()
+    assert not cukern.dequantize(checked(xp, np.zeros_like(x), format, nested=nested)).any()
 
 
 def test_an_odd_size_is_padded_with_the_code_for_zero(xp):
-    assert check(xp, np.array([-2, 2, -2], FLOAT32), "nf4").codes.tolist() == [0x0F, 0x07]
+    assert checked(xp, np.array([-2, 2, -2], FLOAT32), "nf4").codes.tolist() == [0x0F, 0x07]
 
 
 @pytest.mark.parametrize("blocks", [1, 255, 257, 4097, 9000])
 def test_nested_scales_are_nearest_about_their_mean(xp, blocks):
     x = random_floats((blocks, 32), FLOAT32)
-    plain, q = (check(xp, x, "nf4", block_size=32, nested=nested) for nested in (False, True))
+    plain, q = (checked(xp, x, "nf4", block_size=32, nested=nested) for nested in (False, True))
     assert np.array_equal(q.codes, plain.codes)
     assert q.nested_offset == np.float32(plain.scales.mean(dtype=np.float64))
     centred, table = plain.scales - q.nested_offset, q.nested_table
@@ -184,7 +174,7 @@ def test_the_order_of_the_sum_shows_in_the_offset(xp):
     """Alone, each small scale is lost beside the large ones, whose mean is a tie in float32."""
     x = np.zeros((8192, 32), FLOAT32)
     x[:2, 0], x[4096:4100, 0] = (1, 2.0**-24), 2.0**-54
-    assert check(xp, x, "nf4", block_size=32, nested=True).nested_offset == (1 + 2**-23) / 8192
+    assert checked(xp, x, "nf4", block_size=32, nested=True).nested_offset == (1 + 2**-23) / 8192
 
 
 @every_kind
@@ -196,12 +186,12 @@ def test_empty_arrays_and_scalars(xp, format, nested, shape):
             cukern.quantize(put(xp, x), format)
         return
     for layout in ("dense", "transposed"):
-        assert cukern.dequantize(check(xp, x, format, layout, nested=nested)).shape == shape
+        assert cukern.dequantize(checked(xp, x, format, layout, nested=nested)).shape == shape
 
 
 @pytest.mark.parametrize("shape", [(70_000, 3), (70_000, 16), (2, 300_001), (3, 131072)], ids=str)
 def test_many_rows_and_long_rows_of_int8(xp, shape):
-    check(xp, random_floats(shape), "int8")
+    checked(xp, random_floats(shape), "int8")
 
 
 def test_the_result(xp):

@@ -7,23 +7,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cukern
-from cukern import reference
+from cukern import reference, testing
 from cukern.ops import rms_norm as op
 from cukern.runtime.layout import Layout
 from cukern.runtime.loader import Target
-from cukern.testing.compare import ulps
-from cukern.testing.data import random_floats
+from cukern.testing import Guarded
+from cukern.testing.data import random_bits, random_floats
+from cukern.testing.layouts import LAYOUTS, WRITABLE
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, FLOATS
-from tests.support import (
-    Placed,
-    assert_same_bits,
-    dtypes,
-    get,
-    layouts,
-    put,
-    random_bits,
-    seeds,
-)
+from tests.support import assert_same_bits, dtypes, get, layouts, put, seeds
 
 # In float32, the roundings of the sum, the reciprocal square root and the products all show.
 ULPS = {BFLOAT16: 1, FLOAT16: 1, FLOAT32: 8}
@@ -37,16 +29,16 @@ batches = st.lists(st.integers(1, 4), max_size=3).map(tuple)
 
 
 @np.errstate(all="ignore")
-def in_float64(x, weight=None, eps=1e-6, shift=0.0):
+def in_float64(x, weight=None, eps=1e-6, weight_shift=0.0):
     wide = x.astype(np.float64)
     normed = wide / np.sqrt(np.square(wide).sum(-1, keepdims=True) / x.shape[-1] + eps)
-    return (normed if weight is None else normed * (weight.astype(np.float64) + shift)).astype(
-        x.dtype
-    )
+    if weight is not None:
+        normed *= weight.astype(np.float64) + weight_shift
+    return normed.astype(x.dtype)
 
 
 def assert_close(actual, expected):
-    assert ulps(get(actual), expected).max(initial=0) <= ULPS[expected.dtype]
+    testing.assert_close(actual, expected, ulps=ULPS)
 
 
 @st.composite
@@ -75,13 +67,30 @@ def test_reference_against_exact_arithmetic(values):
     assert_close(reference.rms_norm(np.array(values, FLOAT16), eps=0.25), expected)
 
 
-@given(problems())
-def test_matches_float64(xp, problem):
-    x, weight, eps, shift = problem
-    on_device = None if weight is None else put(xp, weight)
-    result = cukern.rms_norm(put(xp, x), on_device, eps=eps, weight_shift=shift)
-    assert isinstance(result, xp.ndarray)
-    assert_close(result, in_float64(x, weight, eps, shift))
+def test_matches_float64(check):
+    def weight(x):
+        return st.none() | testing.arrays(x.shape[-1:], [x.dtype, FLOAT32], layouts=LAYOUTS)
+
+    arguments = {
+        "x": testing.arrays(testing.shapes((1, 2, 3, 4)), scale=[1, 1e-3, 500], layouts=LAYOUTS),
+        "weight": weight,
+        "eps": st.sampled_from([1e-6, 1e-5, 0.25]),
+        "weight_shift": lambda weight: st.sampled_from([0, 1, -0.5] if weight else [0]),
+        "out": lambda x: testing.outputs(x.shape, x.dtype, layouts=WRITABLE),
+    }
+    check(cukern.rms_norm, in_float64, arguments, ulps=ULPS)
+
+
+def test_add_matches_float64(check):
+    def in_two_steps(x, residual):
+        summed = (x.astype(np.float64) + residual.astype(np.float64)).astype(x.dtype)
+        return in_float64(summed), summed
+
+    arguments = {
+        "x": testing.arrays(testing.shapes()),
+        "residual": lambda x: testing.arrays(x.shape, x.dtype),
+    }
+    check(cukern.add_rms_norm, in_two_steps, arguments, ulps=ULPS)
 
 
 @given(problems(), st.booleans(), layouts, layouts, layouts)
@@ -90,8 +99,8 @@ def test_layout_does_not_change_the_bits(xp, problem, cast, x_layout, weight_lay
     options = {"eps": eps, "weight_shift": shift, "cast_before_weight": cast}
     dense_weight = placed_weight = None
     if weight is not None:
-        dense_weight, placed_weight = put(xp, weight), Placed(xp, weight, weight_layout, 0).array
-    source, out = Placed(xp, x, x_layout, guard=0), Placed.poisoned(xp, x, out_layout)
+        dense_weight, placed_weight = put(xp, weight), Guarded(xp, weight, weight_layout, 0).array
+    source, out = Guarded(xp, x, x_layout, guard=0), Guarded.poisoned(xp, x, out_layout)
     assert cukern.rms_norm(source.array, placed_weight, out=out.array, **options) is out.array
     assert_same_bits(out.read(), cukern.rms_norm(put(xp, x), dense_weight, **options))
     source.assert_unchanged()
@@ -103,8 +112,8 @@ def test_add_normalises_the_rounded_sum(xp, problem, cast, where):
     options = {"eps": eps, "weight_shift": shift, "cast_before_weight": cast}
     residual = random_floats(x.shape, x.dtype, 7)
     weight = None if weight is None else put(xp, weight)
-    inputs = Placed(xp, x, where[0], guard=0), Placed(xp, residual, where[1], guard=0)
-    out, summed = Placed.poisoned(xp, x, where[2]), Placed.poisoned(xp, x, where[3])
+    inputs = Guarded(xp, x, where[0], guard=0), Guarded(xp, residual, where[1], guard=0)
+    out, summed = Guarded.poisoned(xp, x, where[2]), Guarded.poisoned(xp, x, where[3])
     cukern.add_rms_norm(
         *(each.array for each in inputs),
         weight,
@@ -137,7 +146,7 @@ def test_awkward_and_wide_rows(xp, dtype, width):
         aligned = cukern.rms_norm(put(xp, x), put(xp, weight))
         assert_close(aligned, in_float64(x, weight))
         assert_same_bits(
-            cukern.rms_norm(Placed(xp, x, "offset", 0).array, put(xp, weight)), aligned
+            cukern.rms_norm(Guarded(xp, x, "offset", 0).array, put(xp, weight)), aligned
         )
         normed, summed = cukern.add_rms_norm(put(xp, x), put(xp, residual), put(xp, weight))
         assert_same_bits(summed, x + residual)

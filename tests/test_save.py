@@ -13,17 +13,9 @@ from safetensors.numpy import load_file, save_file
 from cukern import CukernError, dequantize, load_checkpoint, quantize, save_checkpoint
 from cukern.checkpoint.shard import DTYPES
 from cukern.errors import CheckpointError
-from cukern.testing.data import random_floats, random_quantized
+from cukern.testing.data import random_bits, random_floats, random_quantized
 from cukern.values import FLOAT16, FLOAT32
-from tests.support import (
-    FIXTURES,
-    KINDS,
-    assert_same_array,
-    put,
-    put_quantized,
-    random_bits,
-    stored_tensors,
-)
+from tests.support import FIXTURES, KINDS, assert_same_array, put, put_quantized, stored_tensors
 
 LAYERS = FIXTURES / "bitsandbytes_layers.safetensors"
 

@@ -1,4 +1,4 @@
-"""What every op promises about streams, graphs, threads, processes and other libraries."""
+"""What every op promises about streams, graphs, threads and processes."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -7,26 +7,13 @@ import numpy as np
 import pytest
 
 import cukern
-from cukern.runtime import placement
+from cukern.testing import Guarded, gpu
 from cukern.testing.data import random_floats
 from cukern.values import FLOAT32
 from tests.cases import CASES, every_op
-from tests.support import Placed, assert_same_array, assert_same_bits, get, put, run_python
+from tests.support import assert_same_array, assert_same_bits, get, put, run_python
 
 pytestmark = pytest.mark.gpu
-
-SPIN_CYCLES = 100_000_000
-
-
-@pytest.fixture(scope="module")
-def stall(cupy):
-    """Keeps the current stream busy for about 50 ms."""
-    code = """extern "C" __global__ void spin(long long cycles) {
-      for (const long long start = clock64(); clock64() - start < cycles;) {}
-    }"""
-    kernel = cupy.RawKernel(code, "spin")
-    kernel.compile()
-    return lambda: kernel((1,), (1,), (SPIN_CYCLES,))
 
 
 def overwrite(targets, sources):
@@ -80,9 +67,32 @@ def test_capture_change_the_input_and_replay(cupy, case):
                 assert_same_bits(result, expected)
 
 
+def test_a_chain_of_ops_in_one_graph(cupy):
+    def chain(x, residual):
+        normed, summed = cukern.add_rms_norm(x, residual)
+        q = cukern.quantize(normed.T, nested=True)
+        restored = cukern.dequantize(q)
+        return [normed, summed, q, restored, cukern.patch_layout(restored.reshape(-1, 3, 2, 8))]
+
+    def inputs(seed):
+        return {
+            n: put(cupy, random_floats((48, 520), seed=seed + len(n))) for n in ("x", "residual")
+        }
+
+    captured = inputs(0)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        graph, results = gpu.capture(stream, lambda: chain(**captured))
+        for seed in (1, 2, 3):
+            overwrite(captured, fresh := inputs(seed))
+            expected = chain(**fresh)
+            graph.launch()
+            for result, values in zip(results, expected, strict=True):
+                assert_same_array(result, values)
+
+
 def test_a_graph_owns_its_scratch_memory(cupy):
     values = random_floats((32, 64))
-    x, out = Placed(cupy, values, "transposed"), Placed.poisoned(cupy, values, "every_other")
+    x, out = Guarded(cupy, values, "transposed"), Guarded.poisoned(cupy, values, "every_other")
     with cupy.cuda.Stream(non_blocking=True) as stream:
         stream.begin_capture()
         cukern.rms_norm(x.array, out=out.array)
@@ -203,67 +213,6 @@ def test_a_subclass_of_cupy_ndarray(cupy):
     x = put(cupy, random_floats((4, 64)))
     subclass = type("Subclass", (cupy.ndarray,), {})
     assert_same_bits(cukern.rms_norm(x.view(type=subclass)), cukern.rms_norm(x))
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_torch_in_and_out_after_its_own_stream(cupy, dtype):
-    torch = pytest.importorskip("torch")
-    values = random_floats((8, 64), np.dtype(dtype))
-    expected = cukern.rms_norm(put(cupy, values))
-    fresh = torch.from_numpy(values.astype(FLOAT32)).to("cuda", getattr(torch, dtype))
-    x, out = torch.zeros_like(fresh), torch.zeros_like(fresh)
-    torch.cuda.synchronize()
-    stream = cupy.cuda.Stream(non_blocking=True)
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(SPIN_CYCLES)
-        x.copy_(fresh)
-        assert cukern.rms_norm(x, out=out, stream=stream) is out
-    stream.synchronize()
-    assert_same_bits(out.float().cpu().numpy().astype(dtype), expected)
-    result = cukern.rms_norm(x.T.contiguous().T, stream=torch.cuda.current_stream())
-    assert_same_bits(result, expected)
-
-
-def test_quantize_and_save_take_torch_tensors(cupy, tmp_path):
-    torch = pytest.importorskip("torch")
-    values = random_floats((8, 64))
-    x = torch.from_numpy(values.astype(FLOAT32)).to("cuda", torch.bfloat16)
-    stream = cupy.cuda.Stream(non_blocking=True)
-    q = cukern.quantize(x, nested=True, stream=stream)
-    stream.synchronize()
-    assert_same_array(q, cukern.quantize(values, nested=True))
-    cukern.save_checkpoint(tmp_path, {"x": x.T})
-    assert_same_array(cukern.load_checkpoint(tmp_path)["x"], values.T)
-
-
-def test_a_borrowed_temporary_outlives_its_kernel(cupy, stall):
-    torch = pytest.importorskip("torch")
-    cukern.rms_norm(torch.zeros(64, device="cuda").fill_(2))
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        stall()
-        result = cukern.rms_norm(torch.full((64,), 2.0, device="cuda"), eps=12)
-        squatters = [torch.zeros(64, device="cuda") for _ in range(8)]
-        stream.synchronize()
-        assert get(result).tolist() == [0.5] * 64
-        assert len(squatters) == 8
-        cukern.rms_norm(result)
-    assert not placement.on_loan
-
-
-def test_torch_tensors_that_cannot_be_shared(cupy):
-    torch = pytest.importorskip("torch")
-    with pytest.raises(TypeError, match=r"^x: .*CUDA GPU, got torch\.Tensor"):
-        cukern.rms_norm(torch.ones(8))
-    with pytest.raises(TypeError, match=r"^x: .*detach"):
-        cukern.rms_norm(torch.ones(8, device="cuda", requires_grad=True))
-
-
-def test_jax_in(cupy, monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jnp = pytest.importorskip("jax.numpy")
-    values = random_floats((8, 64))
-    with cupy.cuda.Stream(non_blocking=True):
-        assert_same_bits(cukern.rms_norm(-jnp.asarray(values)), cukern.rms_norm(put(cupy, -values)))
 
 
 def test_loading_waits_for_the_last_user_of_its_memory(cupy, stall, tmp_path):

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,9 +9,9 @@ from cukern.checkpoint.bitsandbytes import gather
 from cukern.checkpoint.folder import open_contents
 from cukern.checkpoint.pinned import Uploader
 from cukern.checkpoint.shard import Stored
-from cukern.devices import count_gpus
-from cukern.errors import import_extra, wrong_value
-from cukern.geometry import integer
+from cukern.checkpoint.summary import as_html, summarize
+from cukern.devices import gpu_number
+from cukern.errors import import_extra
 from cukern.quantized import QuantizedArray
 from cukern.values import Array, as_path
 
@@ -26,18 +25,6 @@ def load_checkpoint(
     This checks them all, but reads none: each lookup reads its value anew. `dict()` keeps them.
     """
     return Checkpoint(path, device)
-
-
-def gpu_number(device: object) -> int | None:
-    """Which GPU `device` names, or None for "cpu"."""
-    place = isinstance(device, str) and re.fullmatch(r"cpu|cuda(?::([0-9]{1,9}))?", device)
-    if not place:
-        raise wrong_value("device", '"cpu", "cuda" or "cuda:<number>"', repr(device))
-    if device == "cpu":
-        return None
-    last = count_gpus() - 1
-    number = int(place[1]) if place[1] else import_extra("cupy").cuda.runtime.getDevice()
-    return integer("device", number, 0, last)
 
 
 class Checkpoint(Mapping[str, Array | QuantizedArray]):
@@ -85,3 +72,6 @@ class Checkpoint(Mapping[str, Array | QuantizedArray]):
             f"<checkpoint {str(self.path)!r}: {len(self)} tensors, {quantized} of them quantized, "
             f"{sum(each.nbytes for each in outlines):_} bytes, for {self._device!r}>"
         )
+
+    def _repr_html_(self) -> str:
+        return as_html(summarize(self), self._device)

@@ -1,16 +1,22 @@
 """What a checkpoint holds, from its headers alone."""
 
 import math
+import re
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cukern.checkpoint.load import Checkpoint
+from cukern import display
 from cukern.quantized import QuantizedArray
+from cukern.text import bits_text, size_text
+
+if TYPE_CHECKING:
+    from cukern.checkpoint.load import Checkpoint
 
 
-def summarize(checkpoint: Checkpoint) -> dict[str, Any]:
+def summarize(checkpoint: "Checkpoint") -> dict[str, Any]:
     """Plain values: docs/checkpoints.md describes them."""
     tensors = [_describe(name, outline) for name, outline in checkpoint.outlines.items()]
     formats = sorted({each["format"] for each in tensors})
@@ -21,6 +27,48 @@ def summarize(checkpoint: Checkpoint) -> dict[str, Any]:
         "formats": {f: _total([t for t in tensors if t["format"] == f]) for f in formats},
         "total": _total(tensors),
     }
+
+
+def tensor_rows(summary: dict[str, Any]) -> list[tuple[str, ...]]:
+    """A table of text, with its heading. The names are as the file has them."""
+    rows: list[tuple[str, ...]] = [("tensor", "format", "shape", "block", "size", "bits a weight")]
+    for each in sorted(summary["tensors"], key=_layer_2_before_10):
+        format = each["format"] + " nested" * each["nested"]
+        block = "row" if each["block_size"] and format == "int8" else str(each["block_size"] or "")
+        rows.append((each["name"], format, str(tuple(each["shape"])), block, *_size_cells(each)))
+    return rows
+
+
+def total_rows(summary: dict[str, Any]) -> list[tuple[str, ...]]:
+    totals = [*summary["formats"].items(), ("all", summary["total"])]
+    rows = [(name, str(t["tensors"]), f"{t['weights']:,}", *_size_cells(t)) for name, t in totals]
+    return [("format", "tensors", "weights", "size", "bits a weight"), *rows]
+
+
+def as_html(summary: dict[str, Any], device: str) -> str:
+    """Tensors that differ only in the number of their layer share a row."""
+    heading, *rows = tensor_rows(summary)
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for name, *rest in rows:
+        alike.setdefault((re.sub(r"(?<![^.])\d+(?=\.)", "*", name), *rest), []).append(name)
+    merged = [
+        (display.code(pattern if len(names) > 1 else names[0]), *rest, len(names))
+        for (pattern, *rest), names in alike.items()
+    ]
+    return display.card(
+        "Checkpoint",
+        [display.code(Path(summary["path"]).name), f"for {device}"],
+        display.table(total_rows(summary), left=1),
+        display.folded("Tensors", display.table([(*heading, "count"), *merged], left=3)),
+    )
+
+
+def _size_cells(item: dict[str, Any]) -> tuple[str, str]:
+    return size_text(item["bytes"]), bits_text(item["bytes"], item["weights"])
+
+
+def _layer_2_before_10(tensor: dict[str, Any]) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(9), tensor["name"])
 
 
 def _describe(name: str, value: np.ndarray | QuantizedArray) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """`cukern demo`: run each op, check it against its reference, and time it."""
 
 import argparse
-import functools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,15 +9,13 @@ from typing import Any
 import numpy as np
 
 import cukern
-from cukern import QuantizedArray
+from cukern import QuantizedArray, testing
 from cukern.checkpoint.load import Checkpoint
-from cukern.cli.text import printable
 from cukern.devices import count_gpus, upload
 from cukern.errors import CheckpointError, DeviceError, MissingDependencyError, import_extra
-from cukern.quantized import parts_of
-from cukern.testing import timing
-from cukern.testing.compare import same_bits, ulps
+from cukern.testing.case import flatten, map_arrays
 from cukern.testing.data import random_floats, random_quantized
+from cukern.text import printable
 from cukern.toolchain.architectures import Arch
 from cukern.toolchain.nvrtc import compile_program
 from cukern.toolchain.source import BUILT_IN
@@ -31,7 +28,7 @@ _GPU_ROWS, _CPU_ROWS, _COLUMNS = 8192, 256, 4096
 class Example:
     op: Callable[..., Any]
     title: str
-    inputs: list[Any]
+    inputs: dict[str, Any]
     exact: bool = True
     """Whether the kernel must give the reference's bits, rather than come within 1 ulp."""
 
@@ -39,11 +36,8 @@ class Example:
     def label(self) -> str:
         return f"{self.op.__name__:<13} {self.title:<46}"
 
-    def run(self, inputs: list[Any]) -> tuple[Any, ...]:
-        result = self.op(*inputs)
-        if isinstance(result, QuantizedArray):
-            return tuple(parts_of(result).values())
-        return result if isinstance(result, tuple) else (result,)
+    def run(self, inputs: dict[str, Any]) -> list[Any]:
+        return list(flatten("result", self.op(**inputs)).values())
 
 
 def register(commands: Any) -> None:
@@ -81,17 +75,18 @@ def _layers_in(path: str) -> dict[str, QuantizedArray]:
 def _examples(rows: int, layers: dict[str, QuantizedArray] | None) -> Iterator[Example]:
     shape = (rows, _COLUMNS)
     x, weight = random_floats(shape), random_floats((_COLUMNS,), seed=1)
-    yield Example(cukern.rms_norm, f"{shape} bfloat16", [x, weight], exact=False)
-    inputs = [x, random_floats(shape, seed=2), weight]
+    inputs = {"x": x, "weight": weight}
+    yield Example(cukern.rms_norm, f"{shape} bfloat16", inputs, exact=False)
+    inputs = inputs | {"residual": random_floats(shape, seed=2)}
     yield Example(cukern.add_rms_norm, f"{shape} bfloat16", inputs, exact=False)
     patches = random_floats((3 * rows, 3, 2, 14, 14), FLOAT32)
-    yield Example(cukern.patch_layout, f"{patches.shape} float32", [patches])
-    yield Example(cukern.quantize, f"{shape} bfloat16 to nf4", [x])
+    yield Example(cukern.patch_layout, f"{patches.shape} float32", {"x": patches})
+    yield Example(cukern.quantize, f"{shape} bfloat16 to nf4", {"x": x})
     if layers is None:
         layers = {f: random_quantized(shape, f) for f in ("nf4", "fp4", "dynamic8", "int8")}
         layers["nf4, nested"] = random_quantized(shape, "nf4", nested=True)
     for name, q in layers.items():
-        yield Example(cukern.dequantize, f"{q.shape} {name}", [q])
+        yield Example(cukern.dequantize, f"{q.shape} {name}", {"q": q})
 
 
 def _run_on_gpu(examples: Iterator[Example]) -> bool:
@@ -104,26 +99,18 @@ def _run_on_gpu(examples: Iterator[Example]) -> bool:
 
 
 def _check_and_time(example: Example) -> bool:
-    def new_inputs() -> list[Any]:
-        return [
-            each.to_device() if isinstance(each, QuantizedArray) else upload(each, None)
-            for each in example.inputs
-        ]
-
-    expected = example.run(example.inputs)
-    pairs = list(zip((each.get() for each in example.run(new_inputs())), expected, strict=True))
-    if all(same_bits(*pair) for pair in pairs):
+    inputs = {n: map_arrays(n, a, lambda _, b: upload(b, None)) for n, a in example.inputs.items()}
+    pairs = list(zip(example.run(inputs), example.run(example.inputs), strict=True))
+    if all(testing.same_bits(*pair) for pair in pairs):
         verdict = "same bits"
-    elif not example.exact and all(np.all(ulps(*pair) <= 1) for pair in pairs):
+    elif not example.exact and all(np.all(testing.ulps(*pair) <= 1) for pair in pairs):
         verdict = "within 1 ulp"
     else:
         print(f"{example.label} WRONG", flush=True)
         return False
-    nbytes = sum(each.nbytes for each in (*example.inputs, *expected))
-    sets = range(timing.buffer_sets(nbytes))
-    taken = timing.time_calls([functools.partial(example.run, new_inputs()) for _ in sets])
-    share = timing.time_copy(nbytes) / taken
-    print(f"{example.label} {verdict:<13} {taken:7.1f} us  {share:.0%}", flush=True)
+    speed = testing.measure(example.op, example.inputs)
+    figures = f"{speed.microseconds:7.1f} us  {speed.share_of_copy:.0%}"
+    print(f"{example.label} {verdict:<13} {figures}", flush=True)
     return True
 
 

@@ -1,3 +1,5 @@
 """One module an op: its own checks, and its choice of launch."""
 
-from cukern.ops import copy as copy  # declares its kernel, so that a bundle of cukern's has it too
+# These declare their kernels, so that a bundle of cukern's has them too.
+from cukern.ops import copy as copy
+from cukern.ops import probes as probes

@@ -1,13 +1,16 @@
 """`cukern.Kernel`: a user's own kernel, behind the checks that cukern's ops have."""
 
+import functools
 import inspect
 import linecache
 import os
+import pickle
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from cukern import display
 from cukern.devices import count_gpus
 from cukern.errors import CukernError, type_name, wrong_type, wrong_value
 from cukern.runtime import cpp, loader
@@ -77,13 +80,35 @@ class Kernel:
         is_path = isinstance(bundle, str | os.PathLike)
         self._bundle = as_path("bundle", bundle) if is_path else bundle
         self._reload = flag("reload", reload)
-        call = self._declare()
-        self._state = call.kernel.snapshot, call
+        self._start()
 
     def __repr__(self) -> str:
         template = ", ".join(self._variants[0])
         listed = ", ".join(f"{kind} {name}" for name, kind in self.parameters.items())
         return f"<Kernel {self.name}{f'<{template}>' if template else ''}({listed})>"
+
+    def _repr_html_(self) -> str:
+        traits = {"optional": self._optional, "strided": self._strided, "in place": self._in_place}
+        rows = [("parameter", "type", "role")]
+        for name, kind in self.parameters.items():
+            pointer = cpp.POINTER.fullmatch(kind)
+            role = "scalar" if not pointer else "input" if pointer[1] else "output"
+            notes = [trait for trait, names in traits.items() if name in names]
+            rows.append((display.code(name), display.code(kind), ", ".join([role, *notes])))
+        for name in self._variants[0]:
+            values = dict.fromkeys(cpp.spell(each[name]) for each in self._variants)
+            choices = display.joined(map(display.code, values), ", ")
+            rows.append((display.code(name), choices, "template"))
+        count = len(self._variants)
+        facts = [display.code(self.name), f"{count} variant{'s' * (count > 1)}"]
+        facts += ["from a bundle"] * (self._bundle is not None)
+        source = display.folded("Source", display.listing(self._state[0].text))
+        return display.card("Kernel", facts, display.table(rows, left=3), source)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As its declaration. The other process reads its file, or its bundle, by the same path."""
+        declared = {name: each for name, each in vars(self).items() if name != "_state"}
+        return _unpickle, (pickle.dumps((type(self), declared)),)
 
     @property
     def source(self) -> Source:
@@ -126,6 +151,10 @@ class Kernel:
             symbols = compile_program(program, target).symbols
         return {str(each): symbols[each.instance.expression].resources for each in variants}
 
+    def _start(self) -> None:
+        call = self._declare()
+        self._state = call.kernel.snapshot, call
+
     def _declare(self) -> DirectCall:
         kernel = Declaration(
             self._source,
@@ -152,17 +181,27 @@ class Kernel:
         """Every parameter's value, taking out of `named` those that were given by name."""
         names = list(self.parameters)
         rest, given = names[len(arguments) :], [each for each in named if each in names]
-        if len(arguments) > len(names) or {*given} - {*rest} or {*rest} - {*given} - self._optional:
+        if len(arguments) > len(names) or {*given} - {*rest} or {*rest} - {*given, *self._optional}:
             got = f"{len(arguments)} by position and {given or 'none'} by name"
             raise wrong_type(self.name, f"each of the arguments {names} once", got)
         return (*arguments, *(named.pop(each, None) for each in rest))
 
-    def _pointers(self, argument: str, names: str | Collection[str]) -> frozenset[str]:
+    def _pointers(self, argument: str, names: str | Collection[str]) -> tuple[str, ...]:
         pointers = [name for name, kind in self.parameters.items() if kind.endswith("*")]
         for name in as_list(names):
             if name not in pointers:
                 raise wrong_value(argument, f"names of pointers among {pointers}", repr(name))
-        return frozenset(as_list(names))
+        return tuple(as_list(names))
+
+
+@functools.cache
+def _unpickle(declaration: bytes) -> Kernel:
+    """Once a process, though a cluster sends it with every task: a Kernel's code stays loaded."""
+    kind, declared = pickle.loads(declaration)
+    kernel: Kernel = object.__new__(kind)
+    vars(kernel).update(declared)
+    kernel._start()
+    return kernel
 
 
 def _code(source: PathLike, name: str) -> Path | Inline:

@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
+import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,8 @@ def borrow(arrays: Mapping[str, Array], device: int, stream: Any) -> Iterator[di
     """CuPy views of GPU arrays, with `stream` made current and ordered after their producers.
 
     Their owners know nothing of `stream`, and would reuse a temporary's memory as soon as the call
-    returns. So the views are kept until the work enqueued meanwhile has finished.
+    returns. So the views are kept until the work enqueued meanwhile has finished, and PyTorch's
+    current stream waits for that work.
     """
     cupy = import_extra("cupy")
     with cupy.cuda.Device(device), cupy_stream(stream, device) as current:
@@ -57,6 +59,7 @@ def borrow(arrays: Mapping[str, Array], device: int, stream: Any) -> Iterator[di
         if not current.is_capturing():
             finished = current.record(cupy.cuda.Event(disable_timing=True))
             on_loan.append((finished, list(views.values())))
+            _make_torch_wait(cupy, arrays.values(), finished, current)
 
 
 @contextlib.contextmanager
@@ -77,6 +80,15 @@ def return_loans(stream: Any) -> None:
     with _loan_lock:
         while on_loan and on_loan[0][0].done:
             on_loan.popleft()
+
+
+def _make_torch_wait(cupy: Any, arrays: Iterable[Array], event: Any, stream: Any) -> None:
+    """DLPack orders one way only. PyTorch's next op may read `out`, or overwrite an input."""
+    torch: Any = sys.modules.get("torch")
+    if torch and any(isinstance(each, torch.Tensor) for each in arrays):
+        theirs = torch.cuda.current_stream(cupy.cuda.runtime.getDevice()).cuda_stream
+        if theirs != stream.ptr:
+            cupy.cuda.runtime.streamWaitEvent(theirs, event.ptr)
 
 
 def _view(cupy: Any, name: str, array: Array) -> Array:

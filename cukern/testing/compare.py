@@ -1,42 +1,154 @@
-"""Distances between floating-point arrays, in units in the last place."""
+"""Distances between arrays, in units in the last place."""
 
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import ml_dtypes
 import numpy as np
+from numpy.typing import ArrayLike
+
+from cukern.devices import download
+from cukern.errors import wrong_value
+from cukern.testing.pattern import describe_places, describe_values, listed
+from cukern.values import BFLOAT16, FLOATS, Array, DType, real
+
+Ulps: TypeAlias = float | Mapping[Any, float]
+"""A limit for every dtype, or one for each."""
 
 
-def ulps(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    """For each element, how many representable values apart the two arrays of one dtype are.
+def ulps(actual: Array, expected: Array) -> np.ndarray:
+    """For each element, how many values of `actual`'s dtype apart the two arrays are.
 
-    Two NaNs are 0 apart, whatever their payloads; a NaN is infinitely far from a number. The two
-    zeros are 0 apart.
+    They have one dtype; or `expected` is float64, and the distance has a fraction. Two NaNs are 0
+    apart, whatever their payloads, and so are the two zeros. A NaN is infinitely far from a number.
     """
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        raise AssertionError(
-            f"expected {expected.dtype}{expected.shape}, got {actual.dtype}{actual.shape}"
-        )
-    distance = np.abs(_rank(actual) - _rank(expected))
+    actual, expected = _comparable(actual, expected)
+    ranks = _rank(actual, actual.dtype), _rank(expected, actual.dtype)
+    with np.errstate(invalid="ignore", over="ignore"):
+        distance = np.maximum(*ranks) - np.minimum(*ranks)
+    if distance.dtype == np.int64:  # it may have wrapped
+        distance = distance.view(np.uint64)
     nan, expected_nan = _is_nan(actual), _is_nan(expected)
     return np.where(nan | expected_nan, np.where(nan & expected_nan, 0, np.inf), distance)
 
 
-def same_bits(actual: np.ndarray, expected: np.ndarray) -> bool:
+def same_bits(actual: Array, expected: Array) -> bool:
     """Whether the arrays are equal bit for bit, but for the sign and payload of their NaNs."""
+    actual, expected = download(actual), download(expected)
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return False
-    differ = _bits(actual) != _bits(expected)
-    return bool(np.all(_is_nan(actual[differ]) & _is_nan(expected[differ])))
+    return not _differ(actual, expected).any()
+
+
+def assert_close(actual: Array, expected: Array, *, ulps: Ulps = 0, atol: ArrayLike = 0) -> None:
+    """Raise an AssertionError unless every element is within `ulps` or `atol` of its expected one.
+
+    With neither, it must have the same bits; or, if `expected` is float64, those of the nearest
+    value. The message has the worst element and the pattern of the wrong ones.
+    """
+    __tracebackhide__ = True
+    if report := mismatch(actual, expected, ulps, atol):
+        raise AssertionError(report)
+
+
+@np.errstate(all="ignore")
+def mismatch(actual: Array, expected: Array, limit: Ulps = 0, atol: ArrayLike = 0) -> str | None:
+    """What `assert_close` would say."""
+    try:
+        actual, expected = _comparable(actual, expected)
+    except AssertionError as error:
+        return str(error)
+    limit, atol = _limit_for(actual.dtype, limit), _absolute(atol, actual.shape)
+    nearest = _round(expected, actual.dtype)
+    if not (wrong := _differ(actual, nearest)).any():
+        return None
+    distance = ulps(actual, expected)
+    if limit:
+        wrong &= distance > limit
+    wrong &= ~((atol > 0) & (abs(actual.astype(np.float64) - expected.astype(np.float64)) <= atol))
+    if not wrong.any():
+        return None
+    worst = np.unravel_index(np.argmax(np.where(wrong, distance, -1)), wrong.shape)
+    bound = f"are more than {limit:g} ulp off" if limit else "differ"
+    lines = [
+        f"{wrong.sum()} of {wrong.size} {actual.dtype} elements {bound}",
+        f"worst: {listed(worst)} is {_number(actual[worst])}, expected {_number(expected[worst])} "
+        f"({distance[worst]:.6g} ulp)",
+        f"where: {describe_places(wrong)}",
+    ]
+    if values := describe_values(actual[wrong], nearest[wrong], distance[wrong]):
+        lines.append(f"what:  {values}")
+    return "\n  ".join(lines)
+
+
+def _comparable(actual: Array, expected: Array) -> tuple[np.ndarray, np.ndarray]:
+    a, b = download(actual), download(expected)
+    exact = a.dtype in FLOATS and b.dtype == np.float64
+    if a.shape != b.shape or not (a.dtype == b.dtype or exact):
+        raise AssertionError(f"expected {b.dtype}{b.shape}, got {a.dtype}{a.shape}")
+    return a, b
+
+
+def _limit_for(dtype: DType, limit: Ulps) -> float:
+    if isinstance(limit, Mapping):
+        limit = {np.dtype(key): each for key, each in limit.items()}.get(dtype, 0)
+    if not 0 <= real("ulps", limit) < np.inf:
+        raise wrong_value("ulps", "a finite number that is not negative", limit)
+    return limit
+
+
+def _absolute(atol: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
+    """A bound that is not finite, as from a row with an infinity, allows nothing."""
+    try:
+        bounds = np.broadcast_to(np.asarray(atol, np.float64), shape)
+    except (TypeError, ValueError):
+        raise wrong_value("atol", f"numbers that broadcast to {shape}", f"{atol!r:.80}") from None
+    if (bounds < 0).any():
+        raise wrong_value("atol", "no negative number", bounds.min())
+    return np.where(np.isfinite(bounds), bounds, 0)
+
+
+def _differ(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    return np.asarray((_bits(actual) != _bits(expected)) & ~(_is_nan(actual) & _is_nan(expected)))
 
 
 def _bits(array: np.ndarray) -> np.ndarray:
     return array.view(f"i{array.dtype.itemsize}")
 
 
-def _rank(array: np.ndarray) -> np.ndarray:
-    """Sign and magnitude as integers, which count the floats in order."""
-    bits = _bits(array)
-    magnitude = (bits & np.iinfo(bits.dtype).max).astype(np.int64)
-    return np.asarray(np.where(bits < 0, -magnitude, magnitude))
+def _rank(array: np.ndarray, dtype: DType) -> np.ndarray:
+    """Numbers that count the values of `dtype` in order, with fractions for those in between."""
+    if dtype.kind in "iub":
+        return array.astype(np.int64 if dtype.kind == "i" else np.uint64)
+    if array.dtype == dtype:
+        bits = _bits(array)
+        magnitude = (bits & np.iinfo(bits.dtype).max).astype(np.int64)
+        return np.asarray(np.where(bits < 0, -magnitude, magnitude))
+    info = ml_dtypes.finfo(dtype)
+    magnitude = np.minimum(abs(array), 2.0**info.maxexp)  # the infinity stands in that one's place
+    exponent = _exponent(magnitude, dtype)
+    rank = (exponent - info.minexp) * 2.0**info.nmant + np.ldexp(magnitude, info.nmant - exponent)
+    return np.asarray(np.copysign(rank, array))
+
+
+def _round(array: np.ndarray, dtype: DType) -> np.ndarray:
+    """In one step: ml_dtypes takes float64 to bfloat16 through float32, which rounds twice."""
+    if array.dtype == dtype or dtype != BFLOAT16:
+        return array.astype(dtype, copy=False)
+    shift = ml_dtypes.finfo(dtype).nmant - _exponent(array, dtype)
+    return np.asarray(np.ldexp(np.rint(np.ldexp(array, shift)), -shift).astype(dtype))
+
+
+def _exponent(array: np.ndarray, dtype: DType) -> np.ndarray:
+    """That of each value in `dtype`, where the subnormals share the lowest."""
+    lowest = 2.0 ** ml_dtypes.finfo(dtype).minexp
+    return np.asarray(np.frexp(np.maximum(abs(array), lowest))[1] - 1)
 
 
 @np.errstate(invalid="ignore")
 def _is_nan(array: np.ndarray) -> np.ndarray:
     return np.asarray(np.isnan(array))
+
+
+def _number(value: Any) -> str:
+    return str(value) if value.dtype.kind in "iub" else f"{float(value):.9g}"

@@ -1,17 +1,21 @@
 """Device time of a call, by the method of docs/performance.md."""
 
+import dataclasses
 import functools
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from cukern.errors import import_extra
-from cukern.geometry import ceil_div
+from cukern.devices import count_gpus
+from cukern.errors import import_extra, wrong_value
+from cukern.geometry import INT64_MAX, ceil_div, integer, product
 from cukern.ops.copy import COPY
 from cukern.runtime.driver import Launcher
 from cukern.runtime.layout import VECTOR_BYTES, Layout, per_vector
+from cukern.testing import gpu
+from cukern.testing.case import Call, Case, Poison, flatten
 from cukern.values import FLOAT32
 
 _ROTATED_BYTES = 256 * 2**20  # five times an H100's L2
@@ -19,6 +23,58 @@ _MOST_SETS = 64
 _FEWEST_CALLS = 16
 _WARM_UPS, _REPLAYS = 3, 15
 _THREADS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Speed:
+    microseconds: float
+    """For one call."""
+    copy_microseconds: float
+    """For a plain copy that moves as many bytes."""
+    nbytes: int
+
+    @property
+    def share_of_copy(self) -> float:
+        return self.copy_microseconds / self.microseconds
+
+    def __repr__(self) -> str:
+        rate = f"{self.nbytes / self.microseconds / 1000:.0f} GB/s"
+        return f"<{self.microseconds:.2f} µs, {rate}, {self.share_of_copy:.0%} of copy speed>"
+
+
+def measure(
+    function: Callable[..., Any], arguments: Mapping[str, Any], *, nbytes: int | None = None
+) -> Speed:
+    """The time of a call on the current GPU, beside that of a copy. It checks no result.
+
+    `arguments` are as for `check_case`. `nbytes` is what the call must move: by default, each input
+    read once and each result written once.
+    """
+    count_gpus()
+    cupy, case = import_extra("cupy"), Case(function, arguments)
+
+    first = Call(case, cupy, 0, Poison())
+    moved = _traffic(case, first)
+    sets = [first, *(Call(case, cupy, 0, Poison()) for _ in range(buffer_sets(moved) - 1))]
+    calls = [functools.partial(each, gpu.own_stream()) for each in sets]
+    nbytes = integer("nbytes", moved if nbytes is None else nbytes, 1, INT64_MAX)
+    return Speed(time_calls(calls), time_copy(nbytes), nbytes)
+
+
+def _traffic(case: Case, call: Call) -> int:
+    """The bytes of the inputs and of the results. An element that is broadcast counts once."""
+
+    def distinct(array: Any) -> int:
+        axes = zip(array.shape, array.strides, strict=True)
+        return product(array.itemsize, *(n if stride else min(n, 1) for n, stride in axes))
+
+    with gpu.own_stream() as stream:
+        returned = call(stream)
+    gpu.synchronize()
+    arrays = [buffer.array for buffer in call.buffers.values()]
+    arrays += [call.buffers[name].array for name in case.written if name in case.inputs]
+    arrays += [] if case.written else flatten("result", returned).values()
+    return sum(map(distinct, arrays))
 
 
 def buffer_sets(nbytes: int) -> int:
@@ -34,17 +90,19 @@ def time_calls(calls: Sequence[Callable[[], object]]) -> float:
     """
     cuda = import_extra("cupy").cuda
     rounds = ceil_div(_FEWEST_CALLS, len(calls))
-    cuda.Device().synchronize()
-    with cuda.Stream(non_blocking=True) as stream:
+
+    def go_round() -> None:
+        for turn, call in list(enumerate(calls)) * rounds:
+            results[turn] = None
+            results[turn] = call()
+
+    gpu.synchronize()
+    with gpu.own_stream() as stream:
         results = [call() for call in calls]  # compiles, and fills the memory pools
         stream.synchronize()
-        stream.begin_capture()
-        try:
-            for turn, call in list(enumerate(calls)) * rounds:
-                results[turn] = None
-                results[turn] = call()
-        finally:
-            graph = stream.end_capture()
+        graph, _ = gpu.capture(stream, go_round)
+        if not import_extra("cuda.bindings.driver").cuGraphGetNodes(graph.graph)[2]:
+            raise wrong_value("function", "one that works on the stream", "an empty graph")
         marks = []
         for _ in range(_WARM_UPS + _REPLAYS + 1):
             graph.launch(stream)

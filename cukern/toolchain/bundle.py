@@ -9,8 +9,10 @@ from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from cukern import display
 from cukern.devices import count_gpus
 from cukern.errors import BundleError, import_extra, type_name, wrong_type
+from cukern.text import size_text
 from cukern.toolchain import architectures, manifest
 from cukern.toolchain.architectures import ArchLike, by_preference, capability
 from cukern.toolchain.compiler import Symbol
@@ -61,6 +63,28 @@ class Bundle:
 
     def __repr__(self) -> str:
         return f"Bundle({str(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        name = display.code(self.path.name)
+        try:
+            found = self.manifest()
+        except BundleError as error:
+            return display.card("Bundle", [name], display.listing(str(error)))
+        rows = [
+            (
+                display.code(file),
+                ", ".join(str(each.arch) for each in listing.artifacts),
+                max((len(each.symbols) for each in listing.artifacts), default=0),
+                size_text(sum(each.size for each in listing.artifacts)),
+            )
+            for file, listing in found.kernels.items()
+        ]
+        files = display.table([("file", "built for", "kernels", "size"), *rows], left=2)
+        return display.card("Bundle", [name, display.code(found.compiler)], files)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As its path, without what it has loaded."""
+        return type(self), (self.path,)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.manifest().kernels)

@@ -1,4 +1,4 @@
-"""Text for a terminal."""
+"""Names, sizes and tables as text."""
 
 from collections.abc import Sequence
 
@@ -13,6 +13,10 @@ def size_text(nbytes: int) -> str:
         if nbytes >= size:
             return f"{nbytes / size:.1f} {unit}"
     return f"{nbytes} B"
+
+
+def bits_text(nbytes: int, weights: int) -> str:
+    return f"{8 * nbytes / weights:.2f}" if weights else ""
 
 
 def print_table(rows: Sequence[Sequence[str]], left: int) -> None:

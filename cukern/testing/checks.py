@@ -1,0 +1,175 @@
+"""All the checks of one case, in the order that gives the clearest diagnosis."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from cukern.devices import gpu_number
+from cukern.errors import (
+    BundleError,
+    CheckFailure,
+    CompileError,
+    MissingDependencyError,
+    import_extra,
+    type_name,
+    wrong_type,
+    wrong_value,
+)
+from cukern.testing import gpu
+from cukern.testing.case import Case, Poison, flatten
+from cukern.testing.compare import Ulps, mismatch
+from cukern.testing.guarded import HUGE, NAN, filled, guard_bytes
+from cukern.testing.pattern import describe_places
+from cukern.testing.runs import GpuRuns, HostRuns, Results, failure
+from cukern.testing.samples import Output
+
+SKIPPABLE = ("repeat", "stream", "graph")
+_POISON, _OTHER_POISON = Poison(), Poison(inputs=HUGE, outputs=NAN, shared=HUGE)
+_READS = {
+    "inputs": "it reads outside its inputs (an ignored stride, or a missing bound?)",
+    "outputs": "it reads an output or an allocation before writing it",
+    "shared": "it reads shared memory before it is written (a missing barrier?)",
+}
+
+
+def check_case(
+    function: Callable[..., Any],
+    reference: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    *,
+    ulps: Ulps = 0,
+    atol: Any = 0,
+    skip: str | Collection[str] = (),
+    device: str = "cuda",
+    guard: int | None = None,
+) -> None:
+    """What `check` does with each case that it draws. Raises a `CheckFailure` at the first fault.
+
+    An argument is a `Sample`, a `QuantizedSample`, an `Output`, an array or any other value.
+    """
+    __tracebackhide__ = True
+    case, skipped, number = Case(function, arguments), skipped_checks(skip), gpu_number(device)
+    guard_bytes(guard)
+    expected = _Expected(case, reference, ulps, atol)
+    if number is None:
+        _check_plain_runs(HostRuns(case, guard), expected, "repeat" not in skipped)
+        return
+    with import_extra("cupy").cuda.Device(number):
+        gpu.synchronize()
+        runs = GpuRuns(case, guard)
+        first = _check_plain_runs(runs, expected, "repeat" not in skipped)
+        compare = expected.report if "repeat" in skipped else lambda other: _change(first, other)
+        if "stream" not in skipped:
+            _check_stream_order(runs, compare)
+        if "graph" not in skipped:
+            _check_graph(runs, compare)
+
+
+def skipped_checks(skip: str | Collection[str]) -> tuple[str, ...]:
+    names = tuple(skip) if isinstance(skip, Collection) and not isinstance(skip, str) else (skip,)
+    if any(name not in SKIPPABLE for name in names):
+        raise wrong_value("skip", f"names among {SKIPPABLE}", repr(skip))
+    return names
+
+
+class _Expected:
+    """The reference's results, and how near to them the function's must be."""
+
+    def __init__(self, case: Case, reference: Callable[..., Any], ulps: Ulps, atol: Any) -> None:
+        if not callable(reference):
+            raise wrong_type("reference", "a function", type_name(reference))
+        with np.errstate(all="ignore"):
+            self._results = flatten("result", reference(**case.fresh_inputs()))
+            self._atol = atol(**case.fresh_inputs()) if callable(atol) else atol
+        self._ulps = ulps
+        if not self._results:
+            raise wrong_value("reference", "one that returns the results", "nothing to compare")
+        if case.written:
+            if len(case.written) != len(self._results):
+                wanted = f"a result for each of {case.written}"
+                raise wrong_value("reference", wanted, len(self._results))
+            self._results = dict(zip(case.written, self._results.values(), strict=True))
+
+    def report(self, results: Results) -> str | None:
+        return _change(self._results, results, self._ulps, self._atol)
+
+
+def _change(expected: Results, actual: Results, ulps: Ulps = 0, atol: Any = 0) -> str | None:
+    if list(actual) != list(expected):
+        return f"expected {list(expected)}, got {list(actual) or 'no result, and no Output'}"
+    for name, values in actual.items():
+        if report := mismatch(values, expected[name], ulps, atol):
+            return f"{name}: {report}"
+    return None
+
+
+def _check_plain_runs(runs: HostRuns, expected: _Expected, repeats: bool) -> Results:
+    def run(poison: Poison) -> Results:
+        with _blaming(runs, "raised", "it raised"):
+            return runs.plain(poison)
+
+    first, other = run(_POISON), run(_OTHER_POISON)
+    _require_written(runs.case, first, other)
+    wrong = expected.report(first) or expected.report(other)
+    if repeats:
+        if change := _change(first, run(_POISON)):
+            raise failure("repeat", f"two runs on the same memory differ (a race?)\n{change}")
+        if change := _change(first, other):
+            for kind, diagnosis in _READS.items():
+                if _change(first, run(_POISON._replace(**{kind: getattr(_OTHER_POISON, kind)}))):
+                    raise failure("poison", f"{diagnosis}\n{wrong or change}")
+            raise failure("repeat", f"two runs on the same arguments differ (a race?)\n{change}")
+    if wrong:
+        raise failure("values", f"it disagrees with the reference\n{wrong}")
+    return first
+
+
+def _require_written(case: Case, first: Results, other: Results) -> None:
+    """An element that was not written holds one poison in one run, and the other in the other."""
+
+    def poisoned(array: np.ndarray, poison: Poison) -> np.ndarray:
+        bits = f"V{array.dtype.itemsize}"
+        return np.asarray(array.view(bits) == filled((), array.dtype, poison.outputs).view(bits))
+
+    for name, values in first.items():
+        in_place = name in case.written and not isinstance(case.arguments[name], Output)
+        if in_place or name not in other or other[name].shape != values.shape:
+            continue
+        if (missed := poisoned(values, _POISON) & poisoned(other[name], _OTHER_POISON)).any():
+            count = f"{missed.sum()} of the {missed.size} elements of {name}"
+            raise failure(
+                "unwritten", f"it never wrote {count}\n  where: {describe_places(missed)}"
+            )
+
+
+def _check_stream_order(runs: GpuRuns, compare: Callable[[Results], str | None]) -> None:
+    ways = [False] * (not runs.case.needs_stream) + [True] * runs.case.takes_stream
+    for as_argument in ways:
+        stream = "the stream that it is given" if as_argument else "CuPy's current stream"
+        with _blaming(runs, "stream", f"on {stream}, it raised"):
+            change = compare(runs.behind_a_stall(_POISON, as_argument))
+        if change:
+            raise failure("stream", f"its work is not in order on {stream}\n{change}")
+
+
+def _check_graph(runs: GpuRuns, compare: Callable[[Results], str | None]) -> None:
+    with _blaming(runs, "graph", 'it cannot be captured in a graph (skip="graph" allows that):'):
+        for number, results in enumerate(runs.replayed(_POISON), 1):
+            if change := compare(results):
+                raise failure("graph", f"replay {number} of its graph is wrong\n{change}")
+
+
+@contextlib.contextmanager
+def _blaming(runs: HostRuns, fault: str, headline: str) -> Iterator[None]:
+    """Turns an error of the function into a failure, unless no case could do better."""
+    try:
+        yield
+    except (CheckFailure, BundleError, CompileError, MissingDependencyError):
+        raise
+    except Exception as error:
+        if isinstance(runs, GpuRuns) and gpu.is_lost():
+            cure = "This process can no longer use the GPU. compute-sanitizer names the line"
+            raise failure("crash", f"it crashed: {error}\n{cure}") from error
+        raise failure(fault, f"{headline} {type(error).__name__}: {error}") from error

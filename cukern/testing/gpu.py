@@ -1,0 +1,107 @@
+"""The harness's tools on the current GPU: a stream, poison, a stall and graph capture."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cukern.errors import import_extra
+from cukern.ops.probes import POISON_SHARED, STALL
+from cukern.runtime.direct import DirectCall
+from cukern.testing.guarded import describe_stray, guard_bytes
+
+_T = TypeVar("_T")
+_CYCLES_A_SECOND = 2e9  # about; a stall need not be exact
+_SHARED_STAY = 20e-6
+_STALL, _POISON_SHARED = DirectCall(STALL, (), ()), DirectCall(POISON_SHARED, (), ())
+
+
+def own_stream(purpose: str = "calls") -> Any:
+    """Always the same one, since CuPy's pool keeps the free memory of each stream apart."""
+    return _stream(import_extra("cupy").cuda.runtime.getDevice(), purpose)
+
+
+@functools.cache
+def _stream(device: int, purpose: str) -> Any:
+    return import_extra("cupy").cuda.Stream(non_blocking=True)
+
+
+def synchronize() -> None:
+    import_extra("cupy").cuda.runtime.deviceSynchronize()
+
+
+def is_lost() -> bool:
+    """Whether a kernel has crashed. Every later CUDA call of the process then fails."""
+    try:
+        synchronize()
+    except import_extra("cupy").cuda.runtime.CUDARuntimeError:
+        return True
+    return False
+
+
+def stall(seconds: float) -> None:
+    """Keep the current stream busy."""
+    _STALL.run([int(seconds * _CYCLES_A_SECOND)], {}, (1, 1, 1, 0), None)
+
+
+def poison_shared_memory(byte: int) -> None:
+    blocks, nbytes = _multiprocessors(import_extra("cupy").cuda.runtime.getDevice())
+    values = [byte * 0x01010101, nbytes // 4, int(_SHARED_STAY * _CYCLES_A_SECOND)]
+    _POISON_SHARED.run(values, {}, (blocks, 256, 1, nbytes), None)
+
+
+@functools.cache
+def _multiprocessors(device: int) -> tuple[int, int]:
+    """Their number, and the most shared memory that a block can have."""
+    attributes = import_extra("cupy").cuda.Device(device).attributes
+    return attributes["MultiProcessorCount"], attributes["MaxSharedMemoryPerBlockOptin"]
+
+
+def capture(stream: Any, work: Callable[[], _T]) -> tuple[Any, _T]:
+    """The graph of what `work` puts on `stream`, and its result."""
+    stream.begin_capture()
+    try:
+        result = work()
+    except BaseException:
+        with contextlib.suppress(RuntimeError):  # it would only say that there was an error
+            stream.end_capture()
+        raise
+    return stream.end_capture(), result
+
+
+class GuardedAllocator:
+    """A CuPy allocator whose memory comes poisoned, with guard bands, and is kept to be checked."""
+
+    def __init__(self, guard: int | None, poison: int) -> None:
+        self._cupy = import_extra("cupy")
+        self._allocate = self._cupy.cuda.get_allocator()
+        self._guard, self._poison = guard_bytes(guard), poison
+        self._buffers: list[Any] = []
+
+    def __call__(self, size: int) -> Any:
+        if not size:
+            return self._allocate(size)
+        whole = size + 2 * self._guard
+        self._buffers.append(self._cupy.ndarray(whole, np.uint8, self._allocate(whole)))
+        self._fill(self._buffers[-1:])
+        return self._buffers[-1].data + self._guard
+
+    def poison_again(self) -> None:
+        self._fill(self._buffers)
+
+    def stray_writes(self) -> str | None:
+        for buffer in self._buffers:
+            changed, end = buffer.get() != self._poison, buffer.size - self._guard
+            changed[self._guard : end] = False
+            if stray := describe_stray(changed, self._guard, end):
+                return f"the {end - self._guard} bytes that it allocated: {stray}"
+        return None
+
+    def _fill(self, buffers: list[Any]) -> None:
+        """At once: the stream of the call may be stalled, or in capture."""
+        stream = own_stream("poison")
+        for buffer in buffers:
+            buffer.data.memset_async(self._poison, buffer.size, stream)
+        stream.synchronize()

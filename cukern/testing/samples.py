@@ -1,0 +1,126 @@
+"""Recipes for a call's arrays. They are small, so they shrink quickly and print as code."""
+
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from cukern import reference
+from cukern.errors import wrong_type, wrong_value
+from cukern.geometry import array_shape, integer
+from cukern.quantized import QuantizedArray, known_block_size, known_format
+from cukern.testing.data import FLOAT_KINDS, INTEGER_KINDS, random_quantized, random_values
+from cukern.testing.layouts import distinct_shape, known_layout
+from cukern.values import FLOATS, DType, Shape, finite, flag, float_dtype
+
+MAX_SEED = 2**32 - 1
+
+
+def numeric_dtype(value: Any) -> DType:
+    try:
+        dtype: DType | None = None if value is None else np.dtype(value)
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is None or not (dtype.kind in "iu" or dtype in (*FLOATS, np.float64)):
+        raise wrong_type("dtype", "one of floats or integers", repr(value))
+    return dtype
+
+
+def known_values(value: object, kinds: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in kinds:
+        raise wrong_value("values", "one of " + ", ".join(kinds), repr(value))
+    return value
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Recipe:
+    shape: Shape
+    dtype: Any
+    _: dataclasses.KW_ONLY
+    layout: str = "dense"
+
+    def __post_init__(self) -> None:
+        shape = (self.shape,) if isinstance(self.shape, int) else self.shape
+        self._settle(shape=array_shape("shape", shape), dtype=numeric_dtype(self.dtype))
+
+    def __repr__(self) -> str:
+        """With only what differs from the defaults."""
+        fields = [(f, getattr(self, f.name)) for f in dataclasses.fields(self) if f.kw_only]
+        rest = "".join(f", {f.name}={value!r}" for f, value in fields if value != f.default)
+        return f"{type(self).__name__}({self.shape}, {self.dtype.name!r}{rest})"
+
+    def _settle(self, **values: Any) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Output(Recipe):
+    """An array for the function to fill. It comes poisoned."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        known_layout(self.layout, written=True)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Sample(Recipe):
+    """An input: random `values` of one kind, times `scale`. With `in_place`, an output too."""
+
+    values: str = "normal"
+    scale: float = 1.0
+    seed: int = 0
+    in_place: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._settle(
+            scale=finite("scale", self.scale),
+            seed=integer("seed", self.seed, 0, MAX_SEED),
+            in_place=flag("in_place", self.in_place),
+        )
+        known_layout(self.layout, written=self.in_place)
+        known_values(self.values, INTEGER_KINDS if self.dtype.kind in "iu" else FLOAT_KINDS)
+
+    def make(self) -> np.ndarray:
+        """The values, as a new dense NumPy array."""
+        distinct = distinct_shape(self.layout, self.shape)
+        values = random_values(self.values, distinct, self.dtype, self.seed, self.scale)
+        return values if distinct == self.shape else np.broadcast_to(values, self.shape).copy()
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class QuantizedSample(Recipe):
+    """A quantized input, with each part in `layout`.
+
+    It is what `quantize` makes of such `values`; or with "codes", random codes, scales and tables.
+    """
+
+    format: str = "nf4"
+    block_size: int = 64
+    nested: bool = False
+    values: str = "normal"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._settle(
+            dtype=float_dtype("dtype", self.dtype),
+            block_size=known_block_size("block_size", self.block_size),
+            nested=flag("nested", self.nested),
+            seed=integer("seed", self.seed, 0, MAX_SEED),
+        )
+        known_layout(self.layout, written=True)
+        known_values(self.values, (*FLOAT_KINDS, "codes"))
+        if known_format(self.format) == "int8" and (self.nested or not self.shape):
+            raise wrong_value("format", "another than int8, if nested or with no axes", self.format)
+
+    def make(self) -> QuantizedArray:
+        """The array, on the host."""
+        options: dict[str, Any] = {"block_size": self.block_size, "nested": self.nested}
+        if self.values == "codes":
+            options |= {"dtype": self.dtype, "seed": self.seed}
+            return random_quantized(self.shape, self.format, **options)
+        values = random_values(self.values, self.shape, self.dtype, self.seed)
+        return reference.quantize(values, self.format, **options)

@@ -1,0 +1,153 @@
+"""`check`: a search for the simplest case that fails."""
+
+import dataclasses
+import inspect
+import random
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeAlias
+
+import hypothesis
+from hypothesis import Phase
+from hypothesis import strategies as st
+from hypothesis.errors import NoSuchExample, UnsatisfiedAssumption
+
+from cukern.devices import gpu_number
+from cukern.errors import CheckFailure, type_name, wrong_type, wrong_value
+from cukern.geometry import INT64_MAX, integer
+from cukern.testing import snippet
+from cukern.testing.case import parameters_of
+from cukern.testing.checks import SKIPPABLE, check_case, skipped_checks
+from cukern.testing.compare import Ulps
+
+Arguments: TypeAlias = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Passed:
+    cases: int
+    checks: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return f"<{self.cases} cases passed: {', '.join(self.checks)}>"
+
+
+def check(
+    function: Callable[..., Any],
+    reference: Callable[..., Any],
+    arguments: Arguments | st.SearchStrategy[Arguments],
+    *,
+    ulps: Ulps = 0,
+    atol: Any = 0,
+    skip: str | Collection[str] = (),
+    device: str = "cuda",
+    guard: int | None = None,
+    examples: int | None = None,
+    seed: int | None = None,
+) -> Passed:
+    """Run `function` on many cases, against a NumPy `reference`. Both take `arguments` by name.
+
+    Each argument is a strategy, a value, or a function of earlier arguments that gives either. The
+    results are the `outputs` among them, or else what `function` returns. A fault is shrunk, and
+    raised as a `CheckFailure` with the code that reproduces it. docs/testing.md has the details.
+    """
+    __tracebackhide__ = True
+    skipped, on_gpu = skipped_checks(skip), gpu_number(device) is not None
+    options = {"ulps": ulps, "atol": atol, "skip": skipped, "device": device, "guard": guard}
+    settings = hypothesis.settings()
+    wanted = settings.max_examples if examples is None else integer("examples", examples, 1, 2**31)
+    if seed is not None or settings.derandomize:
+        seed = integer("seed", seed or 0, 0, INT64_MAX)
+    search = _Search(lambda case: check_case(function, reference, case, **options))
+    case = search.run(_cases(arguments), wanted, random.Random(seed))
+    if case is None:
+        checks = [name for name in SKIPPABLE[: 3 if on_gpu else 1] if name not in skipped]
+        return Passed(search.passed, ("values", "bounds", "input", "unwritten", *checks))
+
+    error = search.errors[snippet.spell(case)]
+    frame = inspect.currentframe()
+    code = snippet.write(frame and frame.f_back, function, reference, case, options)
+    if isinstance(error, CheckFailure):
+        error.args, error.snippet = (f"{error}\n\nTo reproduce it:\n\n{code}",), code
+        error.__traceback__ = None  # the harness's own frames would bury the message
+    else:
+        error.add_note(f"In this case:\n\n{code}")
+    raise error
+
+
+class _Stop(BaseException):
+    """Gets past Hypothesis, which would go on to shrink an Exception."""
+
+
+class _Search:
+    """Runs no case twice: a race may not show again, and Hypothesis would call that an error."""
+
+    def __init__(self, check: Callable[[Arguments], None]) -> None:
+        self._check = check
+        self._passed: set[str] = set()
+        self.errors: dict[str, Exception] = {}
+
+    @property
+    def passed(self) -> int:
+        return len(self._passed)
+
+    def run(
+        self, cases: st.SearchStrategy[Arguments], examples: int, source: random.Random
+    ) -> Arguments | None:
+        """The simplest failing case that it finds.
+
+        In one long search, Hypothesis spends most examples on variations of a few, and may never
+        try some layout. So this makes many short ones: of the simplest case, and of a fresh one.
+        """
+        phases = Phase.generate, Phase.shrink
+        short = hypothesis.settings(max_examples=2, deadline=None, database=None, phases=phases)
+        # The fresh case differs from the simplest in its first draw, so that must be an idle one.
+        cases = st.tuples(st.integers(), cases).map(lambda pair: pair[1])
+        for _ in range(2 * examples):  # there may not be so many different cases
+            try:
+                return hypothesis.find(cases, self._fails, settings=short, random=source)
+            except NoSuchExample:
+                if self.passed >= examples:
+                    break
+            except _Stop as stop:
+                return dict(*stop.args)
+        return None
+
+    def _fails(self, case: Arguments) -> bool:
+        key = snippet.spell(case)
+        if key in self._passed or key in self.errors:
+            return key in self.errors
+        try:
+            self._check(case)
+        except UnsatisfiedAssumption:
+            raise
+        except Exception as error:
+            self.errors[key] = error
+            if not isinstance(error, CheckFailure) or error.fault == "crash":
+                raise _Stop(case) from None
+            return True
+        self._passed.add(key)
+        return False
+
+
+def _cases(arguments: Any) -> st.SearchStrategy[Arguments]:
+    if isinstance(arguments, st.SearchStrategy):
+        return arguments
+    if not isinstance(arguments, Mapping):
+        raise wrong_type("arguments", "a mapping, or a strategy for one", type_name(arguments))
+    needs = {
+        n: list(parameters_of(each)) for n, each in arguments.items() if inspect.isfunction(each)
+    }
+    for name, wanted in needs.items():
+        earlier = list(arguments)[: list(arguments).index(name)]
+        if not set(wanted) <= set(earlier):
+            raise wrong_value(name, f"a function of earlier arguments, among {earlier}", wanted)
+
+    @st.composite
+    def cases(draw: st.DrawFn) -> Arguments:
+        case: dict[str, Any] = {}
+        for name, each in arguments.items():
+            given = each(**{n: case[n] for n in needs[name]}) if name in needs else each
+            case[name] = draw(given) if isinstance(given, st.SearchStrategy) else given
+        return case
+
+    return cases()
