@@ -27,7 +27,7 @@ def code(text: object) -> Html:
 
 def listing(text: str) -> Html:
     lines = (html.escape(printable(line.expandtabs())) for line in text.strip("\n").splitlines())
-    return Html("<pre>" + "\n".join(lines) + "</pre>")
+    return Html('<pre style="font-family:monospace">' + "\n".join(lines) + "</pre>")
 
 
 def joined(parts: Iterable[object], separator: str = " · ") -> Html:

@@ -100,6 +100,24 @@ def test_a_fault_is_named_shrunk_and_reproduced(function, arguments, fault, patt
     assert str(caught.value).startswith(f"{again.value}\n\nTo reproduce it:")
 
 
+def test_the_first_failure_shows_the_pattern_that_the_shrunk_one_lacks():
+    def truncated(x):
+        return (x.view(np.uint32) >> 16).astype(np.uint16).view("bfloat16")
+
+    x = testing.arrays(testing.shapes(2), "float32", values="normal", layouts="dense")
+    with pytest.raises(CheckFailure) as caught:
+        check(truncated, lambda x: x.astype("bfloat16"), {"x": x})
+    shrunk, _, first = str(caught.value).partition("\n\nBefore shrinking, with x (")
+    assert ("truncates" in shrunk, "truncates" in first) == (False, True)
+
+
+def test_the_simplest_case_is_always_tried():
+    for examples in (1, 2, 30):
+        with pytest.raises(CheckFailure, match=r"Sample\(\(1, 1\)"):
+            check(lambda x: -x if x.size == 1 else x, same, {"x": MATRICES["x"]}, examples=examples)
+    assert check(same, same, {"x": Sample(1, "int8")}).cases == 1
+
+
 def test_a_right_function_passes():
     passed = check(copy, same, MATRICES, examples=70)
     assert repr(passed) == "<70 cases passed: values, bounds, input, unwritten, repeat>"

@@ -48,7 +48,7 @@ def test_a_kernel_pickles_and_is_made_once_a_process(project):
 @pytest.mark.gpu
 def test_a_loaded_kernel_and_its_bundle_pickle(cupy, project):
     declaration = kernel_code(value="42"), "fill", {"out": "int*"}
-    bundle = project.build(cukern.Kernel(*declaration), arch=()).bundle
+    bundle = project.build(cukern.Kernel(*declaration), arch=None).bundle
     kernel, outs = cukern.Kernel(*declaration, bundle=bundle), cupy.zeros(2, "int32")
     kernel(outs[:1], grid=1, block=1)
     pickle.loads(pickle.dumps(kernel))(outs[1:], grid=1, block=1)

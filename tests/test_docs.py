@@ -7,11 +7,9 @@ import pytest
 from tests.support import FIXTURES, ROOT
 
 PAGES = [
-    ROOT / "README.md",
-    *(
-        ROOT / "docs" / f"{name}.md"
-        for name in ("ops", "formats", "checkpoints", "kernels", "bundles")
-    ),
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text(encoding="utf-8")
 ]
 
 
@@ -23,4 +21,6 @@ def test_examples(page, tmp_path, monkeypatch):
     examples = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
     assert examples
     for example in examples:
-        exec(example, {})
+        for library in re.findall(r"import .*\b(torch|jax|dask)\b", example):
+            pytest.importorskip(library)
+        exec(example, {"__name__": "__main__"})

@@ -27,6 +27,9 @@ from cukern.testing.samples import Output
 
 SKIPPABLE = ("repeat", "stream", "graph")
 _POISON, _OTHER_POISON = Poison(), Poison(inputs=HUGE, outputs=NAN, shared=HUGE)
+_CONFIRMATIONS = 4
+_UNREPEATABLE = 'two runs differ, within the tolerance (skip="repeat" allows that)'
+_RACE = "it is wrong in ways that change from run to run (a race?)"
 _READS = {
     "inputs": "it reads outside its inputs (an ignored stride, or a missing bound?)",
     "outputs": "it reads an output or an allocation before writing it",
@@ -52,19 +55,18 @@ def check_case(
     __tracebackhide__ = True
     case, skipped, number = Case(function, arguments), skipped_checks(skip), gpu_number(device)
     guard_bytes(guard)
-    expected = _Expected(case, reference, ulps, atol)
+    judge = _Judge(case, reference, ulps, atol, repeats="repeat" not in skipped)
     if number is None:
-        _check_plain_runs(HostRuns(case, guard), expected, "repeat" not in skipped)
+        _check_plain_runs(HostRuns(case, guard), judge)
         return
     with import_extra("cupy").cuda.Device(number):
         gpu.synchronize()
         runs = GpuRuns(case, guard)
-        first = _check_plain_runs(runs, expected, "repeat" not in skipped)
-        compare = expected.report if "repeat" in skipped else lambda other: _change(first, other)
+        first = _check_plain_runs(runs, judge)
         if "stream" not in skipped:
-            _check_stream_order(runs, compare)
+            _check_stream_order(runs, judge, first)
         if "graph" not in skipped:
-            _check_graph(runs, compare)
+            _check_graph(runs, judge, first)
 
 
 def skipped_checks(skip: str | Collection[str]) -> tuple[str, ...]:
@@ -74,16 +76,18 @@ def skipped_checks(skip: str | Collection[str]) -> tuple[str, ...]:
     return names
 
 
-class _Expected:
-    """The reference's results, and how near to them the function's must be."""
+class _Judge:
+    """The reference's results, how near to them a run's must be, and whether runs may differ."""
 
-    def __init__(self, case: Case, reference: Callable[..., Any], ulps: Ulps, atol: Any) -> None:
+    def __init__(
+        self, case: Case, reference: Callable[..., Any], ulps: Ulps, atol: Any, repeats: bool
+    ) -> None:
         if not callable(reference):
             raise wrong_type("reference", "a function", type_name(reference))
         with np.errstate(all="ignore"):
             self._results = flatten("result", reference(**case.fresh_inputs()))
             self._atol = atol(**case.fresh_inputs()) if callable(atol) else atol
-        self._ulps = ulps
+        self._ulps, self.repeats = ulps, repeats
         if not self._results:
             raise wrong_value("reference", "one that returns the results", "nothing to compare")
         if case.written:
@@ -95,6 +99,15 @@ class _Expected:
     def report(self, results: Results) -> str | None:
         return _change(self._results, results, self._ulps, self._atol)
 
+    def require(self, results: Results, first: Results, fault: str, headline: str) -> None:
+        """Of a later run. If its results are right, then `headline` is not why they differ."""
+        if self.repeats and not _change(first, results):
+            return
+        if wrong := self.report(results):
+            raise failure(fault, f"{headline}\n{wrong}")
+        if self.repeats:
+            raise failure("repeat", f"{_UNREPEATABLE}\n{_change(first, results)}")
+
 
 def _change(expected: Results, actual: Results, ulps: Ulps = 0, atol: Any = 0) -> str | None:
     if list(actual) != list(expected):
@@ -105,25 +118,35 @@ def _change(expected: Results, actual: Results, ulps: Ulps = 0, atol: Any = 0) -
     return None
 
 
-def _check_plain_runs(runs: HostRuns, expected: _Expected, repeats: bool) -> Results:
+def _check_plain_runs(runs: HostRuns, judge: _Judge) -> Results:
     def run(poison: Poison) -> Results:
         with _blaming(runs, "raised", "it raised"):
             return runs.plain(poison)
 
     first, other = run(_POISON), run(_OTHER_POISON)
     _require_written(runs.case, first, other)
-    wrong = expected.report(first) or expected.report(other)
-    if repeats:
-        if change := _change(first, run(_POISON)):
-            raise failure("repeat", f"two runs on the same memory differ (a race?)\n{change}")
-        if change := _change(first, other):
-            for kind, diagnosis in _READS.items():
-                if _change(first, run(_POISON._replace(**{kind: getattr(_OTHER_POISON, kind)}))):
-                    raise failure("poison", f"{diagnosis}\n{wrong or change}")
-            raise failure("repeat", f"two runs on the same arguments differ (a race?)\n{change}")
-    if wrong:
-        raise failure("values", f"it disagrees with the reference\n{wrong}")
+    if wrong := judge.report(first) or judge.report(other):
+        fault, headline = "values", "it disagrees with the reference"
+        if _change(first, other):
+            fault, headline = _why_runs_differ(run) or ("repeat", _RACE)
+        raise failure(fault, f"{headline}\n{wrong}")
+    for results in (other, run(_POISON)):
+        judge.require(results, first, "repeat", _RACE)
     return first
+
+
+def _why_runs_differ(run: Callable[[Poison], Results]) -> tuple[str, str] | None:
+    """Changes one poison at a time. With a race, a few runs could point to any of them."""
+    usual = run(_POISON)
+    for kind, diagnosis in _READS.items():
+        changed = _POISON._replace(**{kind: getattr(_OTHER_POISON, kind)})
+        trials = (
+            _change(usual, run(changed)) and not _change(usual, run(_POISON))
+            for _ in range(_CONFIRMATIONS)
+        )
+        if all(trials):
+            return "poison", diagnosis
+    return None
 
 
 def _require_written(case: Case, first: Results, other: Results) -> None:
@@ -139,26 +162,23 @@ def _require_written(case: Case, first: Results, other: Results) -> None:
             continue
         if (missed := poisoned(values, _POISON) & poisoned(other[name], _OTHER_POISON)).any():
             count = f"{missed.sum()} of the {missed.size} elements of {name}"
-            raise failure(
-                "unwritten", f"it never wrote {count}\n  where: {describe_places(missed)}"
-            )
+            where = describe_places(missed)
+            raise failure("unwritten", f"it never wrote {count}\n  where: {where}")
 
 
-def _check_stream_order(runs: GpuRuns, compare: Callable[[Results], str | None]) -> None:
+def _check_stream_order(runs: GpuRuns, judge: _Judge, first: Results) -> None:
     ways = [False] * (not runs.case.needs_stream) + [True] * runs.case.takes_stream
     for as_argument in ways:
         stream = "the stream that it is given" if as_argument else "CuPy's current stream"
         with _blaming(runs, "stream", f"on {stream}, it raised"):
-            change = compare(runs.behind_a_stall(_POISON, as_argument))
-        if change:
-            raise failure("stream", f"its work is not in order on {stream}\n{change}")
+            results = runs.behind_a_stall(_POISON, as_argument)
+        judge.require(results, first, "stream", f"its work is not in order on {stream}")
 
 
-def _check_graph(runs: GpuRuns, compare: Callable[[Results], str | None]) -> None:
+def _check_graph(runs: GpuRuns, judge: _Judge, first: Results) -> None:
     with _blaming(runs, "graph", 'it cannot be captured in a graph (skip="graph" allows that):'):
         for number, results in enumerate(runs.replayed(_POISON), 1):
-            if change := compare(results):
-                raise failure("graph", f"replay {number} of its graph is wrong\n{change}")
+            judge.require(results, first, "graph", f"replay {number} of its graph is wrong")
 
 
 @contextlib.contextmanager

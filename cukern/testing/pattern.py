@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 _LISTED = 4
+_NO_ACCIDENT = 8
 _PERIODS = (4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
@@ -41,7 +42,7 @@ def describe_values(actual: np.ndarray, expected: np.ndarray, ulps: np.ndarray) 
         return "zeros" if expected.any() else "zeros of the other sign"
     if np.array_equal(np.sort(actual), np.sort(expected), equal_nan=True):
         return "the right values in the wrong places"
-    if (abs(actual) < abs(expected)).all():
+    if actual.size >= _NO_ACCIDENT and (abs(actual) < abs(expected)).all():
         if (ulps <= 1).all():
             return "one step nearer to zero, as from a cast that truncates"
         return "too small in magnitude"

@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import random
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import hypothesis
 from hypothesis import Phase
@@ -18,8 +18,10 @@ from cukern.testing import snippet
 from cukern.testing.case import parameters_of
 from cukern.testing.checks import SKIPPABLE, check_case, skipped_checks
 from cukern.testing.compare import Ulps
+from cukern.testing.samples import Recipe
 
 Arguments: TypeAlias = Mapping[str, Any]
+_T = TypeVar("_T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,20 +60,27 @@ def check(
     if seed is not None or settings.derandomize:
         seed = integer("seed", seed or 0, 0, INT64_MAX)
     search = _Search(lambda case: check_case(function, reference, case, **options))
-    case = search.run(_cases(arguments), wanted, random.Random(seed))
-    if case is None:
+    found = search.run(_cases(arguments), wanted, random.Random(seed))
+    if found is None:
         checks = [name for name in SKIPPABLE[: 3 if on_gpu else 1] if name not in skipped]
         return Passed(search.passed, ("values", "bounds", "input", "unwritten", *checks))
 
-    error = search.errors[snippet.spell(case)]
-    frame = inspect.currentframe()
+    (case, error), frame = found, inspect.currentframe()
     code = snippet.write(frame and frame.f_back, function, reference, case, options)
-    if isinstance(error, CheckFailure):
-        error.args, error.snippet = (f"{error}\n\nTo reproduce it:\n\n{code}",), code
-        error.__traceback__ = None  # the harness's own frames would bury the message
-    else:
+    if not isinstance(error, CheckFailure):
         error.add_note(f"In this case:\n\n{code}")
-    raise error
+        raise error
+    paragraphs = [str(error), f"To reproduce it:\n\n{code}"]
+    if (first := search.first) and first.error is not error:  # a pattern shows better when large
+        shapes = [f"{n} {each.shape}" for n, each in first.case.items() if isinstance(each, Recipe)]
+        paragraphs.append(f"Before shrinking, with {', '.join(shapes) or 'others'}: {first.error}")
+    error.args, error.snippet = ("\n\n".join(paragraphs),), code
+    raise error.with_traceback(None)  # the harness's own frames would bury the message
+
+
+class _Found(NamedTuple):
+    case: Arguments
+    error: Exception
 
 
 class _Stop(BaseException):
@@ -84,7 +93,8 @@ class _Search:
     def __init__(self, check: Callable[[Arguments], None]) -> None:
         self._check = check
         self._passed: set[str] = set()
-        self.errors: dict[str, Exception] = {}
+        self._failed: dict[str, CheckFailure] = {}
+        self.first: _Found | None = None
 
     @property
     def passed(self) -> int:
@@ -92,41 +102,54 @@ class _Search:
 
     def run(
         self, cases: st.SearchStrategy[Arguments], examples: int, source: random.Random
-    ) -> Arguments | None:
-        """The simplest failing case that it finds.
+    ) -> _Found | None:
+        """The simplest case that fails as the first did.
 
         In one long search, Hypothesis spends most examples on variations of a few, and may never
-        try some layout. So this makes many short ones: of the simplest case, and of a fresh one.
+        try some layout. So this makes many short ones, each for one fresh case. The simplest case,
+        with which each of them starts, is put off to the end: a fault shows no pattern there.
         """
-        phases = Phase.generate, Phase.shrink
-        short = hypothesis.settings(max_examples=2, deadline=None, database=None, phases=phases)
-        # The fresh case differs from the simplest in its first draw, so that must be an idle one.
-        cases = st.tuples(st.integers(), cases).map(lambda pair: pair[1])
-        for _ in range(2 * examples):  # there may not be so many different cases
-            try:
-                return hypothesis.find(cases, self._fails, settings=short, random=source)
-            except NoSuchExample:
-                if self.passed >= examples:
+        # The fresh case never has the first draw of the simplest, so that must be an idle one.
+        marked, found = st.tuples(st.integers(), cases), None
+
+        def fails(drawn: tuple[int, Arguments]) -> bool:
+            return bool(drawn[0] or self.first) and self._fails(drawn[1])
+
+        try:
+            for _ in range(2 * examples):  # there may not be so many different cases
+                if found or self.passed >= examples - 1:
                     break
-            except _Stop as stop:
-                return dict(*stop.args)
-        return None
+                found = _find(marked, fails, 2, source)
+            found = _find(marked, lambda drawn: self._fails(drawn[1]), 1, source) or found
+        except _Stop as stop:
+            return _Found(*stop.args)
+        return None if found is None else _Found(found[1], self._failed[snippet.spell(found[1])])
 
     def _fails(self, case: Arguments) -> bool:
         key = snippet.spell(case)
-        if key in self._passed or key in self.errors:
-            return key in self.errors
-        try:
-            self._check(case)
-        except UnsatisfiedAssumption:
-            raise
-        except Exception as error:
-            self.errors[key] = error
-            if not isinstance(error, CheckFailure) or error.fault == "crash":
-                raise _Stop(case) from None
-            return True
-        self._passed.add(key)
-        return False
+        if key not in self._passed and key not in self._failed:
+            try:
+                self._check(case)
+                self._passed.add(key)
+            except UnsatisfiedAssumption:
+                raise
+            except Exception as error:
+                if not isinstance(error, CheckFailure) or error.fault == "crash":
+                    raise _Stop(case, error) from None
+                self._failed[key], self.first = error, self.first or _Found(case, error)
+        faults = [each.fault for each in self._failed.values()]
+        return key in self._failed and self._failed[key].fault == faults[0]
+
+
+def _find(
+    cases: st.SearchStrategy[_T], fails: Callable[[_T], bool], examples: int, source: random.Random
+) -> _T | None:
+    phases = Phase.generate, Phase.shrink
+    short = hypothesis.settings(max_examples=examples, deadline=None, database=None, phases=phases)
+    try:
+        return hypothesis.find(cases, fails, settings=short, random=source)
+    except NoSuchExample:
+        return None
 
 
 def _cases(arguments: Any) -> st.SearchStrategy[Arguments]:
