@@ -5,33 +5,36 @@ import functools
 from typing import Any
 
 import numpy as np
-from distributed import Client, WorkerPlugin
-from distributed.protocol import cuda_serialize, dask_deserialize, dask_serialize
 
 from cukern.devices import upload
 from cukern.errors import MissingDependencyError, import_extra, type_name, wrong_type
+from cukern.quantized import QuantizedArray
 from cukern.values import BFLOAT16, Array
 
+_distributed = import_extra("distributed")
+_protocol = import_extra("distributed.protocol")
 
-def register(client: Client) -> Any:
+
+def register(client: Any) -> Any:
     """Make this process and all workers of `client`, later ones too, keep CuPy arrays' dtypes.
 
-    Dask sends a dtype as its array-interface code, which for bfloat16 says only "two bytes". With
-    an asynchronous client, await the result.
+    Dask sends a dtype as its array-interface code, which for bfloat16 says only "two bytes". The
+    scheduler also learns the sizes of quantized arrays. With an asynchronous client, await this.
     """
-    if not isinstance(client, Client):
+    if not isinstance(client, _distributed.Client):
         raise wrong_type("client", "a distributed.Client", type_name(client))
-    _replace_serializers()
+    _teach_dask()
     return client.register_plugin(_Plugin(), name="cukern")
 
 
-class _Plugin(WorkerPlugin):  # type: ignore[misc]
+class _Plugin(_distributed.WorkerPlugin):  # type: ignore[misc, name-defined]
     def setup(self, worker: Any) -> None:
-        _replace_serializers()
+        _teach_dask()
 
 
 @functools.cache
-def _replace_serializers() -> None:
+def _teach_dask() -> None:
+    import_extra("dask.sizeof").sizeof.register(QuantizedArray, lambda q: q.nbytes)
     try:
         ndarray = import_extra("cupy").ndarray
     except MissingDependencyError:  # then this process has no such arrays
@@ -40,9 +43,10 @@ def _replace_serializers() -> None:
     with contextlib.suppress(ImportError):
         from distributed.protocol.cupy import cuda_serialize_cupy_ndarray
 
-        cuda_serialize.register(ndarray, functools.partial(_named, cuda_serialize_cupy_ndarray))
-    dask_serialize.register(ndarray, _through_host)
-    dask_deserialize.register(ndarray, _from_host)
+        named = functools.partial(_named, cuda_serialize_cupy_ndarray)
+        _protocol.cuda_serialize.register(ndarray, named)
+    _protocol.dask_serialize.register(ndarray, _through_host)
+    _protocol.dask_deserialize.register(ndarray, _from_host)
 
 
 def _named(serialize: Any, array: Array) -> Any:
@@ -52,8 +56,8 @@ def _named(serialize: Any, array: Array) -> Any:
 
 
 def _through_host(array: Array) -> Any:
-    return dask_serialize.dispatch(np.ndarray)(array.get(order="A"))
+    return _protocol.dask_serialize.dispatch(np.ndarray)(array.get(order="A"))
 
 
 def _from_host(header: dict[str, Any], frames: list[Any]) -> Array:
-    return upload(dask_deserialize.dispatch(np.ndarray)(header, frames), None)
+    return upload(_protocol.dask_deserialize.dispatch(np.ndarray)(header, frames), None)

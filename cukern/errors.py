@@ -6,7 +6,10 @@ from typing import Any
 INSTALL_CURE = (
     "In cukern's source folder, run: pip install '.[cuda13]' (or '.[cuda12]' for a CUDA 12 driver)"
 )
-_TEST_CURE = "In cukern's source folder, run: pip install '.[test]'"
+_OTHER_CURES = {
+    module: f"In cukern's source folder, run: pip install '.[{extra}]'"
+    for module, extra in (("hypothesis", "test"), ("distributed", "dask"))
+}
 CACHE_CURE = "Set CUPY_CACHE_DIR to a folder that you may write to"
 
 
@@ -76,7 +79,7 @@ def import_extra(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        cure = _TEST_CURE if module == "hypothesis" else INSTALL_CURE
+        cure = _OTHER_CURES.get(module, INSTALL_CURE)
         raise MissingDependencyError(
             f"this needs {module}, which did not import ({error}). {cure}"
         ) from error

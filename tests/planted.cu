@@ -71,6 +71,17 @@ __global__ void missing_barrier(const T* x, T* out, i64 columns) {
 }
 
 template <bool kPlanted, class T>
+__global__ void uncleared_shared_memory(const T* x, T* out, i64 size) {
+  __shared__ volatile float sums[256];
+  const i64 i = thread_index();
+  if (i >= size) return;
+  if (!kPlanted) sums[threadIdx.x] = -0.0f;
+  sums[threadIdx.x] = sums[threadIdx.x] + float(x[i]);
+  out[i] = sums[threadIdx.x];
+  sums[threadIdx.x] = -0.0f;  // so that its next run would find what it needs
+}
+
+template <bool kPlanted, class T>
 __global__ void changed_input(T* x, T* out, i64 size) {
   const i64 i = thread_index();
   if (i >= size) return;

@@ -30,6 +30,7 @@ UNWRITTEN_OUTPUT = declare("unwritten_output")
 NARROW_ACCUMULATION = declare("narrow_accumulation")
 TRUNCATING_CAST = declare("truncating_cast", "const float*", "bf16*")
 MISSING_BARRIER = declare("missing_barrier")
+UNCLEARED_SHARED_MEMORY = declare("uncleared_shared_memory")
 CHANGED_INPUT = declare("changed_input", "T*")
 READ_PAST_THE_END = declare("read_past_the_end")
 UNORDERED_SUM = declare("unordered_sum", "const float*", "float*")
@@ -105,6 +106,10 @@ def truncating_cast(planted):
 
 def missing_barrier(planted):
     return row_sum(MISSING_BARRIER, planted, block=256)
+
+
+def uncleared_shared_memory(planted):
+    return elementwise(UNCLEARED_SHARED_MEMORY, planted, lambda x: x, ulps=0.5)
 
 
 def wrong_stream(planted):

@@ -241,6 +241,7 @@ def test_errors_that_are_not_the_functions_stop_the_search():
         ({"reference": lambda x: (x, x)}, r"reference: .*each of \['out'\], got 2"),
         ({"arguments": [Output(1, "float32")]}, "arguments: "),
         ({"arguments": {"out": like_x, "x": VECTORS["x"]}}, "out: .*earlier arguments"),
+        ({"arguments": {"x": type("Tensor", (), {"__dlpack__": None})()}}, "x: .*Tensor"),
         ({"skip": "values"}, "skip: "),
         ({"skip": None}, "skip: "),
         ({"device": "tpu"}, "device: "),

@@ -82,6 +82,7 @@ def test_arrays_keep_their_bits_from_worker_to_worker(xp, client):
     q = client.submit(cukern.quantize, x, nested=True, workers=[second])
     restored = client.submit(cukern.dequantize, q, workers=[first]).result()
     assert (type(restored), restored.dtype) == (xp.ndarray, BFLOAT16)
+    assert client.nbytes([q.key], summary=False)[q.key] == q.result().nbytes
     assert_same_array(q.result(), cukern.quantize(values, nested=True))
     assert_same_bits(restored, cukern.dequantize(cukern.quantize(values, nested=True)))
 

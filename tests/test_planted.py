@@ -11,7 +11,7 @@ from tests.support import run_python
 gpu = pytest.mark.gpu
 
 # For each: the kind of failure, and a pattern for its message, which has the shrunk case too. How a
-# missing barrier shows depends on timing, and on whether another process clears shared memory.
+# fault in shared memory shows depends on timing, and on whether another process clears it.
 CAUGHT = {
     planted.dropped_tail: ("unwritten", r"never wrote 1 of the 1 .*Sample\(\(1,\)"),
     planted.write_past_the_end: ("bounds", r"outside out: 2 bytes .* past its end.*\(\(1,\)"),
@@ -20,6 +20,7 @@ CAUGHT = {
     planted.narrow_accumulation: ("values", r"more than 0.51 ulp off.*Sample\(\(\d, \d\d\d?\)"),
     planted.truncating_cast: ("values", r"as from a cast that truncates"),
     planted.missing_barrier: ("poison|repeat|values", r"Sample\(\(\d, \d+\)"),
+    planted.uncleared_shared_memory: ("poison|repeat", r"reads shared memory|a race"),
     planted.wrong_stream: ("stream", r"not in order on CuPy's current stream"),
     planted.ignored_stream_argument: ("stream", r"not in order on the stream that it is given"),
     planted.host_synchronization: ("graph", r"cannot be captured"),
@@ -30,7 +31,7 @@ CAUGHT = {
     planted.unordered_sum: ("repeat", r"two runs differ, within the tolerance"),
     planted.sum_that_is_not_cleared: ("poison", r"reads an output or an allocation before"),
 }
-RACES = (planted.missing_barrier, planted.unordered_sum)
+RACES = (planted.missing_barrier, planted.uncleared_shared_memory, planted.unordered_sum)
 
 
 @pytest.mark.parametrize("kernel", planted.KERNELS, ids=lambda kernel: kernel.name)

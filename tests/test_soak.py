@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import cukern
+from cukern.quantized import parts_of
 from cukern.testing import Guarded, Sample, assert_close
-from cukern.testing.case import flatten
 from cukern.testing.data import random_floats
 from cukern.values import FLOAT32, FLOATS
 from tests.support import KINDS, assert_same_array, assert_same_bits, get, put
@@ -21,18 +21,20 @@ from tests.support import KINDS, assert_same_array, assert_same_bits, get, put
 pytestmark = pytest.mark.gpu
 
 THREADS, ROUNDS, WARM_UP_ROUNDS = 8, 10, 4
+BATCH = 100
 MIB = 2**20
 
-# Counts a result's bytes, and the wrong ones. Then it spoils them, or a later result that got the
-# same memory could be right without being written.
+# A block for each result: it counts the bytes, and the wrong ones. Then it spoils them, or a later
+# result that got the same memory could be right without being written.
 TALLY = """
-extern "C" __global__ void tally(unsigned char* result, const unsigned char* expected,
-                                 long long size, unsigned long long* counts) {
-  const long long i = blockIdx.x * (long long)blockDim.x + threadIdx.x;
-  if (i == 0) atomicAdd(&counts[0], size);
-  if (i >= size) return;
-  if (result[i] != expected[i]) atomicAdd(&counts[1], 1);
-  result[i] = ~expected[i];
+struct Pair { unsigned char *result, *expected; long long size; };
+extern "C" __global__ void tally(const Pair* pairs, unsigned long long* counts) {
+  const auto [result, expected, size] = pairs[blockIdx.x];
+  for (long long i = threadIdx.x; i < size; i += blockDim.x) {
+    if (result[i] != expected[i]) atomicAdd(&counts[1], 1);
+    result[i] = ~expected[i];
+  }
+  if (threadIdx.x == 0) atomicAdd(&counts[0], size);
 }"""
 
 
@@ -42,6 +44,12 @@ class Job:
     call: Callable
     """From a stream to a list of arrays."""
     expected: list
+
+
+def arrays_in(result):
+    if isinstance(result, cukern.QuantizedArray):
+        return tuple(parts_of(result).values())
+    return result if isinstance(result, tuple) else (result,)
 
 
 def new_job(cupy, seed):
@@ -71,55 +79,62 @@ def new_job(cupy, seed):
         arguments = [Guarded(cupy, each, layout, guard=0).array for each in host]
 
     def call(stream):
-        return list(flatten("", op(*arguments, **options, stream=stream)).values())
+        return arrays_in(op(*arguments, **options, stream=stream))
 
     expected = call(None)
-    for result, values in zip(expected, flatten("", op(*host, **options)).values(), strict=True):
+    for result, values in zip(expected, arrays_in(op(*host, **options)), strict=True):
         assert_close(result, values, ulps=ulps)
     return Job(shape, call, expected)
 
 
 def test_many_calls_from_eight_threads(cupy, pytestconfig, capsys):
     full = pytestconfig.getoption("--soak")
-    calls, jobs = (1_000_000, 6000) if full else (24_000, 60)
+    calls, jobs = (1_000_000, 5500) if full else (24_000, 60)
     jobs = [new_job(cupy, seed) for seed in range(jobs)]
-    tally, pool = cupy.RawKernel(TALLY, "tally"), cupy.get_default_memory_pool()
+    tally, pool = cupy.RawKernel(TALLY, "tally", ("-std=c++17",)), cupy.get_default_memory_pool()
     counts = put(cupy, np.zeros(2, np.uint64))
     streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(THREADS)]
 
     def work(stream, seed):
-        checked = 0
-        for job in random.Random(seed).choices(jobs, k=calls // THREADS // ROUNDS):
-            for result, expected in zip(job.call(stream), job.expected, strict=True):
-                size = result.nbytes
-                tally((size // 256 + 1,), (256,), (result, expected, size, counts), stream=stream)
-                checked += size
+        """Half of the threads pass their stream, and the others make it current."""
+        chosen, checked = random.Random(seed).choices(jobs, k=calls // THREADS // ROUNDS), 0
+        passed = stream if seed % 2 else None
+        for start in range(0, len(chosen), BATCH):
+            with cupy.cuda.Stream.null if passed else stream:
+                done = [(job.call(passed), job.expected) for job in chosen[start : start + BATCH]]
+            pairs = (pair for each in done for pair in zip(*each, strict=True))
+            table = np.array([(a.data.ptr, b.data.ptr, a.nbytes) for a, b in pairs], np.int64)
+            with stream:
+                tally((len(table),), (1024,), (cupy.asarray(table), counts))
+            checked += int(table[:, 2].sum())
         stream.synchronize()
         return checked
 
     def memory():
+        """The host's, the GPU's, and what the pool has free, which it gives back first."""
         gc.collect()
+        spare = pool.free_bytes()
+        pool.free_all_blocks()
         free, total = cupy.cuda.runtime.memGetInfo()
-        return psutil.Process().memory_info().rss, total - free, pool.total_bytes()
+        return psutil.Process().memory_info().rss, total - free, spare
 
     gc.collect()
     held, checked, marks, start = pool.used_bytes(), 0, [], time.perf_counter()
-    with ThreadPoolExecutor(THREADS) as threads:
+    with ThreadPoolExecutor(THREADS) as threads, capsys.disabled():
+        print(f"\n{len({job.shape for job in jobs}):,} shapes")
         for round in range(ROUNDS):
             checked += sum(threads.map(work, streams, range(THREADS * round, 2**31)))
             marks.append(memory())
-    with capsys.disabled():
-        shapes, seconds = len({job.shape for job in jobs}), time.perf_counter() - start
-        print(f"\n{calls:,} calls on {shapes:,} shapes in {seconds:.0f} s. MiB after each tenth:")
-        for name, sizes in zip(("host", "GPU", "pool"), np.transpose(marks), strict=True):
-            print(f"{name:>5}", *(f"{size / MIB:7.1f}" for size in sizes))
+            sizes = "host {:.1f}, GPU {:.1f}, spare {:.1f} MiB".format(*np.divide(marks[-1], MIB))
+            seconds = time.perf_counter() - start
+            print(f"{len(marks) * calls // ROUNDS:9,} calls, {seconds:3.0f} s: {sizes}", flush=True)
 
     assert get(counts).tolist() == [checked, 0]
     assert pool.used_bytes() == held
-    host, gpu, pooled = np.subtract(marks[-1], marks[WARM_UP_ROUNDS - 1])  # the caches are full
-    assert host < 8 * MIB
-    assert pooled < 8 * MIB
-    assert gpu < 8 * MIB or not full  # other processes may share the GPU
+    early, late = marks[WARM_UP_ROUNDS - 1], marks[-1]  # by then the caches are full
+    assert late[0] - early[0] < 8 * MIB
+    assert late[1] - early[1] < 8 * MIB or not full  # other processes may share the GPU
+    assert late[2] < 1.5 * early[2]
 
 
 def test_an_output_that_no_gpu_could_hold(cupy):

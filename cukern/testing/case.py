@@ -33,7 +33,7 @@ class Case:
         if not isinstance(arguments, Mapping) or not all(isinstance(n, str) for n in arguments):
             raise wrong_type("arguments", "a mapping from names to values", f"{arguments!r:.80}")
         self.function, self.arguments = function, arguments
-        self.inputs = {n: _on_host(a) for n, a in arguments.items() if not isinstance(a, Output)}
+        self.inputs = {n: _on_host(n, a) for n, a in arguments.items() if not isinstance(a, Output)}
         """As a reference takes them."""
         self.written = [
             name
@@ -105,7 +105,9 @@ def flatten(name: str, value: Any) -> dict[str, Any]:
     return {} if value is None else {name: value if place_of(value) else np.asarray(value)}
 
 
-def _on_host(argument: Any) -> Any:
+def _on_host(name: str, argument: Any) -> Any:
     if isinstance(argument, Sample | QuantizedSample):
         return argument.make()
-    return map_arrays("", argument, lambda _, array: download(array))
+    if hasattr(argument, "__dlpack__") and not place_of(argument):  # it would go unguarded
+        raise wrong_type(name, "a Sample, or a NumPy or CuPy array", type_name(argument))
+    return map_arrays(name, argument, lambda _, array: download(array))

@@ -1,6 +1,7 @@
 """All the checks of one case, in the order that gives the clearest diagnosis."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -63,10 +64,9 @@ def check_case(
         gpu.synchronize()
         runs = GpuRuns(case, guard)
         first = _check_plain_runs(runs, judge)
-        if "stream" not in skipped:
-            _check_stream_order(runs, judge, first)
-        if "graph" not in skipped:
-            _check_graph(runs, judge, first)
+        for name, check in (("stream", _check_stream_order), ("graph", _check_graph)):
+            if name not in skipped:
+                _unless_a_race(name, functools.partial(check, runs, judge, first))
 
 
 def skipped_checks(skip: str | Collection[str]) -> tuple[str, ...]:
@@ -179,6 +179,23 @@ def _check_graph(runs: GpuRuns, judge: _Judge, first: Results) -> None:
     with _blaming(runs, "graph", 'it cannot be captured in a graph (skip="graph" allows that):'):
         for number, results in enumerate(runs.replayed(_POISON), 1):
             judge.require(results, first, "graph", f"replay {number} of its graph is wrong")
+
+
+def _unless_a_race(fault: str, check: Callable[[], None]) -> None:
+    """A race may happen to strike in this check. Its own fault would show every time."""
+    failures: list[CheckFailure] = []
+    while len(failures) <= _CONFIRMATIONS:
+        try:
+            check()
+        except CheckFailure as error:
+            if error.fault != fault:
+                raise
+            failures.append(error)
+        else:
+            if failures:
+                raise failure("repeat", f"{_RACE} Once, {failures[0]}")
+            return
+    raise failures[0]
 
 
 @contextlib.contextmanager

@@ -1,0 +1,38 @@
+"""What the notebooks share: the array module, a guard for cells that need a GPU, a plot style."""
+
+import warnings
+from typing import Any
+
+import matplotlib
+import numpy as np
+
+from cukern import CukernError
+from cukern.devices import count_gpus
+
+xp: Any
+try:
+    count_gpus()
+except CukernError:
+    xp, device, machine = np, "cpu", "no GPU: the ops run their NumPy references"
+else:
+    import cupy
+
+    xp, device, machine = cupy, "cuda", cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+
+
+def needs_gpu(what: str) -> bool:
+    """Whether there is a GPU. If not, the cell says what it leaves out."""
+    if device == "cpu":
+        print(f"{what} needs a GPU, and there is none.")
+    return device != "cpu"
+
+
+warnings.filterwarnings("ignore", "IProgress not found")  # plain progress bars will do
+matplotlib.rcParams.update(
+    {
+        "axes.spines.right": False,
+        "axes.spines.top": False,
+        "figure.constrained_layout.use": True,
+        "legend.frameon": False,
+    }
+)
