@@ -6,18 +6,13 @@ from typing import Any
 import matplotlib
 import numpy as np
 
-from cukern import CukernError
-from cukern.devices import count_gpus
-
 xp: Any
 try:
-    count_gpus()
-except CukernError:
-    xp, device, machine = np, "cpu", "no GPU: the ops run their NumPy references"
-else:
     import cupy
 
     xp, device, machine = cupy, "cuda", cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+except (ImportError, RuntimeError):
+    xp, device, machine = np, "cpu", "no GPU: the ops run their NumPy references"
 
 
 def needs_gpu(what: str) -> bool:

@@ -13,7 +13,6 @@ from cukern import QuantizedArray, testing
 from cukern.checkpoint.load import Checkpoint
 from cukern.devices import count_gpus, upload
 from cukern.errors import CheckpointError, DeviceError, MissingDependencyError, import_extra
-from cukern.testing.case import flatten, map_arrays
 from cukern.testing.data import random_floats, random_quantized
 from cukern.text import printable
 from cukern.toolchain.architectures import Arch
@@ -37,6 +36,8 @@ class Example:
         return f"{self.op.__name__:<13} {self.title:<46}"
 
     def run(self, inputs: dict[str, Any]) -> list[Any]:
+        from cukern.testing.case import flatten  # not at the top, where every command would wait
+
         return list(flatten("result", self.op(**inputs)).values())
 
 
@@ -99,7 +100,10 @@ def _run_on_gpu(examples: Iterator[Example]) -> bool:
 
 
 def _check_and_time(example: Example) -> bool:
-    inputs = {n: map_arrays(n, a, lambda _, b: upload(b, None)) for n, a in example.inputs.items()}
+    inputs = {
+        name: each.to_device() if isinstance(each, QuantizedArray) else upload(each, None)
+        for name, each in example.inputs.items()
+    }
     pairs = list(zip(example.run(inputs), example.run(example.inputs), strict=True))
     if all(testing.same_bits(*pair) for pair in pairs):
         verdict = "same bits"

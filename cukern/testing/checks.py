@@ -182,20 +182,20 @@ def _check_graph(runs: GpuRuns, judge: _Judge, first: Results) -> None:
 
 
 def _unless_a_race(fault: str, check: Callable[[], None]) -> None:
-    """A race may happen to strike in this check. Its own fault would show every time."""
-    failures: list[CheckFailure] = []
-    while len(failures) <= _CONFIRMATIONS:
+    """A race may happen to strike in this check. Its own fault would show again, most times."""
+
+    def attempt() -> CheckFailure | None:
         try:
             check()
         except CheckFailure as error:
             if error.fault != fault:
                 raise
-            failures.append(error)
-        else:
-            if failures:
-                raise failure("repeat", f"{_RACE} Once, {failures[0]}")
-            return
-    raise failures[0]
+            return error
+        return None
+
+    if error := attempt():
+        again = sum(attempt() is not None for _ in range(_CONFIRMATIONS))
+        raise error if 2 * again > _CONFIRMATIONS else failure("repeat", f"{_RACE} Once, {error}")
 
 
 @contextlib.contextmanager

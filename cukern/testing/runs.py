@@ -60,7 +60,8 @@ class GpuRuns(HostRuns):
         """With the GPU idle before and after, so that the stream does not matter."""
         call, allocator = self._prepare(poison)
         with self._stream:
-            gpu.poison_shared_memory(poison.shared)
+            if self._guard != 0:  # that is for compute-sanitizer, which would trace every store
+                gpu.poison_shared_memory(poison.shared)
             gpu.synchronize()
             start = time.perf_counter()
             returned = self._enqueue(call, allocator, self._stream)

@@ -62,7 +62,7 @@ def check(
     search = _Search(lambda case: check_case(function, reference, case, **options))
     found = search.run(_cases(arguments), wanted, random.Random(seed))
     if found is None:
-        checks = [name for name in SKIPPABLE[: 3 if on_gpu else 1] if name not in skipped]
+        checks = [name for name in (SKIPPABLE if on_gpu else ["repeat"]) if name not in skipped]
         return Passed(search.passed, ("values", "bounds", "input", "unwritten", *checks))
 
     (case, error), frame = found, inspect.currentframe()
