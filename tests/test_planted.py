@@ -19,7 +19,7 @@ CAUGHT = {
     planted.unwritten_output: ("unwritten", r"never wrote \d+ of the \d+ elements of out"),
     planted.narrow_accumulation: ("values", r"more than 0.51 ulp off.*Sample\(\(\d, \d\d\d?\)"),
     planted.truncating_cast: ("values", r"as from a cast that truncates"),
-    planted.missing_barrier: ("poison|repeat|values", r"Sample\(\(\d, \d+\)"),
+    planted.missing_barrier: ("poison|repeat|values", r"a race|a missing barrier|disagrees"),
     planted.uncleared_shared_memory: ("poison|repeat", r"reads shared memory|a race"),
     planted.wrong_stream: ("stream", r"not in order on CuPy's current stream"),
     planted.ignored_stream_argument: ("stream", r"not in order on the stream that it is given"),
