@@ -30,12 +30,17 @@ def require_dtype(name: str, actual: DType, *allowed: DType) -> None:
         raise wrong_type(name, "dtype " + " or ".join(map(str, dict.fromkeys(allowed))), actual)
 
 
+def dtype_or_none(value: Any) -> DType | None:
+    """The dtype that `value` names. NumPy itself would take None for float64."""
+    try:
+        return None if value is None else np.dtype(value)
+    except (TypeError, ValueError):
+        return None
+
+
 def float_dtype(name: str, value: Any) -> DType:
     """`value` as one of the three floating-point dtypes."""
-    try:
-        dtype: DType | None = None if value is None else np.dtype(value)
-    except (TypeError, ValueError):
-        dtype = None
+    dtype = dtype_or_none(value)
     if dtype is None:
         raise wrong_type(name, "a NumPy dtype such as ml_dtypes.bfloat16", repr(value))
     require_dtype(name, dtype, *FLOATS)

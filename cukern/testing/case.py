@@ -17,8 +17,8 @@ from cukern.values import Array
 
 
 class Poison(NamedTuple):
-    """The byte that fills each kind of memory. If two were the same, a copy from around an input
-    to around an output would change nothing.
+    """The byte that fills each kind of memory. The first two must differ, or a copy from around an
+    input to around an output would change nothing.
     """
 
     inputs: int = NAN

@@ -12,16 +12,13 @@ from cukern.geometry import array_shape, integer
 from cukern.quantized import QuantizedArray, known_block_size, known_format
 from cukern.testing.data import FLOAT_KINDS, INTEGER_KINDS, random_quantized, random_values
 from cukern.testing.layouts import distinct_shape, known_layout
-from cukern.values import FLOATS, DType, Shape, finite, flag, float_dtype
+from cukern.values import FLOATS, DType, Shape, dtype_or_none, finite, flag, float_dtype
 
 MAX_SEED = 2**32 - 1
 
 
 def numeric_dtype(value: Any) -> DType:
-    try:
-        dtype: DType | None = None if value is None else np.dtype(value)
-    except (TypeError, ValueError):
-        dtype = None
+    dtype = dtype_or_none(value)
     if dtype is None or not (dtype.kind in "iu" or dtype in (*FLOATS, np.float64)):
         raise wrong_type("dtype", "one of floats or integers", repr(value))
     return dtype
