@@ -1,14 +1,16 @@
-"""Measure everything, and rewrite the tables and the chart of docs/performance.md."""
+"""Measure everything, and rewrite the tables and the charts of docs/performance.md."""
 
 import argparse
 
 from benchmarks import (
     dequantize,
+    linear_report,
     loading,
     overheads,
     page,
     patch_layout,
     quantize,
+    quantized_linear,
     report,
     rms_norm,
 )
@@ -24,12 +26,16 @@ SUITES = {
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument(
-    "--only", choices=[*SUITES, "loading", "overheads"], help="print one table; write nothing"
+    "--only",
+    choices=[*SUITES, "quantized_linear", "loading", "overheads"],
+    help="print one part; write nothing",
 )
 only = parser.parse_args().only
 
+linear = quantized_linear.results() if only in (None, "quantized_linear") else {}
 results = {op: [measure(w) for w in suite()] for op, suite in SUITES.items() if only in (None, op)}
-sections = [report.table(op, rows) for op, rows in results.items()]
+sections = linear_report.tables(linear) if linear else []
+sections += [report.table(op, rows) for op, rows in results.items()]
 if only in (None, "loading"):
     sections.append(page.markdown("load_checkpoint", loading.rows()))
 if only in (None, "overheads"):
@@ -39,3 +45,4 @@ print(text)
 if only is None:
     page.replace_figures("measured", text)
     report.chart(page.PAGE.with_suffix(".svg"), results)
+    linear_report.chart(page.PAGE.with_name("quantized_linear.svg"), linear["NF4"])

@@ -74,7 +74,7 @@ def measure(workload: Workload) -> Result:
             pair = _tensors(actual), _tensors(expected)
             torch.testing.assert_close(*pair, rtol=workload.tolerance, atol=0)
         if workload.peers_capture:
-            peers[name] = timing.time_calls([functools.partial(_in_torch, s[name]) for s in sets])
+            peers[name] = timing.time_calls([functools.partial(in_torch, s[name]) for s in sets])
         else:
             peers[name] = _time_by_events([each[name] for each in sets])
     ours = timing.time_calls([each["cukern"] for each in sets])
@@ -100,7 +100,7 @@ def _tensors(result: Any) -> Sequence[Any]:
     return [torch.from_dlpack(each) for each in (result if isinstance(result, tuple) else [result])]
 
 
-def _in_torch(call: Call) -> Any:
+def in_torch(call: Call) -> Any:
     """Runs a peer on CuPy's current stream, the one being captured."""
     with torch.cuda.stream(torch.cuda.ExternalStream(cupy.cuda.get_current_stream().ptr)):
         return call()

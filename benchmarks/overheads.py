@@ -9,11 +9,13 @@ import tempfile
 import time
 from collections.abc import Mapping
 
+import bitsandbytes
 import cupy
 import torch
 
 import cukern
 from benchmarks.measure import Call, random
+from benchmarks.quantize import as_quantized_array, by_bitsandbytes
 
 _BURST, _BURSTS = 200, 51
 
@@ -47,6 +49,7 @@ def rows() -> list[list[str]]:
             ),
         }
     )
+    host |= _host_times(_linear_calls())
     table = [["Measure", "Value"]]
     table += [[f"Host time of {name}", f"{taken:.1f} µs"] for name, taken in host.items()]
     # The second needs the variant that takes longest to compile.
@@ -58,6 +61,18 @@ def rows() -> list[list[str]]:
         extra = -rms_norm(x[:, :2048]).nbytes + pool.total_bytes()
     table.append(["Device memory beyond the output, for row-strided input", f"{extra} bytes"])
     return table
+
+
+def _linear_calls() -> dict[str, Call]:
+    """Each takes the next of several inputs, as the layers of a model would."""
+    weight, tensors = random(4096, 4096), [random(1, 4096) for _ in range(8)]
+    codes, state = by_bitsandbytes(weight, "nf4", nested=False)
+    layer = cukern.QuantizedLinear(as_quantized_array(weight, "nf4", codes, state))
+    ours, theirs = itertools.cycle(map(cupy.from_dlpack, tensors)), itertools.cycle(tensors)
+    return {
+        "`QuantizedLinear`, one token": lambda: layer(next(ours)),
+        "bitsandbytes' `matmul_4bit`": lambda: bitsandbytes.matmul_4bit(next(theirs), codes, state),
+    }
 
 
 def _host_times(calls: Mapping[str, Call]) -> dict[str, float]:

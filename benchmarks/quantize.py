@@ -7,6 +7,7 @@ import torch
 
 import cukern
 from benchmarks.measure import Call, Workload, random
+from cukern.values import BFLOAT16
 
 BLOCK_SIZE = 64
 KINDS = [
@@ -56,3 +57,21 @@ def _agree(theirs: tuple[Any, Any], ours: cukern.QuantizedArray) -> None:
     """Near a tie, and for the sign of fp4's zero, bitsandbytes may choose another code."""
     share = (theirs[0].flatten() == torch.from_dlpack(ours.codes)).float().mean().item()
     assert share > 0.98, f"only {share:.1%} of the bytes agree"
+
+
+def as_quantized_array(weight: Any, format: str, codes: Any, state: Any) -> cukern.QuantizedArray:
+    """What `by_bitsandbytes` gave, as cukern takes it."""
+    parts, sizes = {"codes": codes, "scales": state}, {"block_size": weight.shape[1]}
+    if format != "int8":
+        parts |= {"scales": state.absmax, "table": state.code}
+        sizes["block_size"] = state.blocksize
+        if state.nested:
+            parts["nested_scales"], parts["nested_table"] = state.state2.absmax, state.state2.code
+            parts["nested_offset"], sizes["nested_block_size"] = (
+                state.offset,
+                state.state2.blocksize,
+            )
+    flat = {name: cupy.from_dlpack(part.reshape(-1)) for name, part in parts.items()}
+    return cukern.QuantizedArray(
+        format=format, shape=tuple(weight.shape), dtype=BFLOAT16, **sizes, **flat
+    )

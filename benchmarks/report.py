@@ -15,15 +15,16 @@ from benchmarks.page import markdown
 def setting() -> str:
     gpu = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
     nvrtc = ".".join(map(str, cupy.cuda.nvrtc.getVersion()))
-    peers = ("torch", "liger-kernel", "bitsandbytes", "safetensors")
+    peers = ("torch", "liger-kernel", "bitsandbytes", "humming-kernels", "safetensors")
     versions = ", ".join(f"{peer} {importlib.metadata.version(peer)}" for peer in peers)
     return f"Measured on one {gpu}, with CuPy {cupy.__version__}, NVRTC {nvrtc}, {versions}."
 
 
-def table(op: str, results: Sequence[Result]) -> str:
-    def show(time: float | None) -> str:
-        return "refused" if time is None else f"{time:.{2 if time < 20 else 1}f}"
+def show(time: float | None) -> str:
+    return "refused" if time is None else f"{time:.{2 if time < 20 else 1}f}"
 
+
+def table(op: str, results: Sequence[Result]) -> str:
     rows = [["Work", "copy", "cukern", *results[0].peers, "Of copy speed", "Against the best peer"]]
     for r in results:
         times = map(show, (r.copy, r.ours, *r.peers.values()))
@@ -46,5 +47,10 @@ def chart(path: Path, results: Mapping[str, Sequence[Result]]) -> None:
     axes.set(xlabel="% of copy speed (longer is faster)", ylim=(len(rows) - 0.4, -0.6))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
+    """The same figures give the same bytes."""
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "cukern"}):
         figure.savefig(path, metadata={"Date": None})

@@ -6,13 +6,21 @@
 constexpr int kWarpSize = 32;
 constexpr u32 kWholeWarp = 0xffffffff;
 
+// Lets the next kernel start, once a thread of every block has called this or the block has ended.
+__device__ inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Programmatic dependent launch, on sm_90 and later. A kernel declared with `overlaps=True` may
 // start while the one before it still runs, which hides its launch and its index arithmetic. It
 // must call this before it reads or writes any global memory. Its pointers must not be
 // __restrict__, which would let the compiler move loads above the wait.
-__device__ inline void await_earlier_kernels() {
+template <bool kAdmitNext = true>
+__device__ void await_earlier_kernels() {
+  if (kAdmitNext) admit_next_kernel();
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");  // the next kernel may start in the same way
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
@@ -33,65 +41,19 @@ __device__ void prefetch_to_l2(const T* first, u32 count) {
 #endif
 }
 
-#if __CUDA_ARCH__ >= 900
-
-// __syncthreads() for all the blocks of a cluster.
-__device__ inline void cluster_sync() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+// A store under a predicate. For an `if`, the compiler also branches round the work on the value.
+template <class Word>
+__device__ void store_if(bool wanted, void* address, Word word) {
+  const u64 to = __cvta_generic_to_global(address);
+  if constexpr (kSame<Word, u32>) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u32 [%1], %2;}"
+                 :
+                 : "r"(u32(wanted)), "l"(to), "r"(word)
+                 : "memory");
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.u16 [%1], %2;}"
+                 :
+                 : "r"(u32(wanted)), "l"(to), "h"(word)
+                 : "memory");
+  }
 }
-
-// One value from each block of a cluster, delivered to all of them; in shared memory, for one use.
-// Stores between two cluster_sync() would do too, but that barrier fences all of global memory.
-// Here the stores count themselves in, on an mbarrier that expects their bytes.
-template <class T, int kMaxBlocks>
-struct Mailbox {
-  static_assert(sizeof(T) % sizeof(u32) == 0);
-  u64 mbarrier;
-  T from_block[kMaxBlocks];
-
-  // Every thread of the cluster calls this, with its block's rank and value.
-  __device__ void exchange(T value, u32 rank, u32 blocks) {
-    const u32 barrier = __cvta_generic_to_shared(&mbarrier);
-    if (threadIdx.x == 0) {
-      asm volatile(
-          "mbarrier.init.shared.b64 [%0], 1;"
-          "fence.mbarrier_init.release.cluster;"
-          "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier),
-          "r"(blocks * u32(sizeof(T)))
-          : "memory");
-    }
-    // No block may send before all are ready to receive.
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-
-    if (const u32 receiver = threadIdx.x; receiver < blocks) {
-      u32 words[sizeof(T) / sizeof(u32)];
-      memcpy(words, &value, sizeof value);
-      u32 slot = in_block(__cvta_generic_to_shared(&from_block[rank]), receiver);
-      for (const u32 word : words) {
-        asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];"
-                     :
-                     : "r"(slot), "r"(word), "r"(in_block(barrier, receiver))
-                     : "memory");
-        slot += sizeof word;
-      }
-    }
-    for (u32 full = false; !full;) {
-      asm volatile(
-          "{.reg .pred p;"
-          "mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%1], 0;"
-          "selp.u32 %0, 1, 0, p;}"
-          : "=r"(full)
-          : "r"(barrier)
-          : "memory");
-    }
-  }
-
- private:
-  // The same shared address in the cluster's block number `rank`.
-  __device__ static u32 in_block(u32 address, u32 rank) {
-    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-    return address;
-  }
-};
-
-#endif

@@ -6,6 +6,7 @@
 //   gridDim.y    blocks in a team, launched as one cluster; more than 1 only on sm_90 and later
 #pragma once
 
+#include "cluster.cuh"
 #include "ptx.cuh"
 
 // Combines the values of each run of `width` lanes, for all of them. `combine` must commute, so

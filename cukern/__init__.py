@@ -6,6 +6,7 @@ from cukern.errors import CukernError
 from cukern.ops.dequantize import dequantize
 from cukern.ops.patch_layout import patch_layout
 from cukern.ops.quantize import quantize
+from cukern.ops.quantized_linear import QuantizedLinear
 from cukern.ops.rms_norm import add_rms_norm, rms_norm
 from cukern.quantized import QuantizedArray
 from cukern.runtime.kernel import Kernel
@@ -18,6 +19,7 @@ __all__ = [
     "CukernError",
     "Kernel",
     "QuantizedArray",
+    "QuantizedLinear",
     "add_rms_norm",
     "build",
     "dequantize",

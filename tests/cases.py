@@ -1,14 +1,18 @@
 """One small call of each op, for the tests of what all ops promise. A new op adds one here."""
 
 import dataclasses
+import functools
+import sys
 from collections.abc import Callable
 
+import numpy as np
 import pytest
 
 import cukern
 from cukern.quantized import parts_of
 from cukern.testing.data import random_floats, random_quantized
-from cukern.values import FLOAT32
+from cukern.values import BFLOAT16, FLOAT32
+from tests.linear import exact_weight, layer_in, whole_numbers
 from tests.support import put
 
 
@@ -19,8 +23,11 @@ class Case:
     make: Callable
     """From a number of rows and a seed to the array arguments, on the host."""
     outputs: tuple = ("out",)
+    prepare: Callable = lambda xp: None
+    """What must come before a call, since it waits for the GPU."""
 
     def inputs(self, xp, rows=6, seed=0):
+        self.prepare(xp)
         return {name: put(xp, array) for name, array in self.make(rows, seed).items()}
 
     def __call__(self, **arguments):
@@ -60,6 +67,20 @@ def _weights(rows, seed):
     return {"x": random_floats((rows, 64), seed=seed)}
 
 
+def _linear(name, shape):
+    @functools.cache
+    def layer(xp):
+        return layer_in(xp, exact_weight(shape), whole_numbers(shape[:1]))
+
+    def call(x, **options):
+        return layer(np if isinstance(x, np.ndarray) else sys.modules["cupy"])(x, **options)
+
+    def make(rows, seed):
+        return {"x": whole_numbers((rows, shape[1]), BFLOAT16, seed)}
+
+    return Case(name, call, make, prepare=layer)
+
+
 CASES = [
     Case("rms_norm", cukern.rms_norm, _norm_inputs),
     Case(
@@ -77,6 +98,8 @@ CASES = [
     Case("quantize", _quantizer("nf4"), _weights, ()),
     Case("quantize_nested", _quantizer("dynamic8", nested=True), _weights, ()),
     Case("quantize_int8", _quantizer("int8"), _weights, ()),
+    _linear("linear_tiled", (32, 256)),
+    _linear("linear_general", (21, 40)),
 ]
 every_op = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 every_op_with_out = pytest.mark.parametrize(

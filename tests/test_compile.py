@@ -22,12 +22,16 @@ def test_every_kernel_in_the_sources_is_declared():
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 def test_each_variant_for_hopper(variant):
-    compiled = compile_program(variant.program(), Arch(90))
+    compiled = compile_program(variant.program(), variant.kernel.source.best_for(Arch(90)))
+    assert not compiled.warnings, "such as that each wgmma waits for the last"
     assert compiled.symbols[variant.instance.expression].resources.stack_bytes == 0, (
         "registers spill"
     )
-    if variant.kernel.source.code.stem not in ("restride", "probes"):
-        wide = "ld" if variant.kernel.source.code.stem == "quantize" else "st"  # most of its bytes
+    stem = variant.kernel.source.code.stem
+    if stem == "quantized_linear":
+        assert "wgmma.mma_async" in compiled.ptx
+    elif stem not in ("restride", "probes", "tiles") and variant.kernel.name != "add_bias":
+        wide = "ld" if stem.startswith("quantize") else "st"  # most of its bytes
         assert re.search(rf"{wide}\.global\.(v4|v2\.[buf]64)", compiled.ptx), "no 16-byte access"
     if variant.kernel.overlaps:
         before, wait, _ = compiled.ptx.partition("griddepcontrol.wait")

@@ -7,6 +7,7 @@ import cukern
 from cukern.runtime import placement
 from cukern.testing.data import random_floats
 from cukern.values import FLOAT32, FLOATS
+from tests.linear import assert_exact, exact_weight, whole_numbers
 from tests.support import assert_same_array, assert_same_bits, get, put
 
 pytestmark = pytest.mark.gpu
@@ -61,6 +62,17 @@ def test_quantize_and_save_take_torch_tensors(cupy, torch, tmp_path):
     assert_same_array(q, cukern.quantize(values, nested=True))
     cukern.save_checkpoint(tmp_path, {"x": x.T})
     assert_same_array(cukern.load_checkpoint(tmp_path)["x"], values.T)
+
+
+@every_dtype
+def test_a_layer_takes_torch_tensors_and_jax_arrays(cupy, torch, jax, dtype):
+    weight, bias = exact_weight((64, 512)), whole_numbers((64,), dtype)
+    layer = cukern.QuantizedLinear(weight.to_device(), tensor(torch, bias))
+    x = whole_numbers((2, 3, 512), dtype)
+    out = tensor(torch, np.zeros((2, 3, 64), dtype))
+    assert layer(tensor(torch, x), out=out) is out
+    assert_exact(values_of(out, dtype), weight, bias, x)
+    assert_exact(layer(jax.numpy.asarray(x)), weight, bias, x)
 
 
 def test_a_borrowed_temporary_outlives_its_kernel(cupy, torch, stall):

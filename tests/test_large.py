@@ -1,5 +1,7 @@
 """Offsets past 32 bits. Each array is zeros, but for its end."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from cukern import QuantizedArray, reference
 from cukern.testing.compare import ulps
 from cukern.testing.data import random_floats, random_quantized
 from cukern.values import BFLOAT16
+from tests.linear import assert_exact, exact_weight, layer_in, whole_numbers
 from tests.support import assert_same_bits, get, put
 
 pytestmark = pytest.mark.gpu
@@ -108,3 +111,36 @@ def test_nested_scales_whose_sum_takes_two_rounds(cupy):
     expected = reference.quantize(scales - get(q.nested_offset), "dynamic8", block_size=256)
     assert_same_bits(q.scales, expected.codes)
     assert_same_bits(q.nested_scales, expected.scales)
+
+
+@pytest.mark.parametrize("shape", [(4096, 4096), (4097, 4099)], ids=str)
+def test_linear_of_many_tokens(cupy, shape):
+    weight, tail = exact_weight(shape), whole_numbers((2, shape[1]), BFLOAT16)
+    y = layer_in(cupy, weight)(ending_in(cupy, (1048579, shape[1]), tail))
+    assert_exact(y[-2:], weight, None, tail)
+
+
+@pytest.mark.parametrize(("format", "columns"), [("nf4", 8192), ("int8", 8192), ("nf4", 8200)])
+def test_linear_of_a_huge_weight(cupy, format, columns):
+    rows, tail = 2**33 // 8192 + 64, exact_weight((64, columns), format)
+    times = rows // 64
+    weight = dataclasses.replace(
+        tail.to_device(),
+        shape=(rows, columns),
+        codes=ending_in(cupy, times * tail.codes.size, tail.codes),
+        scales=ending_in(cupy, times * tail.scales.size, tail.scales),
+    )
+    layer = cukern.QuantizedLinear(weight)
+    for dtype in (BFLOAT16, np.dtype("float32")):
+        x = whole_numbers((2, columns), dtype)
+        assert_exact(get(layer(put(cupy, x)))[:, -64:], tail, None, x)
+
+
+def test_linear_with_row_strides_of_two_to_the_31(cupy):
+    weight, values = exact_weight((256, 256)), whole_numbers((3, 256), BFLOAT16)
+    buffer = cupy.zeros(HUGE + 512, BFLOAT16)
+    x, out = (cupy.ndarray((3, 256), BFLOAT16, buffer.data + at, (2**32, 2)) for at in (0, 512))
+    for row in range(3):
+        x[row].set(values[row])
+    layer_in(cupy, weight)(x, out=out)
+    assert_exact(out[2], weight, None, values[2])

@@ -1,5 +1,6 @@
 """cukern's own ops from CUKERN_BUNDLE. Each process reads it once, so these start new ones."""
 
+import itertools
 import os
 import pickle
 import shutil
@@ -15,6 +16,7 @@ from cukern.testing.data import random_floats, random_quantized
 from cukern.toolchain.options import CUDA_SRC
 from cukern.toolchain.source import BUILT_IN
 from cukern.values import FLOAT32, FLOATS
+from tests.linear import assert_exact, exact_weight, layer_in, whole_numbers
 from tests.support import ROOT, assert_same_bits, put, run_python
 
 WIDEST_WITHOUT_CLUSTERS = 32768  # bytes
@@ -45,6 +47,14 @@ def results(cupy):
                 x = put(cupy, random_floats((33, 129), dtype))
                 for part, array in parts_of(cukern.quantize(x, format, nested=nested)).items():
                     found[f"quantize {format} {nested} {dtype} {part} 0"] = array
+        for format, shape in itertools.product(("nf4", "int8"), [(95, 576), (37, 203)]):
+            weight, bias = exact_weight(shape, format, nested=True), whole_numbers(shape[:1])
+            for tokens in (1, 20, 70):
+                x = whole_numbers((tokens, shape[1]), dtype)
+                y = layer_in(cupy, weight, bias)(put(cupy, x))
+                assert_exact(y, weight, bias, x)
+                if format != "int8":  # whose 1 / 127 each kernel rounds in its own way
+                    found[f"linear {shape} {tokens} {dtype} 0"] = y
     return {name: array.get() for name, array in found.items()}
 
 

@@ -10,6 +10,7 @@ from cukern.testing.data import random_floats
 from cukern.testing.layouts import WRITABLE
 from cukern.values import BFLOAT16
 from tests.cases import every_op, every_op_with_out
+from tests.linear import on_hopper
 from tests.support import assert_same_bits, get, put, run_python
 
 
@@ -128,6 +129,7 @@ def test_mixed_places_name_the_argument(cupy):
 @every_op
 @pytest.mark.parametrize("layout", ["dense", "offset", "spaced", "reversed_rows"])
 def test_only_the_output_is_allocated(cupy, case, layout):
+    case.prepare(cupy)
     host = case.make(6, 0)
     inputs = {n: Guarded(cupy, a, layout if a.ndim > 1 else "dense").array for n, a in host.items()}
     expected = case(**host)
@@ -140,6 +142,8 @@ def test_only_the_output_is_allocated(cupy, case, layout):
         if outs:
             case(**inputs, **dict(zip(case.outputs, outs, strict=True)))
     scratch = [6 * 4, 8] if case.name == "quantize_nested" else []  # the exact scales; their sum
+    if case.name == "linear_tiled" and layout in ("offset", "reversed_rows") and on_hopper(cupy):
+        scratch = [host["x"].nbytes] * 2  # the copy engine cannot read x, in either call
     assert sizes == [each.nbytes for each in expected] + scratch
 
 

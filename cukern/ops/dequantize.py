@@ -76,7 +76,7 @@ def _reference(*arguments: Any) -> list[Array]:
     return [reference.dequantize(q)]
 
 
-def _plan(
+def plan(
     target: Target,
     codes: Rows,
     scales: Rows,
@@ -143,7 +143,7 @@ _OP = Op(
         outputs=[Operand("out", row_axis=-1)],
         settle=_settle,
         check=_check,
-        plan=_plan,
+        plan=plan,
         reference=_reference,
     )
 )

@@ -89,14 +89,14 @@ def _plan(
     nested_table: Rows | None,
     nested_offset: Rows | None,
     options: Options,
-    scratch: Callable[[int, DType], Rows],
+    scratch: Callable[[Shape, DType], Rows],
 ) -> list[Launch]:
     if options.format == "int8":
         team = Team.of(ceil_div(x.columns * x.dtype.itemsize, _ROW_BYTES_A_THREAD), target)
         variant = _ROWWISE.variant(T=x.dtype, Index=index_for(x.columns))
         return [variant.launch(**team.geometry(x.number), x=x, codes=codes, scales=scales)]
 
-    exact = scratch(scales.size, FLOAT32) if options.nested else scales
+    exact = scratch(scales.shape, FLOAT32) if options.nested else scales
     launches = [
         _BLOCKWISE.variant(T=x.dtype, Format=options.format.title()).launch(
             **_covering(x.size),
@@ -114,7 +114,7 @@ def _plan(
     sums = exact
     while sums is exact or sums.size > _THREADS * _RUN:
         geometry = _covering(sums.size)
-        terms, sums = sums, scratch(geometry["grid"], _FLOAT64)
+        terms, sums = sums, scratch((geometry["grid"],), _FLOAT64)
         variant = _SUM_TILES.variant(Term=terms.dtype)
         launches.append(variant.launch(**geometry, terms=terms, count=terms.size, sums=sums))
     last = _QUANTIZE_SCALES.variant(Format="Dynamic8").launch(

@@ -15,6 +15,7 @@ from cukern.errors import wrong_type, wrong_value
 from cukern.geometry import integer
 from cukern.runtime import cpp, parameters
 from cukern.runtime.layout import Rows
+from cukern.runtime.tensor_map import TensorMap
 from cukern.toolchain.bundle import Bundle, BundlePath
 from cukern.toolchain.options import CUDA_SRC
 from cukern.toolchain.source import BUILT_IN, Instance, Program, Snapshot, Source
@@ -79,9 +80,12 @@ class Declaration:
             raise wrong_value(self.name, "one of its declared variants", template) from None
 
 
-def built_in(file: str, name: str, parameters: Mapping[str, str], **more: Any) -> Declaration:
+def built_in(
+    file: str, name: str, parameters: Mapping[str, str], *, specialized: bool = False, **more: Any
+) -> Declaration:
     """Declare a kernel of cukern's own, in cuda_src. The tests and the builder cover them all."""
-    declaration = Declaration(Source(CUDA_SRC / file), name, parameters, **more)
+    source = Source(CUDA_SRC / file, specialized=specialized)
+    declaration = Declaration(source, name, parameters, **more)
     BUILT_IN.append(declaration)
     return declaration
 
@@ -129,7 +133,7 @@ class Variant:
         """Check a launch and encode its arguments. Arrays come as `Rows`."""
         if arguments.keys() != self.types.keys():
             raise wrong_type(str(self), f"the arguments {list(self.types)}", list(arguments))
-        encoded, slots = [], []
+        encoded, slots, maps = [], [], []
         for position, (name, kind) in enumerate(self.types.items()):
             value = arguments[name]
             if value is None and name not in self.kernel.optional:
@@ -137,6 +141,8 @@ class Variant:
             encoded.append(parameters.encode(name, kind, value))
             if isinstance(value, Rows | parameters.Word):
                 slots.append((position, value.slot))
+            elif isinstance(value, TensorMap):
+                maps.append((position, value))
         blocks = _dim3("grid", grid, _MAX_GRID, math.prod(_MAX_GRID))
         clustered = _dim3("cluster", cluster, _MAX_CLUSTER, 8)
         if any(n % each for n, each in zip(blocks, clustered, strict=True)):
@@ -149,6 +155,7 @@ class Variant:
             integer("shared_bytes", shared_bytes, 0, 2**31 - 1),
             tuple(encoded),
             tuple(slots),
+            tuple(maps),
         )
 
 
@@ -165,6 +172,8 @@ class Launch:
     arguments: tuple[bytes, ...]
     slots: tuple[tuple[int, int], ...]
     """For each array and `Word`: its place among the arguments, and its slot among addresses."""
+    maps: tuple[tuple[int, TensorMap], ...]
+    """Each tensor map, after its place among the arguments."""
 
 
 def _dim3(name: str, dims: int | tuple[int, ...], limits: Dim3, most: int) -> Dim3:

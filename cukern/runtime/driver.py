@@ -1,18 +1,18 @@
 """Launching a kernel. CuPy and the driver are imported on first use."""
 
 import ctypes
-import functools
 import itertools
 import math
-import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 from cukern.errors import DeviceError, import_extra, wrong_value
 from cukern.geometry import ceil_div
+from cukern.runtime import libcuda
 from cukern.runtime.declaration import Launch
 from cukern.runtime.loader import HOPPER, load
+from cukern.runtime.tensor_map import Descriptor
 
 _sizing_lock = threading.Lock()
 
@@ -38,6 +38,9 @@ class Launcher:
         addresses = [ctypes.addressof(self._buffer) + 8 * start for start in starts]
         for address, argument in zip(addresses, launch.arguments, strict=True):
             ctypes.memmove(address, argument, len(argument))
+        self._descriptors = [Descriptor(each) for _, each in launch.maps]
+        for (position, _), descriptor in zip(launch.maps, self._descriptors, strict=True):
+            addresses[position] = descriptor.location
         self._table = (ctypes.c_void_p * len(addresses))(*addresses)
         self._slots = [(starts[position], slot) for position, slot in launch.slots]
 
@@ -49,18 +52,20 @@ class Launcher:
         self._stream = 0
         pointers = (self._config.getPtr(), kernel.kernel.ptr, ctypes.addressof(self._table), 0)
         self._arguments = tuple(map(ctypes.c_void_p.from_param, pointers))
-        self._launch = _launch_kernel_ex()
+        self._launch = libcuda.load().cuLaunchKernelEx
         self._variant = launch.variant
 
     def enqueue(self, addresses: Sequence[int], stream: int) -> None:
         buffer = self._buffer
         for word, slot in self._slots:
             buffer[word] = addresses[slot]
+        for descriptor in self._descriptors:
+            if addresses[descriptor.slot] != descriptor.address:
+                descriptor.point_at(addresses[descriptor.slot])
         if stream != self._stream:
             self._config.hStream = self._stream = stream
         if status := self._launch(*self._arguments):
-            reason = import_extra("cuda.bindings.driver").CUresult(status).name
-            raise DeviceError(f"the driver refused to launch {self._variant}: {reason}")
+            raise libcuda.refusal(f"launch {self._variant}", status)
 
 
 def _make_room(launch: Launch, kernel: Any, device: int) -> None:
@@ -77,16 +82,6 @@ def _make_room(launch: Launch, kernel: Any, device: int) -> None:
     with _sizing_lock:  # the limit must never fall: other launches rely on it
         if launch.shared_bytes > kernel.max_dynamic_shared_size_bytes:
             kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
-
-
-@functools.cache
-def _launch_kernel_ex() -> Any:
-    """cuLaunchKernelEx, straight from the driver.
-
-    The first call through cuda.bindings looks up every function that it knows. On a driver older
-    than the package some are missing, and compute-sanitizer reports each as an error.
-    """
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuLaunchKernelEx
 
 
 def _configure(driver: Any, launch: Launch, overlaps: bool) -> Any:

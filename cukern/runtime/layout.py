@@ -41,6 +41,13 @@ class Rows(NamedTuple):
         return self.stride == self.columns and not self.jump
 
     @property
+    def layout(self) -> "Layout":
+        """The same elements, on three axes: the groups, a group's rows, and a row."""
+        shape = (self.number // self.group, self.group, self.columns)
+        steps = (self.group * self.stride + self.jump, self.stride, 1)
+        return Layout(shape, tuple(n * self.dtype.itemsize for n in steps), self.dtype, self.phase)
+
+    @property
     def aligned(self) -> bool:
         """Whether every row is made of whole, aligned vectors."""
         width = per_vector(self.dtype)

@@ -24,6 +24,10 @@ class Target:
 
     arch: int
     """The compute capability that it was built for, which may be older than the GPU's."""
+    has_wgmma: bool = False
+    """Whether it was built for sm_90a."""
+    processors: int = 1
+    """The GPU's multiprocessors."""
 
     @property
     def has_clusters(self) -> bool:
@@ -34,8 +38,11 @@ class Target:
 def target_of(kernel: Declaration, device: int) -> Target:
     """`device` must be current, here and in `load`."""
     if loaded := _from_bundle(kernel, device):
-        return Target(architectures.parse("arch", loaded.artifact.arch).number)
-    return Target(arch_to_compile(kernel.source, gpu_of(device)).number)
+        arch = architectures.parse("arch", loaded.artifact.arch)
+    else:
+        arch = arch_to_compile(kernel.source, gpu_of(device))
+    processors = import_extra("cupy").cuda.Device(device).attributes["MultiProcessorCount"]
+    return Target(arch.number, (arch.number, arch.suffix) == (HOPPER, "a"), processors)
 
 
 @functools.cache
@@ -75,7 +82,7 @@ def arch_to_compile(source: Source, gpu: int) -> Arch:
         cure = "Use an older CUDA: pip install '.[cuda12]'"
         raise DeviceError(f"NVRTC no longer supports compute capability {capability(gpu)}. {cure}")
     if not source.archs:
-        return arch
+        return source.best_for(arch)
     suited = [each for each in with_fallback(source.archs) if not each.obstacle(gpu)]
     if not suited:
         archs = ", ".join(map(str, source.archs))

@@ -8,6 +8,7 @@ from typing import Any
 
 from cukern.errors import CukernError, wrong_type, wrong_value
 from cukern.runtime import placement, restride
+from cukern.runtime.cublas import Product
 from cukern.runtime.driver import Launcher
 from cukern.runtime.layout import VECTOR_BYTES, Layout
 from cukern.runtime.loader import target_of
@@ -118,8 +119,8 @@ class _Call:
             if layout and not given[slot]
         ]
         target = target_of(signature.kernel, device)
-        launches, self._scratch = signature.launches(target, layouts, options)
-        self._launchers = [Launcher(launch) for launch in launches]
+        steps, self._scratch = signature.launches(target, layouts, options)
+        self._launchers = [each if isinstance(each, Product) else Launcher(each) for each in steps]
 
     def run(
         self, ndarray: Any, arrays: list[Array], addresses: list[int], stream: Any
@@ -157,6 +158,7 @@ def _run_on_host(
     for operand, out in zip(signature.outputs, outs, strict=True):
         if out is not None and not out.flags.writeable:
             raise wrong_value(operand.name, "a writable array", "a read-only one")
+    assert signature.reference
     results = signature.reference(*arrays, options)
     for out, result in zip(outs, results, strict=True):
         if out is not None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from cukern.errors import wrong_type, wrong_value
 from cukern.geometry import require
+from cukern.runtime.cublas import Product
 from cukern.runtime.declaration import Declaration, Launch
 from cukern.runtime.layout import Layout, Rows, may_share_bytes
 from cukern.runtime.loader import Target
@@ -15,6 +16,7 @@ from cukern.runtime.restride import plan_copy
 from cukern.values import Array, DType, Shape, require_dtype
 
 Layouts = Sequence[Layout | None]
+Step = Launch | Product
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Operand:
     optional: bool = False
     in_place: bool = False
     """For an input: whether an output may be this very array."""
+    suits: Callable[[Rows], bool] = lambda _: True
+    """For a kernel that takes only some rows. The others go through a copy too."""
 
 
 class Neighbours(NamedTuple):
@@ -51,8 +55,9 @@ class Signature:
 
     `check(*layouts, options)` makes the op's own checks, and gives each output's shape and dtype.
     `plan(target, *rows, options)` chooses the launch, or a list of them, unless every output is
-    empty. With `needs_scratch` it also gets `scratch(size, dtype)`, which gives it a flat array.
-    `reference(*arrays, options)` gives the outputs as new NumPy arrays.
+    empty. With `needs_scratch` it also gets `scratch(shape, dtype)`, which gives it a new array.
+    `reference(*arrays, options)` gives the outputs as new NumPy arrays, unless only a GPU has
+    any use for the op.
     """
 
     kernel: Declaration
@@ -60,8 +65,8 @@ class Signature:
     outputs: Sequence[Operand]
     settle: Callable[..., Any]
     check: Callable[..., Sequence[tuple[Shape, DType] | None]]
-    plan: Callable[..., Launch | list[Launch]]
-    reference: Callable[..., Sequence[Array]]
+    plan: Callable[..., Launch | Sequence[Step]]
+    reference: Callable[..., Sequence[Array]] | None
     needs_scratch: bool = False
 
     @functools.cached_property
@@ -122,7 +127,7 @@ class Signature:
 
     def launches(
         self, target: Target, layouts: Layouts, options: Any
-    ) -> tuple[list[Launch], list[int]]:
+    ) -> tuple[Sequence[Step], list[int]]:
         """The launches for completed layouts, and the sizes of the scratch buffers that they need.
 
         The buffers take the slots after the operands'.
@@ -135,16 +140,16 @@ class Signature:
             sizes.append(max(dense.size, 1) * dense.dtype.itemsize)
             return len(layouts) + len(sizes) - 1
 
-        def scratch(size: int, dtype: DType) -> Rows | None:
-            dense = Layout.dense((size,), dtype)
-            return dense.rows(0, reserve(dense))
+        def scratch(shape: Shape, dtype: DType) -> Rows | None:
+            dense = Layout.dense(shape, dtype)
+            return dense.rows(-1, reserve(dense))
 
         arrays: list[Rows | None] = []
         for slot, (operand, layout) in enumerate(zip(self.operands, layouts, strict=True)):
             if layout and not layout.size:  # its strides mean nothing
                 layout = Layout.dense(layout.shape, layout.dtype)
             rows = layout.rows(operand.row_axis, slot) if layout else None
-            if layout and not rows:
+            if layout and not (rows and operand.suits(rows)):
                 dense = Layout.dense(layout.shape, layout.dtype)
                 spare = reserve(dense)
                 rows = dense.rows(operand.row_axis, spare)
@@ -154,4 +159,4 @@ class Signature:
                     after.append(plan_copy(dense, spare, layout, slot))
             arrays.append(rows)
         planned = self.plan(target, *arrays, options, *[scratch] * self.needs_scratch)
-        return [*before, *(planned if isinstance(planned, list) else [planned]), *after], sizes
+        return [*before, *([planned] if isinstance(planned, Launch) else planned), *after], sizes

@@ -13,7 +13,7 @@ from cukern.toolchain.source import Snapshot
 
 REPORT_OPTION = "-Xptxas=-v"
 
-_REPORT_LINE = re.compile(r"ptxas (info\s*:|\s+\.)|\s+\d+ bytes stack frame")
+_REPORT_LINE = re.compile(r"ptxas (info\s*:(?!.*Performance Loss)|\s+\.)|\s+\d+ bytes stack frame")
 _OUT_OF_MEMORY = re.compile(
     r"\bKilled\b|signal 9\b|out.of.memory|bad_alloc|memory allocation failure", re.IGNORECASE
 )

@@ -41,6 +41,8 @@ class Source:
     instances: tuple[Instance, ...] = ()
     archs: tuple[Arch, ...] = ()
     """The only architectures that it suits, if it does not suit all."""
+    specialized: bool = False
+    """Whether it has code for sm_90a, and so is compiled for that in place of sm_90."""
 
     def __str__(self) -> str:
         code = self.code
@@ -49,6 +51,10 @@ class Source:
     @property
     def file_name(self) -> str:
         return self.code.name if isinstance(self.code, Path) else f"{self.code.stem}.cu"
+
+    def best_for(self, arch: Arch) -> Arch:
+        """Cubins for sm_90 and sm_90a run on the same GPUs, since 9.0 is the only 9.x."""
+        return Arch(90, "a") if self.specialized and arch == Arch(90) else arch
 
     @property
     def search_options(self) -> tuple[str, ...]:

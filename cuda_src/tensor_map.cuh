@@ -1,0 +1,56 @@
+// The copy engine of sm_90 and later (TMA). One thread asks for a whole box of an array, and the
+// bytes count themselves in on a barrier. Whatever lies outside the array arrives as zeros.
+#pragma once
+
+#include "cluster.cuh"
+
+// A __grid_constant__ parameter, which cukern/runtime/tensor_map.py has the driver fill in.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+
+#if __CUDA_ARCH__ >= 900
+  // Fetches the map itself, which the first copy would otherwise wait for.
+  __device__ void warm() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this)); }
+
+  // In all of these, the fastest axis comes first.
+  __device__ void copy(void* to, int i, int j, Barrier& barrier) const {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
+        "l"(this), "r"(i), "r"(j), "r"(barrier.address())
+        : "memory");
+  }
+
+  __device__ void copy(void* to, int i, int j, int k, Barrier& barrier, u64 policy) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+        "l"(this), "r"(i), "r"(j), "r"(k), "r"(barrier.address()), "l"(policy)
+        : "memory");
+  }
+
+  __device__ void prefetch_to_l2(int i, int j, int k) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(this),
+                 "r"(i), "r"(j), "r"(k));
+  }
+#endif
+};
+
+#if __CUDA_ARCH__ >= 900
+
+// For copy(). Bytes that are read once should be the first to leave L2.
+__device__ inline u64 l2_policy(bool read_once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
+// True in one lane of a whole warp. After `lane == 0`, the compiler would wrap each copy in a loop.
+__device__ inline bool elected() {
+  u32 chosen;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen;
+}
+
+#endif

@@ -1,0 +1,70 @@
+"""Arrays as Hopper's copy engine takes them: `TensorMap` in cuda_src/tensor_map.cuh."""
+
+import ctypes
+from typing import NamedTuple
+
+from cukern.runtime import libcuda
+from cukern.runtime.layout import VECTOR_BYTES, Rows
+from cukern.values import Shape
+
+_BYTES, _ALIGNMENT = 128, 64
+_MAX_STRIDE = 2**40
+# From cuda.h
+_UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}
+_SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 3, 2
+
+
+class TensorMap(NamedTuple):
+    """All but the address. The fastest axis comes first, and is contiguous."""
+
+    slot: int
+    itemsize: int
+    shape: Shape
+    strides: Shape
+    """Of the other axes, in bytes."""
+    box: Shape
+    """What one copy moves."""
+    swizzled: bool = False
+    """Whether a box's rows, of 128 bytes, are shuffled as wgmma wants them."""
+
+    def __bytes__(self) -> bytes:
+        return bytes(_BYTES)
+
+
+def can_map(rows: Rows) -> bool:
+    stride = rows.stride * rows.dtype.itemsize
+    return rows.aligned and not rows.jump and rows.columns <= rows.stride and stride < _MAX_STRIDE
+
+
+class Descriptor:
+    """A map as the driver encodes it. A launch copies the bytes, so the next may change them."""
+
+    def __init__(self, tensor: TensorMap) -> None:
+        self.slot = tensor.slot
+        self.address = VECTOR_BYTES  # any will do, until the first call
+        self._buffer = ctypes.create_string_buffer(_BYTES + _ALIGNMENT)
+        start = ctypes.addressof(self._buffer)
+        self.location = start + -start % _ALIGNMENT
+        self._pointer = ctypes.c_void_p(self.location)
+        self._replace = libcuda.load().cuTensorMapReplaceAddress
+        rank = len(tensor.shape)
+        if status := libcuda.load().cuTensorMapEncodeTiled(
+            self._pointer,
+            _UNSIGNED_OF_SIZE[tensor.itemsize],
+            rank,
+            ctypes.c_void_p(self.address),
+            (ctypes.c_uint64 * rank)(*tensor.shape),
+            (ctypes.c_uint64 * rank)(*tensor.strides),
+            (ctypes.c_uint32 * rank)(*tensor.box),
+            (ctypes.c_uint32 * rank)(*[1] * rank),  # every element of the box
+            0,  # not interleaved
+            _SWIZZLE_128_BYTES * tensor.swizzled,
+            _PROMOTE_128_BYTES,
+            0,  # zeros beyond the edges
+        ):
+            raise libcuda.refusal(f"encode {tensor}", status)
+
+    def point_at(self, address: int) -> None:
+        if status := self._replace(self._pointer, ctypes.c_void_p(address)):
+            raise libcuda.refusal(f"map an array at {address:#x}", status)
+        self.address = address
