@@ -44,10 +44,17 @@ def _own_files(folder: Path) -> list[Path]:
     texts: dict[str, str] = {}
     for source in (kernel.source for kernel in BUILT_IN):
         texts.setdefault(source.file_name, f'#include "{source.code}"\n')
-        for expression, parameters in source.instances:
-            if "<" in expression:
-                texts[source.file_name] += f"template __global__ void {expression}({parameters});\n"
+        for expression, _ in source.instances:
+            number = texts[source.file_name].count("\n")
+            texts[source.file_name] += f"const void* kernel_{number} = (void*)&{expression};\n"
     return _write(folder, dict(sorted(texts.items(), key=lambda item: -len(item[1]))))
+
+
+def _for_file(file: Path, call: Sequence[str]) -> Sequence[str]:
+    """nvcc too compiles for sm_90a where cukern does."""
+    if not any(k.source.specialized and k.source.file_name == file.name for k in BUILT_IN):
+        return call
+    return [word.replace("_90", "_90a") for word in call]
 
 
 def _write(folder: Path, texts: dict[str, str]) -> list[Path]:
@@ -75,7 +82,7 @@ def _row(title: str, sources: Sequence[Path], files: Sequence[Path], jobs: int) 
 
     def with_nvcc(calls: Sequence[Sequence[str]]) -> None:
         commands = [
-            [*nvcc, *NVCC_OPTIONS, *call, str(file), "-o", f"{file}.{number}"]
+            [*nvcc, *NVCC_OPTIONS, *_for_file(file, call), str(file), "-o", f"{file}.{number}"]
             for file in files
             for number, call in enumerate(calls)
         ]

@@ -19,7 +19,7 @@ from cukern.testing import timing
 from cukern.testing.data import random_floats
 
 SHAPES = [(3072, 3072), (9216, 2304), (2560, 9728), (4864, 896), (13824, 5120), (1280, 8192)]
-TOKENS = (1, 12, 48, 200)
+TOKENS = (1, 12, 48, 80, 170, 700)
 
 
 def _time(schedule: Schedule, layers: list[cukern.QuantizedLinear], x: Any) -> float:

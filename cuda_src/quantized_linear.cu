@@ -27,10 +27,9 @@ struct Schedule {
   u32 ahead;        // the stages past the ring to ask L2 for, at the start
 };
 
-// The threads that must fit a multiprocessor together, in one block or two. This caps the
-// registers.
+// The threads that must fit a multiprocessor, in one block or two. This caps their registers.
 __host__ __device__ constexpr int most_threads(int tokens, int steps) {
-  if (tokens >= 128) return tokens == 256 ? 384 : 512;
+  if (tokens > 64) return tokens > 128 ? 384 : 512;
   return tokens <= 16 || tokens * steps <= 32 ? 896 : 640;
 }
 
@@ -113,10 +112,10 @@ struct Block {
 
   __device__ void produce(const TensorMap& tiles, const TensorMap& x) const {
     const u64 policy = l2_policy(schedule.token_blocks == 1);
+    const u32 bytes = tiles_deep * (kXBytes + schedule.strips * kTileBytes<kScales>);
     Job now = job(blockIdx.y);
     const auto fetch_tiles = [&](u32 stage, u32 k) {
-      barriers.full[stage].arrive_expecting(tiles_deep *
-                                            (kXBytes + schedule.strips * kTileBytes<kScales>));
+      barriers.full[stage].arrive_expecting(bytes);
       tiles.copy(tiles_of(stage), 0, k * tiles_deep, now.strip, barriers.full[stage], policy);
     };
     const auto fetch_x = [&](u32 stage, u32 k) {

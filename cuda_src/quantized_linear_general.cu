@@ -1,6 +1,6 @@
 // out = x @ W.T + bias for any GPU, shape and dtype, from a weight as its checkpoint has it.
 //
-// A block takes 16 rows of W and kTokens tokens. Its warps share K, and add up in a fixed order.
+// A block takes 16 rows of W, and 16 or 32 tokens. Its warps share K, and add up in a fixed order.
 // The four lanes of a quad decode 8 neighbouring weights each, in two rows, exactly as dequantize
 // does. For 16-bit x they then go through the tensor cores as TF32, which has float16's precision
 // and bfloat16's range. That takes sm_80; before it, and for float32, they go through plain FMAs.
@@ -11,12 +11,10 @@
 #include "vector.cuh"
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
-constexpr int kTokens = 16;
 constexpr int kRun = 8;  // the columns that a lane takes at a time
 constexpr int kQuad = 4;
 
 using Run = float[kRun];
-using Totals = float[kTokens][kStripRows];
 
 // The values of a run, with zeros past the end of its row.
 template <class T>
@@ -33,7 +31,7 @@ __device__ void load_run(const T* row, i64 column, i64 columns, Run& run) {
 
 // Two ways for a warp to sum. `x(token, run)` loads a run of x for one of the first `tokens`.
 struct ByFmas {
-  static constexpr int kDepth = 1;
+  static constexpr int kTokens = 16, kDepth = 1;
   float sums[kTokens][2] = {};
 
   template <class X>
@@ -48,7 +46,7 @@ struct ByFmas {
     }
   }
 
-  __device__ void write(Totals& totals, int lane) const {
+  __device__ void write(float (&totals)[kTokens][kStripRows], int lane) const {
 #pragma unroll
     for (int i = 0; i < 2 * kTokens; ++i) {
       float sum = sums[i / 2][i % 2];
@@ -61,15 +59,12 @@ struct ByFmas {
 
 #if __CUDA_ARCH__ >= 800
 struct ByTensorCores {
-  static constexpr int kDepth = 4;
+  static constexpr int kTokens = 32, kDepth = 4;
   float sums[kTokens / 8][4] = {};
 
-  // The tensor cores would cut the last 13 bits off. x has none there.
-  __device__ static u32 rounded(float value) {
-    u32 bits;
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-    return bits;
-  }
+  // The tensor cores cut off the last 13 bits, of which x has none. Adding about half a last place
+  // first makes that a rounding. cvt.rna would take four instructions.
+  __device__ static u32 rounded(float value) { return __float_as_uint(value * (1 + 0.7f / 2048)); }
 
   // An MMA takes 8 columns, two from each lane of a quad. Any 8 will do, if x's are the same.
   template <class X>
@@ -93,7 +88,7 @@ struct ByTensorCores {
     }
   }
 
-  __device__ void write(Totals& totals, int lane) const {
+  __device__ void write(float (&totals)[kTokens][kStripRows], int lane) const {
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i) {
       const int token = i / 4 * 8 + lane % kQuad * 2 + i % 2;
@@ -124,6 +119,7 @@ __device__ u64 gather_codes(const u8* tiled, const Tiles& tiles, i64 row, u32 co
 template <int kBits, class Format, class T>
 __device__ void multiply_strip(const Format& format, const Tiles& tiles, bool in_runs,
                                const Rows<const T>& x, const float* bias, const Rows<T>& out) {
+  constexpr int kTokens = Summing<T>::kTokens;
   const i64 columns = x.columns.value, rows = out.columns.value;
   const u32 strips = (rows + kStripRows - 1) / kStripRows;
   const i64 first_row = i64(blockIdx.x % strips) * kStripRows;
@@ -137,7 +133,7 @@ __device__ void multiply_strip(const Format& format, const Tiles& tiles, bool in
   const auto decode = format.decoder();
   __syncthreads();
 
-  // Past an edge, a lane reads the last row or run again.
+  // Past an edge, a lane reads the last row or column again. x is zero there.
   const auto row = [&](int r) { return min(first_row + lane / kQuad * 2 + r, rows - 1); };
   const auto fetch = [&](int r, i64 column) -> Group {
     column = min(column, columns - kRun);
@@ -171,34 +167,32 @@ __device__ void multiply_strip(const Format& format, const Tiles& tiles, bool in
 #pragma unroll
       for (int step = 0; step < kDepth; ++step) {
         if (step >= steps) break;
-        const i64 column = start + step * kStep + offset;
-        add(column, [&](int r, int i) {
-          const float value = decode(groups[step][r], i);
-          return column < columns ? value : 0.0f;
-        });
+        add(start + step * kStep + offset,
+            [&](int r, int i) { return decode(groups[step][r], i); });
       }
     } else {
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
         const i64 column = start + step * kStep + offset;
         add(column, [&](int r, int i) {
-          const float value = format.value(row(r) * columns + min(column + i, columns - 1));
-          return column + i < columns ? value : 0.0f;
+          return format.value(row(r) * columns + min(column + i, columns - 1));
         });
       }
     }
   }
 
-  __shared__ Totals totals[kWarps];
+  __shared__ float totals[kWarps][kTokens][kStripRows];
   summing.write(totals[warp], lane);
   __syncthreads();
-  static_assert(kThreads == kTokens * kStripRows);
-  const int token = threadIdx.x / kStripRows, r = threadIdx.x % kStripRows;
-  if (token >= tokens || first_row + r >= rows) return;
-  float sum = 0;
+  const int r = threadIdx.x % kStripRows;
+  if (first_row + r >= rows) return;
+  for (int token = threadIdx.x / kStripRows; token < tokens; token += kThreads / kStripRows) {
+    float sum = 0;
 #pragma unroll
-  for (const Totals& part : totals) sum += part[token][r];
-  out.row(first_token + token)[first_row + r] = convert<T>(bias ? sum + bias[first_row + r] : sum);
+    for (const auto& part : totals) sum += part[token][r];
+    if (bias) sum += bias[first_row + r];
+    out.row(first_token + token)[first_row + r] = convert<T>(sum);
+  }
 }
 
 template <class T, int kBits, class Scale>

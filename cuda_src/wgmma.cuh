@@ -16,7 +16,8 @@ using Sums =
 // Adding n moves it on by 16 n bytes.
 __device__ inline u64 swizzled_operand(u32 address) {
   constexpr u64 kEightRowsApart = u64(8 * 128 / 16) << 32, kSwizzle128 = u64(1) << 62;
-  return address / 16 | kEightRowsApart | kSwizzle128;
+  constexpr u32 kWithinBlock = 0x3ffff;  // in a cluster, the higher bits have the block's rank
+  return (address & kWithinBlock) / 16 | kEightRowsApart | kSwizzle128;
 }
 
 // Comes between writing Fragments and the products that read them. If the compiler left any of the
@@ -53,7 +54,8 @@ __device__ void wgmma_settle(float (&sums)[kCount]) {
 #define FIRST_10 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
 #define FIRST_30 FIRST_10 TEN(1) TEN(2)
 #define FIRST_60 FIRST_30 TEN(3) TEN(4) TEN(5)
-#define FIRST_120 FIRST_60 TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11)
+#define FIRST_90 FIRST_60 TEN(6) TEN(7) TEN(8)
+#define FIRST_120 FIRST_90 TEN(9) TEN(10) TEN(11)
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define SUMS_64(i) SUMS_16(i), SUMS_16(i + 16), SUMS_16(i + 32), SUMS_16(i + 48)
@@ -68,12 +70,16 @@ __device__ void wgmma_settle(float (&sums)[kCount]) {
 // sums += a * b.
 template <class T, int N>
 __device__ void wgmma(Sums<N>& sums, const Fragment& a, u64 b) {
-  static_assert(N >= 8 && N <= 256 && (N & (N - 1)) == 0);
+  static_assert((N >= 8 && N <= 256 && (N & (N - 1)) == 0) || N == 96 || N == 192);
   WGMMA(8, "%0,%1,%2,%3}, {%4,%5,%6,%7}, %8", SUMS_4(0));
   WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", SUMS_4(0), SUMS_4(4));
   WGMMA(32, FIRST_10 ",%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20", SUMS_16(0));
   WGMMA(64, FIRST_30 ",%30,%31}, {%32,%33,%34,%35}, %36", SUMS_16(0), SUMS_16(16));
+  WGMMA(96, FIRST_30 TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47}, {%48,%49,%50,%51}, %52",
+        SUMS_16(0), SUMS_16(16), SUMS_16(32));
   WGMMA(128, FIRST_60 ",%60,%61,%62,%63}, {%64,%65,%66,%67}, %68", SUMS_64(0));
+  WGMMA(192, FIRST_90 ",%90,%91,%92,%93,%94,%95}, {%96,%97,%98,%99}, %100",
+        SUMS_64(0), SUMS_16(64), SUMS_16(80));
   WGMMA(256, FIRST_120 ",%120,%121,%122,%123,%124,%125,%126,%127}, {%128,%129,%130,%131}, %132",
         SUMS_64(0), SUMS_64(64));
 }
@@ -83,6 +89,7 @@ __device__ void wgmma(Sums<N>& sums, const Fragment& a, u64 b) {
 #undef FIRST_10
 #undef FIRST_30
 #undef FIRST_60
+#undef FIRST_90
 #undef FIRST_120
 #undef SUMS_4
 #undef SUMS_16

@@ -8,6 +8,7 @@ import numpy as np
 
 from cukern.devices import upload
 from cukern.errors import MissingDependencyError, import_extra, type_name, wrong_type
+from cukern.ops.quantized_linear import QuantizedLinear
 from cukern.quantized import QuantizedArray
 from cukern.values import BFLOAT16, Array
 
@@ -19,7 +20,8 @@ def register(client: Any) -> Any:
     """Make this process and all workers of `client`, later ones too, keep CuPy arrays' dtypes.
 
     Dask sends a dtype as its array-interface code, which for bfloat16 says only "two bytes". The
-    scheduler also learns the sizes of quantized arrays. With an asynchronous client, await this.
+    scheduler also learns the sizes of quantized arrays and layers.
+    With an asynchronous client, await this.
     """
     if not isinstance(client, _distributed.Client):
         raise wrong_type("client", "a distributed.Client", type_name(client))
@@ -34,7 +36,8 @@ class _Plugin(_distributed.WorkerPlugin):  # type: ignore[misc, name-defined]
 
 @functools.cache
 def _teach_dask() -> None:
-    import_extra("dask.sizeof").sizeof.register(QuantizedArray, lambda q: q.nbytes)
+    sizeof = import_extra("dask.sizeof").sizeof
+    sizeof.register((QuantizedArray, QuantizedLinear), lambda each: each.nbytes)
     try:
         ndarray = import_extra("cupy").ndarray
     except MissingDependencyError:  # then this process has no such arrays

@@ -10,6 +10,7 @@ import cukern
 from cukern.testing.data import random_floats
 from cukern.values import BFLOAT16
 from tests import planted
+from tests.linear import assert_exact, exact_weight, layer_in, whole_numbers
 from tests.support import FIXTURES, assert_same_array, assert_same_bits, kernel_code, put
 
 OPS = ("rms_norm", "add_rms_norm", "patch_layout", "quantize", "dequantize")
@@ -65,6 +66,17 @@ def test_map_blocks(xp, client):
     result = shuffled.map_blocks(cukern.rms_norm, meta=x._meta).compute()
     assert isinstance(result, xp.ndarray)
     assert_same_bits(result, cukern.rms_norm(cukern.rms_norm(put(xp, values), weight, eps=1e-5)))
+
+
+def test_a_layer_maps_over_blocks(xp, client):
+    import dask.array as da
+
+    weight, values = exact_weight((64, 512)), whole_numbers((300, 512), BFLOAT16)
+    layer, x = layer_in(xp, weight), da.from_array(values, chunks=(128, -1)).map_blocks(xp.asarray)
+    y = x.map_blocks(layer, chunks=(x.chunks[0], 64), meta=x._meta)
+    assert_exact(y.compute(), weight, None, values)
+    sent = client.scatter(layer)
+    assert client.nbytes([sent.key], summary=False)[sent.key] == layer.nbytes
 
 
 def test_arrays_keep_their_bits_from_worker_to_worker(xp, client):

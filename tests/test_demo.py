@@ -11,7 +11,7 @@ from cukern.errors import DeviceError
 from tests.support import FIXTURES
 
 LAYERS = str(FIXTURES / "bitsandbytes_layers.safetensors")
-OPS = ("rms_norm", "add_rms_norm", "patch_layout", "quantize", "dequantize")
+OPS = ("rms_norm", "add_rms_norm", "patch_layout", "quantize", "dequantize", "QuantizedLinear")
 
 
 def test_without_a_gpu_it_compiles_and_runs_the_references(monkeypatch, capsys):
@@ -45,10 +45,10 @@ def test_a_file_that_is_of_no_use(tmp_path, capsys):
 
 @pytest.mark.gpu
 def test_on_the_gpu_it_checks_and_times(monkeypatch, capsys):
-    monkeypatch.setattr(demo, "_GPU_ROWS", 64)
+    monkeypatch.setattr(demo, "_GPU_ROWS", 256)
     assert main(["demo"]) == 0
     printed = capsys.readouterr().out
-    assert all(re.search(rf"\n{op} .*(same bits|1 ulp).* us +\d+%", printed) for op in OPS)
+    assert all(re.search(rf"\n{op} .*(same bits|1 ulp|error 0).* us +\d+%", printed) for op in OPS)
 
     right = cukern.reference.patch_layout
     monkeypatch.setattr(cukern.reference, "patch_layout", lambda x, dtype: -right(x))

@@ -1,6 +1,7 @@
 """`cukern demo`: run each op, check it against its reference, and time it."""
 
 import argparse
+import functools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,9 +10,9 @@ from typing import Any
 import numpy as np
 
 import cukern
-from cukern import QuantizedArray, testing
+from cukern import QuantizedArray, QuantizedLinear, testing
 from cukern.checkpoint.load import Checkpoint
-from cukern.devices import count_gpus, upload
+from cukern.devices import count_gpus, download, upload
 from cukern.errors import CheckpointError, DeviceError, MissingDependencyError, import_extra
 from cukern.testing.data import random_floats, random_quantized
 from cukern.text import printable
@@ -21,6 +22,7 @@ from cukern.toolchain.source import BUILT_IN
 from cukern.values import FLOAT32
 
 _GPU_ROWS, _CPU_ROWS, _COLUMNS = 8192, 256, 4096
+_LINEAR_ERROR = 4e-3
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,16 @@ class Example:
 
     @property
     def label(self) -> str:
-        return f"{self.op.__name__:<13} {self.title:<46}"
+        return _label(self.op, self.title)
 
     def run(self, inputs: dict[str, Any]) -> list[Any]:
         from cukern.testing.case import flatten  # not at the top, where every command would wait
 
         return list(flatten("result", self.op(**inputs)).values())
+
+
+def _label(op: Callable[..., Any], title: str) -> str:
+    return f"{op.__name__:<15} {title:<44}"
 
 
 def register(commands: Any) -> None:
@@ -93,8 +99,8 @@ def _examples(rows: int, layers: dict[str, QuantizedArray] | None) -> Iterator[E
 def _run_on_gpu(examples: Iterator[Example]) -> bool:
     runtime = import_extra("cupy").cuda.runtime
     print(f"On {runtime.getDeviceProperties(runtime.getDevice())['name'].decode()}:\n")
-    print(f"{'op':<13} {'input':<46} {'vs reference':<13} {'time':>10}  of copy speed")
-    verdicts = [_check_and_time(example) for example in examples]
+    print(f"{'op':<15} {'input':<44} {'vs reference':<13} {'time':>10}  of copy speed")
+    verdicts = [*map(_check_and_time, examples), _check_and_time_linear()]
     print("\nAll results are right." if all(verdicts) else "\nSOME RESULTS ARE WRONG.")
     return all(verdicts)
 
@@ -112,25 +118,60 @@ def _check_and_time(example: Example) -> bool:
     else:
         print(f"{example.label} WRONG", flush=True)
         return False
-    speed = testing.measure(example.op, example.inputs)
-    figures = f"{speed.microseconds:7.1f} us  {speed.share_of_copy:.0%}"
-    print(f"{example.label} {verdict:<13} {figures}", flush=True)
+    _report(example.label, verdict, testing.measure(example.op, example.inputs))
     return True
+
+
+def _linear(rows: int) -> tuple[str, QuantizedArray, np.ndarray]:
+    """A label, a weight and one token."""
+    weight = random_quantized((rows, _COLUMNS), "nf4")
+    return (
+        _label(QuantizedLinear, f"{weight.shape} nf4, one token"),
+        weight,
+        random_floats((_COLUMNS,)),
+    )
+
+
+def _check_and_time_linear() -> bool:
+    """Its bytes are in the layer, not in its arguments, so it is layers that take turns."""
+    from cukern.testing import timing
+
+    label, weight, host = _linear(_GPU_ROWS)
+    x, exact = upload(host, None), QuantizedLinear(weight)(host.astype(FLOAT32))
+    layers = [QuantizedLinear(weight.to_device()) for _ in range(timing.buffer_sets(weight.nbytes))]
+    error = np.linalg.norm(download(layers[0](x)).astype(FLOAT32) - exact) / np.linalg.norm(exact)
+    if not error < _LINEAR_ERROR:
+        print(f"{label} WRONG", flush=True)
+        return False
+    taken = timing.time_calls([functools.partial(layer, x) for layer in layers])
+    speed = testing.Speed(taken, timing.time_copy(weight.nbytes), weight.nbytes)
+    _report(label, f"error {error:.2%}", speed)
+    return True
+
+
+def _report(label: str, verdict: str, speed: "testing.Speed") -> None:
+    print(
+        f"{label} {verdict:<13} {speed.microseconds:7.1f} us  {speed.share_of_copy:.0%}", flush=True
+    )
 
 
 def _compile_kernels() -> None:
     print("\nCompiling one variant of each kernel for sm_90:")
     for source in (kernel.source for kernel in BUILT_IN):
         first = source.instances[0]
-        compiled = compile_program(source.read().program([first]), Arch(90))
+        compiled = compile_program(source.read().program([first]), source.best_for(Arch(90)))
         registers = compiled.symbols[first.expression].resources.registers
         print(f"  {first.expression:<72} {registers} registers", flush=True)
 
 
 def _run_references(examples: Iterator[Example]) -> None:
     print("\nRunning the NumPy references on the CPU:")
-    for example in examples:
+    linear, weight, x = _linear(_CPU_ROWS)
+    calls: list[tuple[str, Callable[[], list[Any]]]]
+    calls = [(each.label, functools.partial(each.run, each.inputs)) for each in examples]
+    calls.append((linear, lambda: [QuantizedLinear(weight)(x)]))
+    for label, call in calls:
         start = time.perf_counter()
-        result = example.run(example.inputs)[0]
+        result = call()[0]
         taken = 1000 * (time.perf_counter() - start)
-        print(f"  {example.label} {taken:6.1f} ms  -> {result.shape} {result.dtype}", flush=True)
+        print(f"  {label} {taken:6.1f} ms  -> {result.shape} {result.dtype}", flush=True)

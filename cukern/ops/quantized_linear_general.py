@@ -65,14 +65,17 @@ def _plan(target: Target, *arguments: Any) -> list[Step]:
     *parts, bias, x, out, form, scratch = arguments
     if x.number > MOST_TOKENS and cublas.takes(x.number, *form.shape):
         return _by_cublas(target, parts, bias, x, out, form, scratch)
-    return [_by_kernel(dict(zip(PARTS, parts, strict=True)), bias, x, out, form)]
+    return [_by_kernel(target, dict(zip(PARTS, parts, strict=True)), bias, x, out, form)]
 
 
-def _by_kernel(parts: dict[str, Any], bias: Rows | None, x: Rows, out: Rows, form: Form) -> Launch:
+def _by_kernel(
+    target: Target, parts: dict[str, Any], bias: Rows | None, x: Rows, out: Rows, form: Form
+) -> Launch:
     bits = BITS[form.format]
+    tokens = 32 if target.arch >= _AMPERE and x.dtype != FLOAT32 else 16  # Summing<T>::kTokens
     whole = x.columns > 0 and x.columns % _RUN == 0 and form.block_size % _RUN == 0
     common: dict[str, Any] = {
-        "grid": ceil_div(out.columns, STRIP_ROWS) * ceil_div(out.number, _TOKENS),
+        "grid": ceil_div(out.columns, STRIP_ROWS) * ceil_div(out.number, tokens),
         "block": _THREADS,
         "tiles": form.tiles or Tiles(0, 0, 0),
         "in_runs": whole and parts["codes"].phase % (_RUN * bits // 8) == 0,
@@ -132,7 +135,8 @@ def _copy(source: Rows, target: Rows) -> Launch:
     return plan_copy(source.layout, source.slot, target.layout, target.slot)
 
 
-_THREADS, _TOKENS, _RUN = 256, 16, 8  # kThreads, kTokens, kRun
+_THREADS, _RUN = 256, 8  # kThreads, kRun
+_AMPERE = 80
 _FILE = "quantized_linear_general.cu"
 _NESTED = ("nested_scales", "nested_table", "nested_offset")
 _COMMON = {

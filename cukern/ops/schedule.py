@@ -18,7 +18,9 @@ BLOCKS = {
     16: [(4, 2, 2), (8, 1, 2), (8, 1, 4), (12, 1, 2)],
     32: [(4, 2, 2), (4, 3, 1), (4, 3, 2), (8, 1, 2), (12, 1, 1), (12, 1, 2), (16, 1, 2)],
     64: [(4, 2, 1), (4, 2, 2), (4, 4, 1), (8, 1, 1), (8, 1, 2), (8, 2, 2), (12, 1, 2), (16, 1, 2)],
+    96: [(8, 1, 2), (12, 1, 2)],
     128: [(8, 1, 2), (12, 1, 2)],
+    192: [(8, 1, 1)],
     256: [(8, 1, 1)],
 }
 _SPLITS = (1, 2, 3, 4, 6, 8)
@@ -47,8 +49,8 @@ class Cut(NamedTuple):
     @property
     def most_threads(self) -> int:
         """most_threads() in the kernel: as many as a multiprocessor has registers for."""
-        if self.tokens >= 128:
-            return 384 if self.tokens == 256 else 512
+        if self.tokens > 64:
+            return 384 if self.tokens > 128 else 512
         return 896 if self.tokens <= 16 or self.tokens * self.steps <= 32 else 640
 
 
