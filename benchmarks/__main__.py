@@ -34,15 +34,16 @@ only = parser.parse_args().only
 
 linear = quantized_linear.results() if only in (None, "quantized_linear") else {}
 results = {op: [measure(w) for w in suite()] for op, suite in SUITES.items() if only in (None, op)}
-sections = linear_report.tables(linear) if linear else []
-sections += [report.table(op, rows) for op, rows in results.items()]
+sections = [report.table(op, rows) for op, rows in results.items()]
 if only in (None, "loading"):
     sections.append(page.markdown("load_checkpoint", loading.rows()))
 if only in (None, "overheads"):
     sections.append(page.markdown("Overheads", overheads.rows()))
-text = "\n\n".join([report.setting(), *sections])
-print(text)
+parts = {"measured linear": linear_report.tables(linear) if linear else [], "measured": sections}
+texts = {name: "\n\n".join([report.setting(), *part]) for name, part in parts.items() if part}
+print(*texts.values(), sep="\n\n")
 if only is None:
-    page.replace_figures("measured", text)
+    for name, text in texts.items():
+        page.replace_figures(name, text)
     report.chart(page.PAGE.with_suffix(".svg"), results)
     linear_report.chart(page.PAGE.with_name("quantized_linear.svg"), linear["NF4"])

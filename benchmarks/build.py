@@ -21,6 +21,7 @@ from cukern.toolchain.options import NVCC_OPTIONS
 from cukern.toolchain.source import BUILT_IN
 
 _REPEATS, _SMALL_FILES = 3, 32
+_LONG_SECONDS = 20  # a build that takes longer is timed once
 _TARGETS = ["--arch", "sm_80,sm_90", "--ptx", "compute_75"]
 _FOR_A_FILE = [
     "-fatbin",
@@ -71,6 +72,8 @@ def _seconds(run: Callable[[], object], before: Callable[[], object] = lambda: N
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
+        if times[-1] > _LONG_SECONDS:
+            break
     return statistics.median(times)
 
 

@@ -16,7 +16,7 @@ _MOST_TOKENS_BY_READ = 16  # with more, arithmetic counts too
 
 
 def tables(results: Mapping[str, Sequence[Result]]) -> list[str]:
-    each = [_table(f"QuantizedLinear: {name}", rows) for name, rows in results.items()]
+    each = [_table(name, rows) for name, rows in results.items()]
     return [_summary(results["NF4"]), *each]
 
 
@@ -26,7 +26,7 @@ def _summary(results: Sequence[Result]) -> str:
     for tokens in sorted({r.tokens for r in results}):
         chosen = [r for r in results if r.tokens == tokens]
         rows.append([str(tokens), *(_spread(_gains(chosen, peer)) for peer in peers)])
-    return markdown("QuantizedLinear: NF4, plain and nested, as mean (least to most)", rows)
+    return markdown("NF4 on four shapes, plain and nested: geometric mean (least to most)", rows)
 
 
 def _gains(results: Iterable[Result], peer: str) -> list[float]:

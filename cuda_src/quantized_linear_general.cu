@@ -1,6 +1,6 @@
 // out = x @ W.T + bias for any GPU, shape and dtype, from a weight as its checkpoint has it.
 //
-// A block takes 16 rows of W, and 16 or 32 tokens. Its warps share K, and add up in a fixed order.
+// A block takes 16 rows of W, and 8 or 32 tokens. Its warps share K, and add up in a fixed order.
 // The four lanes of a quad decode 8 neighbouring weights each, in two rows, exactly as dequantize
 // does. For 16-bit x they then go through the tensor cores as TF32, which has float16's precision
 // and bfloat16's range. That takes sm_80; before it, and for float32, they go through plain FMAs.
@@ -31,7 +31,7 @@ __device__ void load_run(const T* row, i64 column, i64 columns, Run& run) {
 
 // Two ways for a warp to sum. `x(token, run)` loads a run of x for one of the first `tokens`.
 struct ByFmas {
-  static constexpr int kTokens = 16, kDepth = 1;
+  static constexpr int kTokens = 8, kDepth = 1;
   float sums[kTokens][2] = {};
 
   template <class X>
@@ -110,8 +110,9 @@ template <int kBits>
 __device__ u64 gather_codes(const u8* tiled, const Tiles& tiles, i64 row, u32 column) {
   u64 bytes = 0;
 #pragma unroll
-  for (int i = 0; i < kBits; ++i)
+  for (int i = 0; i < kBits; ++i) {
     bytes |= u64(tiled[tiles.code(row, column + i * 8 / kBits)]) << 8 * i;
+  }
   return bytes;
 }
 
@@ -133,7 +134,7 @@ __device__ void multiply_strip(const Format& format, const Tiles& tiles, bool in
   const auto decode = format.decoder();
   __syncthreads();
 
-  // Past an edge, a lane reads the last row or column again. x is zero there.
+  // Past an edge, a lane reads the last row or run again. x is zero there.
   const auto row = [&](int r) { return min(first_row + lane / kQuad * 2 + r, rows - 1); };
   const auto fetch = [&](int r, i64 column) -> Group {
     column = min(column, columns - kRun);
@@ -175,7 +176,7 @@ __device__ void multiply_strip(const Format& format, const Tiles& tiles, bool in
       for (int step = 0; step < steps; ++step) {
         const i64 column = start + step * kStep + offset;
         add(column, [&](int r, int i) {
-          return format.value(row(r) * columns + min(column + i, columns - 1));
+          return column + i < columns ? format.value(row(r) * columns + column + i) : 0.0f;
         });
       }
     }

@@ -72,7 +72,7 @@ def _by_kernel(
     target: Target, parts: dict[str, Any], bias: Rows | None, x: Rows, out: Rows, form: Form
 ) -> Launch:
     bits = BITS[form.format]
-    tokens = 32 if target.arch >= _AMPERE and x.dtype != FLOAT32 else 16  # Summing<T>::kTokens
+    tokens = 32 if target.arch >= _AMPERE and x.dtype != FLOAT32 else 8  # Summing<T>::kTokens
     whole = x.columns > 0 and x.columns % _RUN == 0 and form.block_size % _RUN == 0
     common: dict[str, Any] = {
         "grid": ceil_div(out.columns, STRIP_ROWS) * ceil_div(out.number, tokens),
