@@ -1,6 +1,7 @@
 """Which weights go into tiles, how a product is cut up, and that every cut gives the same sums."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -11,7 +12,7 @@ from cukern.ops.schedule import BLOCKS, Cut, Schedule, choose
 from cukern.ops.tiles import MAX_EXTENT, Tiles, tiles_for
 from cukern.testing import Guarded
 from cukern.testing.data import random_quantized
-from cukern.toolchain.architectures import Arch
+from cukern.toolchain.source import Source
 from cukern.values import BFLOAT16, FLOAT16
 from tests.linear import assert_exact, exact_weight, layer_in, on_hopper, whole_numbers
 from tests.support import assert_same_bits, get, put
@@ -73,10 +74,11 @@ def test_most_of_the_gpu_has_work_at_any_size(rows, tokens):
     assert schedule.workers * schedule.cut.split >= 0.6 * H100
 
 
-def test_only_a_hopper_cubin_is_specialized():
-    asked = [Arch(80), Arch(90), Arch(90, ptx=True), Arch(100)]
-    built = [str(tiled.KERNEL.source.best_for(each)) for each in asked]
-    assert built == ["sm_80", "sm_90a", "compute_90", "sm_100"]
+def test_only_a_hopper_cubin_is_specialized(project):
+    assert tiled.KERNEL.source.specialized
+    kernel = SimpleNamespace(source=Source(project.write("k.cu"), specialized=True))
+    project.build(kernel, arch="sm_80,sm_90,sm_90a,sm_100", ptx="compute_90")
+    assert sorted(project.archs("k")) == ["compute_90", "sm_100", "sm_80", "sm_90a"]
 
 
 @pytest.mark.gpu
