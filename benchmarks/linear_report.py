@@ -56,7 +56,7 @@ def _name(result: Result) -> str:
 
 def chart(path: Path, results: Sequence[Result]) -> None:
     groups = [(name, list(group)) for name, group in itertools.groupby(results, _name)]
-    figure = Figure(figsize=(10, 3), layout="constrained")
+    figure = Figure(figsize=(10.5, 3.3), layout="constrained")
     panels = figure.subplots(1, len(groups), sharey=True)
     for axes, (name, group) in zip(panels, groups, strict=True):
         places = range(len(group))
@@ -67,6 +67,7 @@ def chart(path: Path, results: Sequence[Result]) -> None:
         axes.set_xticks(places, [str(r.tokens) for r in group], fontsize=8)
         axes.set(title=name, xlabel="tokens")
         axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set(ylabel="speed, against cuBLAS on bfloat16", ylim=(0, None))
-    panels[0].legend(frameon=False, loc="upper right")
+    panels[0].set(ylabel="times as fast as cuBLAS", ylim=(0, None))
+    lines = panels[0].get_legend_handles_labels()
+    figure.legend(*lines, loc="outside upper center", ncols=len(_COLORS), frameon=False)
     save(figure, path)

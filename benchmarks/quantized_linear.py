@@ -26,6 +26,7 @@ MODELS = {
     "Qwen2.5-7B": [(3584, 3584), (512, 3584), (18944, 3584), (3584, 18944)],
     "SmolLM2-135M": [(576, 576), (192, 576), (1536, 576), (576, 1536)],
 }
+UNTILED = (4096, 4304)
 MODEL_TOKENS = (1, 12, 48, 200, 1500)
 
 _PAUSE = 0.05  # seconds, so that one contender does not run on the clocks that another's heat left
@@ -125,4 +126,5 @@ def results() -> dict[str, list[Result]]:
         "NF4": suite(SHAPES, TOKENS, "Humming", *plain, "bitsandbytes nested", "cukern nested"),
         "int8": suite(SHAPES, (1, 16, 64), "cuBLAS", "cukern int8"),
         **{model: suite(shapes, MODEL_TOKENS, *plain) for model, shapes in MODELS.items()},
+        "NF4 that does not go into tiles": suite([UNTILED], (1, 16, 64, 256), "cuBLAS", "cukern"),
     }
