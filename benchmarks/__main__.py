@@ -9,6 +9,7 @@ from benchmarks import (
     overheads,
     page,
     patch_layout,
+    patchify,
     quantize,
     quantized_linear,
     report,
@@ -20,6 +21,7 @@ SUITES = {
     "rms_norm": rms_norm.plain,
     "add_rms_norm": rms_norm.with_residual,
     "patch_layout": patch_layout.workloads,
+    "patchify": patchify.workloads,
     "quantize": quantize.workloads,
     "dequantize": dequantize.workloads,
 }
@@ -35,6 +37,11 @@ only = parser.parse_args().only
 linear = quantized_linear.results() if only in (None, "quantized_linear") else {}
 results = {op: [measure(w) for w in suite()] for op, suite in SUITES.items() if only in (None, op)}
 sections = [report.table(op, rows) for op, rows in results.items()]
+if only in (None, "patchify"):
+    sections.insert(
+        list(results).index("patchify") + 1,
+        page.markdown("patchify with a resize", patchify.resize_rows()),
+    )
 if only in (None, "loading"):
     sections.append(page.markdown("load_checkpoint", loading.rows()))
 if only in (None, "overheads"):

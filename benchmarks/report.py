@@ -15,7 +15,15 @@ from benchmarks.page import markdown
 def setting() -> str:
     gpu = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)["name"].decode()
     nvrtc = ".".join(map(str, cupy.cuda.nvrtc.getVersion()))
-    peers = ("torch", "liger-kernel", "bitsandbytes", "humming-kernels", "safetensors")
+    peers = (
+        "torch",
+        "liger-kernel",
+        "bitsandbytes",
+        "humming-kernels",
+        "transformers",
+        "pillow",
+        "safetensors",
+    )
     versions = ", ".join(f"{peer} {importlib.metadata.version(peer)}" for peer in peers)
     return f"Measured on one {gpu}, with CuPy {cupy.__version__}, NVRTC {nvrtc}, {versions}."
 

@@ -41,6 +41,13 @@ __device__ inline float subtract(float a, float b) {
   return difference;
 }
 
+// a * b + c, rounded once.
+__device__ inline float multiply_add(float a, float b, float c) {
+  float sum;
+  asm("fma.rn.f32 %0, %1, %2, %3;" : "=f"(sum) : "f"(a), "f"(b), "f"(c));
+  return sum;
+}
+
 // 1 / a, rounded as NumPy does. This one takes about ten instructions.
 __device__ inline float reciprocal(float a) {
   float quotient;

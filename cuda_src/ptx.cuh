@@ -41,6 +41,25 @@ __device__ void prefetch_to_l2(const T* first, u32 count) {
 #endif
 }
 
+// Copies 16 aligned bytes. From sm_80 on they pass through no register, so a thread can have any
+// number in flight. They have arrived once the thread has called finish_copies_to_shared().
+__device__ inline void start_copy_to_shared(void* shared, const void* global) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+               :
+               : "r"(u32(__cvta_generic_to_shared(shared))), "l"(__cvta_generic_to_global(global))
+               : "memory");
+#else
+  *static_cast<uint4*>(shared) = *static_cast<const uint4*>(global);
+#endif
+}
+
+__device__ inline void finish_copies_to_shared() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
 // A store under a predicate. For an `if`, the compiler also branches round the work on the value.
 template <class Word>
 __device__ void store_if(bool wanted, void* address, Word word) {

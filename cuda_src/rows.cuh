@@ -15,6 +15,17 @@ struct Divisor {
   __device__ friend i64 operator%(i64 n, const Divisor& d) { return n - n / d * d.value; }
 };
 
+// The same for n and the divisor below 2^31, in a quarter of the instructions.
+struct SmallDivisor {
+  int value;
+  u32 magic, shift;
+
+  __device__ friend int operator/(int n, const SmallDivisor& d) {
+    return __umulhi(2 * u32(n), d.magic) >> d.shift;
+  }
+  __device__ friend int operator%(int n, const SmallDivisor& d) { return n - n / d * d.value; }
+};
+
 // An array as `count` contiguous rows, `stride` elements apart, with a further `jump` after every
 // `group` of them. The second level is what the heads of a slice of a fused QKV projection need.
 template <class T>

@@ -9,7 +9,7 @@ constexpr int kVectorBytes = 16;
 template <class T>
 constexpr int kPerVector = kVectorBytes / sizeof(T);
 
-// N floating-point elements, kept packed so that 16-bit types take half a register each.
+// N floating-point elements or bytes, kept packed so that 16-bit types take half a register each.
 // Index one only with constants (in unrolled loops), or it moves to local memory.
 template <class T, int N = kPerVector<T>>
 struct alignas(kVectorBytes) Vector {
@@ -34,6 +34,10 @@ struct alignas(kVectorBytes) Vector {
     for (int w = 0; w < kWords; ++w) {
       if constexpr (kSame<T, float>) {
         vector.words[w] = __float_as_uint(convert<float>(element(w)));
+      } else if constexpr (kSame<T, u8>) {
+        vector.words[w] = 0;
+#pragma unroll
+        for (int b = 0; b < 4; ++b) vector.words[w] |= u32(element(4 * w + b)) << 8 * b;
       } else {
         const auto low = element(2 * w), high = element(2 * w + 1);
         vector.words[w] = pack(low, high);
@@ -78,5 +82,14 @@ __device__ void store(T* address, Vector<T> vector) {
   const auto [a, b, c, d] = vector.words;
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(address)),
                "r"(a), "r"(b), "r"(c), "r"(d)
+               : "memory");
+}
+
+// Half a vector, on a boundary of its own size.
+template <class T>
+__device__ void store(T* address, Vector<T, kPerVector<T> / 2> half) {
+  const auto [a, b] = half.words;
+  asm volatile("st.global.v2.u32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(address)), "r"(a),
+               "r"(b)
                : "memory");
 }

@@ -5,11 +5,13 @@ from cukern.checkpoint import load_checkpoint, save_checkpoint
 from cukern.errors import CukernError
 from cukern.ops.dequantize import dequantize
 from cukern.ops.patch_layout import patch_layout
+from cukern.ops.patchify import patchify
 from cukern.ops.quantize import quantize
 from cukern.ops.quantized_linear import QuantizedLinear
 from cukern.ops.rms_norm import add_rms_norm, rms_norm
 from cukern.quantized import QuantizedArray
 from cukern.runtime.kernel import Kernel
+from cukern.sizes import fit_size
 from cukern.toolchain.builder import build
 from cukern.toolchain.bundle import Bundle
 
@@ -23,9 +25,11 @@ __all__ = [
     "add_rms_norm",
     "build",
     "dequantize",
+    "fit_size",
     "geometry",
     "load_checkpoint",
     "patch_layout",
+    "patchify",
     "quantize",
     "reference",
     "rms_norm",

@@ -17,6 +17,8 @@ MAX_AXES = 64  # NumPy's and CuPy's
 
 def integer(name: str, value: object, low: int, high: int) -> int:
     """`value` as a Python int, which cannot wrap, if it is an integer from `low` to `high`."""
+    if type(value) is int and low <= value <= high:  # planning a call comes here a hundred times
+        return value
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise wrong_type(name, "an integer", repr(value))
     number = operator.index(value)

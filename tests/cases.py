@@ -12,6 +12,7 @@ import cukern
 from cukern.quantized import parts_of
 from cukern.testing.data import random_floats, random_quantized
 from cukern.values import BFLOAT16, FLOAT32
+from tests.images import CLIP, noise
 from tests.linear import exact_weight, layer_in, whole_numbers
 from tests.support import put
 
@@ -81,6 +82,22 @@ def _linear(name, shape):
     return Case(name, call, make, prepare=layer)
 
 
+def _patchifier(size=None, several=False):
+    """A frame gives one row."""
+    options = {"patch_size": 4, "temporal_patch_size": 1, "merge_size": 1, "size": size, **CLIP}
+
+    def call(frames, **more):
+        return cukern.patchify([frames[:2], frames[2:]] if several else frames, **options, **more)[
+            0
+        ]
+
+    return call
+
+
+def _frames(*sides):
+    return lambda rows, seed: {"frames": noise(rows, *sides, 3, seed=seed)}
+
+
 CASES = [
     Case("rms_norm", cukern.rms_norm, _norm_inputs),
     Case(
@@ -94,6 +111,9 @@ CASES = [
         cukern.patch_layout,
         lambda rows, seed: {"x": random_floats((rows, 3, 2, 8), FLOAT32, seed)},
     ),
+    Case("patchify", _patchifier(), _frames(4, 4)),
+    Case("patchify_several", _patchifier(several=True), _frames(4, 4)),
+    Case("patchify_resized", _patchifier((4, 4)), _frames(3, 5)),
     Case("dequantize", _dequantize, _int8_parts),
     Case("quantize", _quantizer("nf4"), _weights, ()),
     Case("quantize_nested", _quantizer("dynamic8", nested=True), _weights, ()),

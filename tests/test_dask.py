@@ -13,7 +13,7 @@ from tests import planted
 from tests.linear import assert_exact, exact_weight, layer_in, whole_numbers
 from tests.support import FIXTURES, assert_same_array, assert_same_bits, kernel_code, put
 
-OPS = ("rms_norm", "add_rms_norm", "patch_layout", "quantize", "dequantize")
+OPS = ("rms_norm", "add_rms_norm", "patch_layout", "patchify", "quantize", "dequantize")
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,15 @@ from cukern.errors import DeviceError
 from tests.support import FIXTURES
 
 LAYERS = str(FIXTURES / "bitsandbytes_layers.safetensors")
-OPS = ("rms_norm", "add_rms_norm", "patch_layout", "quantize", "dequantize", "QuantizedLinear")
+OPS = (
+    "rms_norm",
+    "add_rms_norm",
+    "patch_layout",
+    "patchify",
+    "quantize",
+    "dequantize",
+    "QuantizedLinear",
+)
 
 
 def test_without_a_gpu_it_compiles_and_runs_the_references(monkeypatch, capsys):

@@ -7,6 +7,7 @@ import cukern
 from cukern.runtime import placement
 from cukern.testing.data import random_floats
 from cukern.values import FLOAT32, FLOATS
+from tests.images import QWEN2, noise
 from tests.linear import assert_exact, exact_weight, whole_numbers
 from tests.support import assert_same_array, assert_same_bits, get, put
 
@@ -73,6 +74,20 @@ def test_a_layer_takes_torch_tensors_and_jax_arrays(cupy, torch, jax, dtype):
     assert layer(tensor(torch, x), out=out) is out
     assert_exact(values_of(out, dtype), weight, bias, x)
     assert_exact(layer(jax.numpy.asarray(x)), weight, bias, x)
+
+
+def test_patchify_takes_channel_first_tensors_and_jax_arrays(cupy, torch, jax):
+    image = noise(30, 50, 3)
+    expected, grid = cukern.patchify(image, size=(28, 56), **QWEN2)
+    planar = torch.from_numpy(image).cuda().permute(2, 0, 1).contiguous().permute(1, 2, 0)
+    patches, found = cukern.patchify(planar, size=(28, 56), **QWEN2)
+    assert repr(found) == repr(grid)
+    assert_same_bits(patches, expected)
+    out, mixed = tensor(torch, np.tile(0 * expected, (2, 1))), [planar, jax.numpy.asarray(image)]
+    assert cukern.patchify(mixed, size=(28, 56), out=out, **QWEN2)[0] is out
+    assert_same_bits(values_of(out, expected.dtype), np.tile(expected, (2, 1)))
+    with pytest.raises(TypeError, match=r"^frames\[1\]: .*like frames\[0\], got a NumPy"):
+        cukern.patchify([planar, image], size=(28, 56), **QWEN2)
 
 
 def test_a_borrowed_temporary_outlives_its_kernel(cupy, torch, stall):

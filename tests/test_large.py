@@ -10,6 +10,7 @@ from cukern import QuantizedArray, reference
 from cukern.testing.compare import ulps
 from cukern.testing.data import random_floats, random_quantized
 from cukern.values import BFLOAT16
+from tests.images import QWEN2, noise
 from tests.linear import assert_exact, exact_weight, layer_in, whole_numbers
 from tests.support import assert_same_bits, get, put
 
@@ -71,6 +72,18 @@ def test_patch_layout(cupy):
     tail = random_floats((2, 3, 2, 196))
     x = ending_in(cupy, (HUGE // 1176 + 2, 3, 2, 196), tail)
     assert_same_bits(cukern.patch_layout(x)[-2:], reference.patch_layout(tail))
+
+
+@pytest.mark.parametrize("pillow", [None, "12", "13"], ids=["plain", "across_first", "down_first"])
+def test_patchify(cupy, pillow):
+    """The image between the passes is as large."""
+    tail, options = (
+        noise(2, 1092, 1932, 3),
+        {"size": pillow and (1064, 1960), "pillow": pillow, **QWEN2},
+    )
+    patches, _ = cukern.patchify(ending_in(cupy, (700, *tail.shape[1:]), tail), **options)
+    expected, _ = reference.patchify(tail, **options)
+    assert_same_bits(patches[-len(expected) :], expected)
 
 
 @pytest.mark.parametrize("format", ["nf4", "dynamic8", "int8"])

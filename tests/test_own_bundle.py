@@ -16,6 +16,7 @@ from cukern.testing.data import random_floats, random_quantized
 from cukern.toolchain.options import CUDA_SRC
 from cukern.toolchain.source import BUILT_IN
 from cukern.values import FLOAT32, FLOATS
+from tests.images import CLIP, noise
 from tests.linear import assert_exact, exact_weight, layer_in, whole_numbers
 from tests.support import ROOT, assert_same_bits, put, run_python
 
@@ -40,6 +41,13 @@ def results(cupy):
         found |= {
             f"patches {dtype} {to} 0": cukern.patch_layout(patches, dtype=to) for to in FLOATS
         }
+        for size, side in [((40, 60), 5), ((56, 84), 14), ((20, 60), 2), ((28, 28), 14)]:
+            options = {"patch_size": side, "size": size, "dtype": dtype, "pillow": "13", **CLIP}
+            clip = noise(3, 40, 60, 3)
+            found[f"patchify {dtype} {size} 0"] = rows = cukern.patchify(
+                put(cupy, clip), **options
+            )[0]
+            assert_same_bits(rows, cukern.patchify(clip, **options)[0])
         for format in ("nf4", "fp4", "dynamic8", "int8"):
             for nested in {False, format != "int8"}:
                 q = random_quantized((33, 129), format, nested=nested).to_device()

@@ -11,6 +11,7 @@ from cukern.testing import Guarded, gpu
 from cukern.testing.data import random_floats
 from cukern.values import FLOAT32
 from tests.cases import CASES, every_op
+from tests.images import QWEN2, noise
 from tests.support import assert_same_array, assert_same_bits, get, put, run_python
 
 pytestmark = pytest.mark.gpu
@@ -137,6 +138,25 @@ def test_overlapped_launches_see_their_predecessors(cupy, stall, shape, captured
             steps()
         assert np.isfinite(get(expected)).all()
         assert_same_bits(result, expected)
+
+
+@pytest.mark.parametrize("pillow", ["12", "13"], ids=["across_first", "down_first"])
+def test_overlapped_resizes_see_their_predecessors(cupy, stall, pillow):
+    """Each reads the bytes of the last one's patches, and takes over its scratch memory."""
+
+    def chain(xp):
+        image = put(xp, noise(300, 112, 3))
+        if xp is cupy:
+            stall()
+        for turn in range(12):
+            size = (28 * (2 + turn % 3), 112 + 28 * (turn % 2))
+            patches, _ = cukern.patchify(image, size=size, pillow=pillow, **QWEN2)
+            image = patches.view(np.uint8).reshape(-1, 112, 3)
+        return patches
+
+    expected = chain(np)
+    for _ in range(2):  # loading a kernel would wait for the stall
+        assert_same_bits(chain(cupy), expected)
 
 
 def test_eight_threads(cupy):

@@ -14,12 +14,12 @@ from cukern import QuantizedArray, QuantizedLinear, testing
 from cukern.checkpoint.load import Checkpoint
 from cukern.devices import count_gpus, download, upload
 from cukern.errors import CheckpointError, DeviceError, MissingDependencyError, import_extra
-from cukern.testing.data import random_floats, random_quantized
+from cukern.testing.data import random_bits, random_floats, random_quantized
 from cukern.text import printable
 from cukern.toolchain.architectures import Arch
 from cukern.toolchain.nvrtc import compile_program
 from cukern.toolchain.source import BUILT_IN
-from cukern.values import FLOAT32
+from cukern.values import FLOAT32, UINT8
 
 _GPU_ROWS, _CPU_ROWS, _COLUMNS = 8192, 256, 4096
 _LINEAR_ERROR = 4e-3
@@ -79,6 +79,10 @@ def _layers_in(path: str) -> dict[str, QuantizedArray]:
     return {printable(name): tensors[name] for name in chosen}
 
 
+def patchify(frames: Any) -> Any:
+    return cukern.patchify(frames, patch_size=14, mean=0.5, std=0.5, size=(728, 1316))[0]
+
+
 def _examples(rows: int, layers: dict[str, QuantizedArray] | None) -> Iterator[Example]:
     shape = (rows, _COLUMNS)
     x, weight = random_floats(shape), random_floats((_COLUMNS,), seed=1)
@@ -88,6 +92,8 @@ def _examples(rows: int, layers: dict[str, QuantizedArray] | None) -> Iterator[E
     yield Example(cukern.add_rms_norm, f"{shape} bfloat16", inputs, exact=False)
     patches = random_floats((3 * rows, 3, 2, 14, 14), FLOAT32)
     yield Example(cukern.patch_layout, f"{patches.shape} float32", {"x": patches})
+    clip = random_bits((max(rows // 2048, 1), 1080, 1920, 3), UINT8)
+    yield Example(patchify, f"{clip.shape} to 728 x 1316", {"frames": clip})
     yield Example(cukern.quantize, f"{shape} bfloat16 to nf4", {"x": x})
     if layers is None:
         layers = {f: random_quantized(shape, f) for f in ("nf4", "fp4", "dynamic8", "int8")}

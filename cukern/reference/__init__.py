@@ -6,8 +6,17 @@ NumPy arrays, checks its arguments and then runs its reference.
 
 from cukern.reference.dequantize import dequantize
 from cukern.reference.patch_layout import patch_layout
+from cukern.reference.patchify import patchify
 from cukern.reference.quantize import quantize
 from cukern.reference.quantized_linear import QuantizedLinear
 from cukern.reference.rms_norm import add_rms_norm, rms_norm
 
-__all__ = ["QuantizedLinear", "add_rms_norm", "dequantize", "patch_layout", "quantize", "rms_norm"]
+__all__ = [
+    "QuantizedLinear",
+    "add_rms_norm",
+    "dequantize",
+    "patch_layout",
+    "patchify",
+    "quantize",
+    "rms_norm",
+]

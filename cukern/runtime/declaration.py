@@ -6,6 +6,7 @@ Nothing here needs a GPU: `cukern.runtime.driver` takes a `Launch` from here to 
 import functools
 import itertools
 import math
+import operator
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -139,13 +140,13 @@ class Variant:
             if value is None and name not in self.kernel.optional:
                 raise wrong_type(name, f"a {kind}", None)
             encoded.append(parameters.encode(name, kind, value))
-            if isinstance(value, Rows | parameters.Word):
+            if isinstance(value, (Rows, parameters.Word)):
                 slots.append((position, value.slot))
             elif isinstance(value, TensorMap):
                 maps.append((position, value))
         blocks = _dim3("grid", grid, _MAX_GRID, math.prod(_MAX_GRID))
         clustered = _dim3("cluster", cluster, _MAX_CLUSTER, 8)
-        if any(n % each for n, each in zip(blocks, clustered, strict=True)):
+        if any(map(operator.mod, blocks, clustered)):
             raise wrong_value("grid", f"whole clusters of {clustered}", blocks)
         return Launch(
             self,
@@ -177,6 +178,8 @@ class Launch:
 
 
 def _dim3(name: str, dims: int | tuple[int, ...], limits: Dim3, most: int) -> Dim3:
+    if type(dims) is int and 1 <= dims <= limits[0]:
+        return dims, 1, 1
     given = dims if isinstance(dims, tuple) else (dims,)
     if not 1 <= len(given) <= 3:
         raise wrong_value(name, "one to three sizes", given)

@@ -148,10 +148,7 @@ def _run_on_host(
 ) -> Sequence[Array]:
     """The reference, behind the same checks as the kernel."""
     options = signature.settle(*scalars)
-    layouts = [None if a is None else Layout(a.shape, a.strides, a.dtype) for a in arrays]
-    addresses = [0 if a is None else a.ctypes.data for a in arrays]
-    signature.complete(layouts, options)
-    signature.refuse_overlaps(signature.neighbours(layouts), addresses)
+    signature.examine(arrays, options)
     if stream is not None:
         raise wrong_type("stream", "None with NumPy arrays", repr(stream))
     outs = arrays[len(signature.inputs) :]

@@ -49,8 +49,16 @@ def encode_divisor(name: str, value: int) -> bytes:
     return struct.pack("qQI4x", value, -(-(2 ** (63 + shift)) // value), shift)
 
 
+def encode_small_divisor(name: str, value: int) -> bytes:
+    value = integer(name, value, 1, 2**31 - 1)
+    shift = (value - 1).bit_length()
+    return struct.pack("3I", value, -(-(2 ** (31 + shift)) // value), shift)
+
+
 def encode(name: str, kind: str, value: Any) -> bytes:
     """`value` as the C++ type `kind`, with a null in place of an array's address."""
+    if type(value).__name__ == kind and kind not in cpp.SCALARS:
+        return bytes(value)  # a struct of the kernel's own, mirrored by a Python class
     if match := cpp.POINTER.fullmatch(kind):
         if value is not None and match[2] != "void" and not _rows(name, match[2], value).dense:
             raise wrong_value(name, "a dense array", f"rows {value.stride} elements apart")
@@ -67,8 +75,8 @@ def encode(name: str, kind: str, value: Any) -> bytes:
         return bytes(8) if isinstance(value, Word) else _scalar(name, cpp.SCALARS[kind], value)
     if kind == "Divisor":
         return encode_divisor(name, value)
-    if type(value).__name__ == kind:  # a struct of the kernel's own, mirrored by a Python class
-        return bytes(value)
+    if kind == "SmallDivisor":
+        return encode_small_divisor(name, value)
     raise wrong_type(name, f"a {kind}", type_name(value))
 
 
@@ -76,8 +84,10 @@ def _scalar(name: str, dtype: DType, value: Any) -> bytes:
     if dtype.kind == "b":
         return struct.pack("?", flag(name, value))
     if dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        return np.array(integer(name, value, limits.min, limits.max), dtype).tobytes()
+        signed, count = dtype.kind == "i", 256**dtype.itemsize
+        low = -count // 2 * signed
+        whole = integer(name, value, low, low + count - 1)
+        return whole.to_bytes(dtype.itemsize, "little", signed=signed)
     number = real(name, value)
     try:
         with np.errstate(over="ignore", under="ignore"):

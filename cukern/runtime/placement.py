@@ -65,8 +65,8 @@ def borrow(arrays: Mapping[str, Array], device: int, stream: Any) -> Iterator[di
 @contextlib.contextmanager
 def as_native(name: str, array: Array, stream: Any) -> Iterator[Array]:
     """`array` as NumPy's or CuPy's, for an op that must itself read the shape and dtype."""
-    device = _device_of(name, array)
-    if device is None or type(array) is import_extra("cupy").ndarray:
+    native = getattr(sys.modules.get("cupy"), "ndarray", None)
+    if type(array) is native or (device := _device_of(name, array)) is None:
         yield array
         return
     with borrow({name: array}, device, stream) as views:

@@ -1,13 +1,14 @@
 """What an op takes and gives, and all that follows from its arrays' layouts. Needs no GPU."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cukern.errors import wrong_type, wrong_value
-from cukern.geometry import require
+from cukern.geometry import product, require
 from cukern.runtime.cublas import Product
 from cukern.runtime.declaration import Declaration, Launch
 from cukern.runtime.layout import Layout, Rows, may_share_bytes
@@ -31,6 +32,12 @@ class Operand:
     """For an input: whether an output may be this very array."""
     suits: Callable[[Rows], bool] = lambda _: True
     """For a kernel that takes only some rows. The others go through a copy too."""
+    view: Callable[[Layout, int], Any] | None = None
+    """For a kernel that takes something other than rows: it stands in for `Layout.rows`."""
+
+    def addressed(self, layout: Layout, slot: int) -> Any:
+        """What the plan gets, or None if the kernel cannot address this layout."""
+        return self.view(layout, slot) if self.view else layout.rows(self.row_axis, slot)
 
 
 class Neighbours(NamedTuple):
@@ -108,8 +115,10 @@ class Signature:
                 layouts=(a, b),
                 same_elements=a.elements() == b.elements(),
             )
-            for (other, b), (output, a) in itertools.combinations(given.items(), 2)
+            for output, a in given.items()
             if output >= len(self.inputs)
+            for other, b in given.items()
+            if other < output
         ]
 
     def refuse_overlaps(self, pairs: Sequence[Neighbours], addresses: Sequence[int]) -> None:
@@ -125,6 +134,13 @@ class Signature:
                 expected = f"memory apart from {operand.name}{alias}"
                 raise wrong_value(self.operands[output].name, expected, "an overlap")
 
+    def examine(self, arrays: Sequence[Array], options: Any) -> list[Any]:
+        """Make every check on NumPy or CuPy arrays, and give the completed layouts."""
+        layouts = [None if a is None else Layout(a.shape, a.strides, a.dtype) for a in arrays]
+        completed = self.complete(layouts, options)
+        self.refuse_overlaps(self.neighbours(layouts), list(map(_address, arrays)))
+        return completed
+
     def launches(
         self, target: Target, layouts: Layouts, options: Any
     ) -> tuple[Sequence[Step], list[int]]:
@@ -136,23 +152,24 @@ class Signature:
             return [], []
         before, after, sizes = [], [], list[int]()
 
-        def reserve(dense: Layout) -> int:
-            sizes.append(max(dense.size, 1) * dense.dtype.itemsize)
+        def reserve(size: int, dtype: DType) -> int:
+            sizes.append(max(size, 1) * dtype.itemsize)
             return len(layouts) + len(sizes) - 1
 
-        def scratch(shape: Shape, dtype: DType) -> Rows | None:
-            dense = Layout.dense(shape, dtype)
-            return dense.rows(-1, reserve(dense))
+        def scratch(shape: Shape, dtype: DType) -> Rows:
+            number, columns = product(*shape[:-1]), shape[-1]
+            slot = reserve(product(number, columns), dtype)
+            return Rows(slot, shape, dtype, 0, number, columns, columns, group=number, jump=0)
 
         arrays: list[Rows | None] = []
         for slot, (operand, layout) in enumerate(zip(self.operands, layouts, strict=True)):
             if layout and not layout.size:  # its strides mean nothing
                 layout = Layout.dense(layout.shape, layout.dtype)
-            rows = layout.rows(operand.row_axis, slot) if layout else None
+            rows = operand.addressed(layout, slot) if layout else None
             if layout and not (rows and operand.suits(rows)):
                 dense = Layout.dense(layout.shape, layout.dtype)
-                spare = reserve(dense)
-                rows = dense.rows(operand.row_axis, spare)
+                spare = reserve(dense.size, dense.dtype)
+                rows = operand.addressed(dense, spare)
                 if slot < len(self.inputs):
                     before.append(plan_copy(layout, slot, dense, spare))
                 else:
@@ -160,3 +177,9 @@ class Signature:
             arrays.append(rows)
         planned = self.plan(target, *arrays, options, *[scratch] * self.needs_scratch)
         return [*before, *([planned] if isinstance(planned, Launch) else planned), *after], sizes
+
+
+def _address(array: Array | None) -> int:
+    if array is None:
+        return 0
+    return int(array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr)

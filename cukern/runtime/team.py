@@ -10,7 +10,7 @@ from cukern.values import DType
 
 INDEXES = (np.dtype(np.int32), np.dtype(np.int64))
 
-_WARP = 32
+WARP = 32
 _MAX_THREADS = 512  # team::kMaxThreads
 _MAX_BLOCKS = 8  # team::kMaxBlocks
 # A GPU starts about one block a nanosecond, too few if each moves less than 4 KB. So narrow rows
@@ -27,16 +27,16 @@ class Team(NamedTuple):
     @classmethod
     def of(cls, threads: int, target: Target) -> "Team":
         """The least team with so many threads, or else the largest."""
-        if threads <= _WARP:
+        if threads <= WARP:
             return cls(1 << max(threads - 1, 0).bit_length(), 1)
         blocks = 1
         if threads > _MAX_THREADS and target.has_clusters:
             blocks = min(ceil_div(threads, _THREADS_IN_A_CLUSTERED_BLOCK), _MAX_BLOCKS)
-        return cls(min(_WARP * ceil_div(threads, blocks * _WARP), _MAX_THREADS), blocks)
+        return cls(min(WARP * ceil_div(threads, blocks * WARP), _MAX_THREADS), blocks)
 
     def geometry(self, rows: int) -> dict[str, Any]:
         """The grid, block and cluster that give each row such a team."""
-        in_block = _THREADS_IN_A_SHARED_BLOCK // self.threads if self.threads <= _WARP else 1
+        in_block = _THREADS_IN_A_SHARED_BLOCK // self.threads if self.threads <= WARP else 1
         return {
             "grid": (ceil_div(rows, in_block), self.blocks),
             "block": (self.threads, in_block),

@@ -1,0 +1,162 @@
+"""The launch that cuts an image into patches: see cuda_src/patchify.cu."""
+
+import functools
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cukern.geometry import ceil_div
+from cukern.ops.image import MAX_CHANNELS, MOST_SHARED_BYTES, Image, Tiling, staging_pitch
+from cukern.ops.resize import Resize
+from cukern.runtime.declaration import Launch, built_in, combinations
+from cukern.runtime.layout import VECTOR_BYTES, Rows, per_vector
+from cukern.runtime.loader import Target
+from cukern.runtime.parameters import encode_small_divisor
+from cukern.runtime.team import WARP
+from cukern.values import FLOAT32, FLOATS, DType
+
+Grid = tuple[int, int, int]
+
+
+class Channels(NamedTuple):
+    """Its bytes are the kernels' struct of the same name, as for the two classes below."""
+
+    means: tuple[float, ...]
+    deviations: tuple[float, ...]
+
+    @functools.lru_cache(maxsize=16)  # noqa: B019 - it keeps only these plain values alive
+    def __bytes__(self) -> bytes:
+        means, deviations = np.array(self, FLOAT32)
+        packed = np.stack([means, deviations, 1 / deviations], axis=1)
+        return packed.tobytes().ljust(MAX_CHANNELS * packed[0].nbytes, b"\0")
+
+
+class Patches(NamedTuple):
+    side: int
+    merge: int
+    depth: int
+    channels: int
+    channels_last: bool
+    grid: Grid
+
+    def __bytes__(self) -> bytes:
+        run = self.channels if self.channels_last else self.depth * self.side**2
+        divisors = (encode_small_divisor("patch_size", n) for n in (self.side, self.merge, run))
+        sizes = struct.pack("3i?3x", self.depth, *self.grid[1:], self.channels_last)
+        return b"".join(divisors) + sizes
+
+
+class Strip(NamedTuple):
+    vectors: int
+    team: int
+    patches: int
+    share: int
+    frame_pitch: int
+    plane_pitch: int
+    line_pitch: int
+    threads: int
+    shared_bytes: int
+
+    @classmethod
+    def of(cls, target: Target, image: Image, patches: Patches, units: int) -> "Strip | None":
+        """For patches of `units` stores each. None if not even one fits shared memory."""
+        team = ceil_div(units, ceil_div(units, _MOST_THREADS))
+        teams = max(_THREADS // team, 1)
+        frames, (t, h, w) = min(patches.depth, image.frames), patches.grid
+        # A long strip spreads the cost of a block's start; but every multiprocessor needs work.
+        longest = min(
+            _STRIP_BYTES // (frames * image.planes * patches.side**2 * image.step),
+            _MOST_SHARE * teams,
+            ceil_div(t * h * w, _BLOCKS_PER_PROCESSOR * target.processors),
+        )
+        count = ceil_div(w, ceil_div(w, max(longest, 1)))
+        nbytes = count * patches.side * image.step
+        line = staging_pitch(nbytes, image.strides[2])
+        # A warp reads down many lines: near an odd number of vectors apart, they share few banks.
+        line += VECTOR_BYTES * (1 - round(line / VECTOR_BYTES) % 2)
+        plane = staging_pitch(patches.side * line, image.strides[1])
+        frame = staging_pitch(image.planes * plane, image.strides[0])
+        if frames * frame > MOST_SHARED_BYTES:
+            return None
+        vectors = ceil_div(nbytes + VECTOR_BYTES - 1, VECTOR_BYTES)
+        share, threads = ceil_div(count, teams), ceil_div(team * teams, WARP) * WARP
+        return cls(vectors, team, count, share, frame, plane, line, threads, frames * frame)
+
+    def __bytes__(self) -> bytes:
+        divisors = map(encode_small_divisor, self._fields, self[:2])
+        return b"".join(divisors) + struct.pack("5i", *self[2:7])
+
+
+def plan(
+    target: Target, resize: Resize, patches: Patches, channels: Channels, out: Rows
+) -> list[Launch]:
+    width = next((n for n in _widths(out.dtype) if _made_of(out, n)), 0)
+
+    def cut() -> Strip | None:
+        return Strip.of(target, resize.image, patches, out.columns // width) if width else None
+
+    strip = cut()
+    if resize.down.size and not (strip and resize.image.in_vectors):
+        resize.finish()
+        strip = cut()
+    image, (t, h, w) = resize.image, patches.grid
+    if strip:
+        variant = _STRIPS.variant(T=out.dtype, N=width, kResize=resize.down.size > 0, kMin=_MIN)
+        tiling = Tiling(ceil_div(w, strip.patches), h)
+        own: dict[str, Any] = {"block": strip.threads, "shared_bytes": strip.shared_bytes}
+        own |= {"table": resize.table, "filter": resize.down, "strip": strip}
+    else:
+        variant, team = ELEMENTS.variant(T=out.dtype), min(out.columns, _THREADS)
+        tiling = Tiling(ceil_div(w, _THREADS // team), h)
+        own = {"block": (team, _THREADS // team)}
+    launch = variant.launch(
+        grid=t * h * tiling.across,
+        pixels=image.start,
+        image=image,
+        patches=patches,
+        tiling=tiling,
+        channels=channels,
+        out=out,
+        **own,
+    )
+    return [*resize.launches, launch]
+
+
+def _widths(dtype: DType) -> list[int]:
+    """The elements of one store. Half a vector is for such patches as 3 x 14 x 14."""
+    return [per_vector(dtype), per_vector(dtype) // 2][: 1 if dtype == FLOAT32 else 2]
+
+
+def _made_of(out: Rows, width: int) -> bool:
+    sizes = (out.phase // out.dtype.itemsize, out.columns, out.stride)
+    return not any(each % width for each in sizes)
+
+
+_MIN = 2
+_MOST_THREADS = 512  # kMostThreads
+_THREADS = 384
+_STRIP_BYTES, _MOST_SHARE, _BLOCKS_PER_PROCESSOR = 40_000, 16, 3
+_COMMON = {
+    "pixels": "const u8*",
+    "image": "Image",
+    "patches": "Patches",
+    "tiling": "Tiling",
+    "channels": "Channels",
+    "out": "Rows<T>",
+}
+_STRIPS = built_in(
+    "patchify.cu",
+    "patchify",
+    {**_COMMON, "strip": "Strip", "table": "const int*", "filter": "Filter"},
+    variants=[
+        v
+        for T in FLOATS
+        for v in combinations(T=[T], N=_widths(T), kResize=(False, True), kMin=(2, 3))
+    ],
+    optional=("table",),
+    overlaps=True,
+)
+ELEMENTS = built_in(
+    "patchify.cu", "patchify_elements", _COMMON, variants=combinations(T=FLOATS), overlaps=True
+)

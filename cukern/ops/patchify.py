@@ -1,0 +1,238 @@
+"""From pixels to a vision transformer's patches."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from ml_dtypes import bfloat16
+from numpy.typing import ArrayLike, DTypeLike
+
+from cukern import reference
+from cukern.errors import import_extra, wrong_type, wrong_value
+from cukern.geometry import ceil_div, integer
+from cukern.ops import patches
+from cukern.ops.image import MAX_CHANNELS, Image, Scratch
+from cukern.ops.patches import Channels, Grid, Patches
+from cukern.ops.resize import Resize
+from cukern.reference.patchify import each_size
+from cukern.reference.resize import release_of
+from cukern.runtime.declaration import Launch
+from cukern.runtime.layout import Layout, Rows
+from cukern.runtime.loader import Target
+from cukern.runtime.op import Op
+from cukern.runtime.placement import as_native, borrow, common_device
+from cukern.runtime.signature import Operand, Signature
+from cukern.sizes import MAX_SIDE
+from cukern.values import UINT8, Array, DType, Shape, float_dtype, real, require_dtype
+
+_MAX_COLUMNS = 2**30
+_LEAST, _MOST = 1e-12, 1e12  # so that nothing in Channel::normalise overflows or underflows
+
+
+def patchify(
+    frames: Array | Sequence[Array],
+    *,
+    patch_size: int,
+    mean: ArrayLike,
+    std: ArrayLike,
+    temporal_patch_size: int = 2,
+    merge_size: int = 2,
+    size: Any = None,
+    order: str = "cthw",
+    dtype: DTypeLike = bfloat16,
+    pillow: str | None = None,
+    out: Array | None = None,
+    stream: Any = None,
+) -> tuple[Array, Any]:
+    """(frames / 255 - mean) / std, as a row for each patch in merge-group order; and (t, h, w).
+
+    `frames` is uint8, (H, W, C) or (frames, H, W, C). It is first resized to `size`, a (height,
+    width), with the bytes of Pillow's bicubic: of the release `pillow`, or else the one installed.
+    The last frame is repeated to fill a temporal patch.
+
+    A list of such arrays gives all their rows in one array, and a list of grids. `size` may then be
+    a list too.
+    """
+    mean, std = _hashable(mean), _hashable(std)
+    scalars = (patch_size, temporal_patch_size, merge_size, mean, std, order, dtype, pillow)
+    if isinstance(frames, list | tuple):
+        return _several(frames, each_size(size, len(frames)), scalars, out, stream)
+    sides = _sides(size)
+    with as_native("frames", frames, stream) as view:
+        result = _OP.run([view, out], scalars + sides, stream)[0]
+    return result, _grid(view.shape, sides, int(patch_size), int(temporal_patch_size))
+
+
+def _several(
+    images: Sequence[Array], sizes: list[Any], scalars: tuple[Any, ...], out: Array, stream: Any
+) -> tuple[Array, list[Grid]]:
+    """Checks them all, and then runs each as a call of its own, whose plan any list can reuse."""
+    if not images:
+        raise wrong_value("frames", "at least one image", "an empty list")
+    if len(sizes) != len(images):
+        raise wrong_value("size", f"one for each of {len(images)} images", len(sizes))
+    names = [f"frames[{i}]" for i in range(len(images))]
+    arrays = dict(zip(names, images, strict=True)) | ({} if out is None else {"out": out})
+    device, common = common_device(arrays), _settle(*scalars)
+    each = [common._replace(size=_settle_size(_sides(size))) for size in sizes]
+
+    def check(*arguments: Any) -> list[tuple[Shape, DType]]:
+        shapes = list(map(_result_shape, names, arguments, each))
+        for name, layout in zip(names, arguments, strict=False):
+            if layout.shape[-1] != (channels := arguments[0].shape[-1]):
+                raise wrong_value(name, f"{channels} channels, like frames[0]", layout.shape[-1])
+        return [((sum(rows for rows, _ in shapes), shapes[0][1]), common.dtype)]
+
+    signature = dataclasses.replace(_OP.signature, inputs=list(map(Operand, names)), check=check)
+    with (
+        contextlib.nullcontext(arrays)
+        if device is None
+        else borrow(arrays, device, stream) as views
+    ):
+        shape = signature.examine([*(views[name] for name in names), views.get("out")], common)[
+            -1
+        ].shape
+        xp = np if device is None else import_extra("cupy")
+        result = xp.empty(shape, common.dtype) if out is None else views["out"]
+        grids, row = [], 0
+        for name, options in zip(names, each, strict=True):
+            t, h, w = grid = options.grid(views[name].shape)
+            part = result[row : (row := row + t * h * w)]
+            _OP.run([views[name], part], scalars + options.size, stream)
+            grids.append(grid)
+    return result if out is None else out, grids
+
+
+def _hashable(values: Any) -> Any:
+    values = values.tolist() if isinstance(values, np.ndarray) else values
+    return tuple(values) if isinstance(values, list) else values
+
+
+def _sides(size: Any) -> tuple[Any, ...]:
+    if size is None:
+        return ()
+    if not isinstance(sides := _hashable(size), tuple) or len(sides) != 2:
+        raise wrong_type("size", "(height, width) or None", repr(size))
+    return sides
+
+
+def _grid(shape: Shape, size: Shape, side: int, depth: int) -> Grid:
+    height, width = size or shape[-3:-1]
+    return ceil_div((1, *shape)[-4], depth), int(height) // side, int(width) // side
+
+
+class Options(NamedTuple):
+    patch_size: int
+    temporal_patch_size: int
+    merge_size: int
+    mean: float | tuple[float, ...]
+    std: float | tuple[float, ...]
+    order: str
+    dtype: DType
+    pillow: str | None
+    size: Shape
+    """Empty if there is no resize."""
+
+    def grid(self, shape: Shape) -> Grid:
+        return _grid(shape, self.size, self.patch_size, self.temporal_patch_size)
+
+
+def _settle(*scalars: Any) -> Options:
+    side, depth, merge, mean, std, order, dtype, pillow, *size = scalars
+    if not isinstance(order, str) or order not in ("cthw", "thwc"):
+        raise wrong_value("order", '"cthw" or "thwc"', repr(order))
+    if pillow is not None and not (
+        isinstance(pillow, str) and re.match(r"[0-9]{1,4}(\.|$)", pillow)
+    ):
+        raise wrong_value("pillow", 'a release such as "12.3", or None', repr(pillow))
+    return Options(
+        integer("patch_size", side, 1, MAX_SIDE),
+        integer("temporal_patch_size", depth, 1, MAX_SIDE),
+        integer("merge_size", merge, 1, MAX_SIDE),
+        tuple(map(_mean, mean)) if isinstance(mean, tuple) else _mean(mean),
+        tuple(map(_std, std)) if isinstance(std, tuple) else _std(std),
+        order,
+        float_dtype("dtype", dtype),
+        pillow,
+        _settle_size(size),
+    )
+
+
+def _mean(value: Any) -> float:
+    if (value := real("mean", value)) and not _LEAST <= abs(value) <= _MOST:
+        raise wrong_value("mean", f"0, or a magnitude from {_LEAST:g} to {_MOST:g}", value)
+    return value + 0.0
+
+
+def _std(value: Any) -> float:
+    if not _LEAST <= (value := real("std", value)) <= _MOST:
+        raise wrong_value("std", f"a number from {_LEAST:g} to {_MOST:g}", value)
+    return float(value)
+
+
+def _settle_size(sides: Sequence[Any]) -> Shape:
+    return tuple(integer("size", side, 1, MAX_SIDE) for side in sides)
+
+
+def _result_shape(name: str, frames: Layout, options: Options) -> Shape:
+    require_dtype(name, frames.dtype, UINT8)
+    shape, side = frames.shape, options.patch_size
+    if len(shape) not in (3, 4):
+        cure = "; grey[..., None] has one channel" * (len(shape) == 2)
+        raise wrong_value(name, "shape (H, W, C) or (frames, H, W, C)", f"{shape}{cure}")
+    channels, where = shape[-1], f"the last axis of {name}, whose shape is {shape}"
+    for label, values in (("mean", options.mean), ("std", options.std)):
+        if isinstance(values, tuple) and len(values) != channels:
+            raise wrong_value(
+                label, f"a value for each of the {channels} channels on {where}", len(values)
+            )
+    if not 1 <= channels <= MAX_CHANNELS:
+        raise wrong_value(name, f"1 to {MAX_CHANNELS} channels on the last axis", f"shape {shape}")
+    if max(shape) > MAX_SIDE:
+        raise wrong_value(name, f"no axis longer than {MAX_SIDE}", f"shape {shape}")
+    if options.size and not all(shape[-3:]):
+        raise wrong_value(name, "some pixels to resize", f"shape {shape}")
+
+    unit, sides = side * options.merge_size, options.size or shape[-3:-1]
+    if any(each % unit for each in sides):
+        expected = f"a height and a width that are multiples of patch_size * merge_size, {unit}"
+        raise wrong_value("size" if options.size else name, expected, f"{sides}; see fit_size")
+    if (columns := channels * options.temporal_patch_size * side**2) > _MAX_COLUMNS:
+        raise wrong_value("patch_size", f"a patch of at most {_MAX_COLUMNS} values", columns)
+    t, h, w = options.grid(shape)
+    return t * h * w, columns
+
+
+def _plan(
+    target: Target, image: Image, out: Rows, options: Options, scratch: Scratch
+) -> list[Launch]:
+    side, depth, merge, mean, std, order, _dtype, pillow, size = options
+    count = image.planes * image.channels
+    grid = options.grid((image.frames, image.height, image.width, count))
+    form = Patches(side, merge, depth, count, order == "thwc", grid)
+    channels = Channels(*(v if isinstance(v, tuple) else (v,) * count for v in (mean, std)))
+    resize = Resize(image, (grid[1] * side, grid[2] * side), release_of(pillow), scratch)
+    return patches.plan(target, resize, form, channels, out)
+
+
+def _reference(frames: Array, out: Array | None, options: Options) -> list[Array]:
+    return [reference.patchify(frames, **options._asdict() | {"size": options.size or None})[0]]
+
+
+_OP = Op(
+    Signature(
+        kernel=patches.ELEMENTS,
+        inputs=[Operand("frames", view=Image.of)],
+        outputs=[Operand("out", row_axis=1)],
+        settle=_settle,
+        check=lambda frames, out, options: [
+            (_result_shape("frames", frames, options), options.dtype)
+        ],
+        plan=_plan,
+        reference=_reference,
+        needs_scratch=True,
+    )
+)
