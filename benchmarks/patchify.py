@@ -45,15 +45,15 @@ def workloads() -> Iterator[Workload]:
 
 def _workload(shape: Shape, side: int, planar: bool = False) -> Workload:
     fused = compiled(torch_patchify)
-    constants = torch.tensor([MEAN, STD], device="cuda")
+    mean, std = torch.tensor([MEAN, STD], device="cuda")
 
     def contenders() -> dict[str, Call]:
         clip = _pixels(shape, planar)
         array = cupy.from_dlpack(clip)
         return {
             "cukern": lambda: cukern.patchify(array, patch_size=side, mean=MEAN, std=STD)[0],
-            "torch": lambda: torch_patchify(clip, *constants, side),
-            "torch.compile": lambda: fused(clip, *constants, side),
+            "torch": lambda: torch_patchify(clip, mean, std, side),
+            "torch.compile": lambda: fused(clip, mean, std, side),
         }
 
     title = " × ".join(map(str, shape[:3])) + f", patch {side}" + ", channel-first" * planar

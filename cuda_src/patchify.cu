@@ -31,7 +31,8 @@ struct Channels {
 
 struct Patches {
   SmallDivisor side, merge;
-  SmallDivisor run;  // columns from one channel to the next or, with channels last, one pixel to the next
+  SmallDivisor
+      run;  // columns from one channel to the next or, with channels last, one pixel to the next
   int depth, down, across;
   bool channels_last;
 
@@ -73,7 +74,7 @@ __device__ inline void stage_blended(u8* to, const Strip& strip, const u8* sourc
 }
 
 // A thread stores N elements at a time. With kResize, the image still needs its vertical pass.
-template <class T, int N, bool kResize, int kMin>
+template <class T, int N, bool kResize>
 __global__ void __launch_bounds__(kMostThreads, 2)
     patchify(const u8* pixels, Image image, Patches patches, Tiling tiling, Channels channels,
              Rows<T> out, Strip strip, const int* table, Filter filter) {
@@ -86,9 +87,6 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   const int first_frame = t * patches.depth;
   const int frames = min(image.frames - first_frame, patches.depth);  // the rest repeat the last
   const int skew = phase(pixels + image.line(first_frame, 0, top) + start);
-  if (kMin == 3 && !kResize && threadIdx.x < side * frames) {
-    prefetch_to_l2(pixels + image.line(first_frame + int(threadIdx.x) / patches.side, 0, top + int(threadIdx.x) % patches.side) + start, bytes);
-  }
   await_earlier_kernels();
 
 #pragma unroll 1
@@ -126,7 +124,8 @@ __global__ void __launch_bounds__(kMostThreads, 2)
     int beside = (left + begin) % patches.merge;
 #pragma unroll 1
     for (int at = begin * patch_bytes; at < end * patch_bytes; at += patch_bytes) {
-      store(target, Vector<T, N>::of([&](int i) { return own[i].normalise(shared[at + offsets[i]]); }));
+      store(target,
+            Vector<T, N>::of([&](int i) { return own[i].normalise(shared[at + offsets[i]]); }));
       beside = beside + 1 < merge ? beside + 1 : 0;
       target += beside ? out.stride : to_next_group;
     }

@@ -4,6 +4,7 @@
 #include "ragged.cuh"
 
 constexpr int kThreads = 256;
+constexpr int kLines = 16;
 
 // Keys' kernel with a = -1/2. The intrinsics keep the compiler from fusing a multiply and an add.
 __device__ inline double cubic(double x) {
@@ -45,8 +46,8 @@ __global__ void __launch_bounds__(kThreads)
 // `out` has only the channels that `image` uses, `channels` to a plane; its lines are padded to
 // whole vectors, and its planes to whole bands. A block stages what it reads, `pitch` bytes to a
 // line, unless the image shrinks so much that this would not fit.
-template <bool kStaged, int kLines, int kBlocks, bool kPre>
-__global__ void __launch_bounds__(kThreads, kBlocks)
+template <bool kStaged>
+__global__ void __launch_bounds__(kThreads, 4)
     resize_across(const u8* pixels, Image image, const int* table, Filter filter, Tiling tiling,
                   SmallDivisor channels, int band, int pitch, Rows<u8> out) {
   extern __shared__ __align__(kVectorBytes) u8 shared[];
@@ -56,11 +57,6 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
   const int lines = min(image.height - down * band, band);
   const i64 top = image.line(sheet, down * band);
   u8* target = out.data + i64(sheet * tiling.down.value + down) * band * out.stride + column;
-  if (kPre && threadIdx.x < lines) {  // about the right part, while the weights are on their way
-    const int from = max(int(float(left) * image.line_bytes / out.columns.value), 0);
-    prefetch_to_l2(pixels + top + threadIdx.x * image.line_stride + from,
-                   max(min(pitch, image.line_bytes - from), 0));
-  }
   await_earlier_kernels();
 
   int first = filter.first(table, x) * image.step + image.byte_of(column % channels);
@@ -77,21 +73,18 @@ __global__ void __launch_bounds__(kThreads, kBlocks)
 
 #pragma unroll 1
   for (int line = 0; line < lines; line += kLines) {
-    int sums[kLines], starts[kLines];
+    int sums[kLines];
 #pragma unroll
-    for (int n = 0; n < kLines; ++n) {
-      sums[n] = kHalf;
-      starts[n] = first + (line + n) * pitch;
-    }
-    __builtin_assume(filter.taps > 0);
-    const int* weight = &filter.weight(table, x, 0);
+    for (int& sum : sums) sum = kHalf;
+    const int* weights = &filter.weight(table, x, 0);
 #pragma unroll 2
-    for (int tap = 0; tap < filter.taps; ++tap, weight += filter.size) {
-      const int w = *weight, at = tap * image.step;
+    for (int tap = 0; tap < filter.taps; ++tap, weights += filter.size) {
+      const int weight = *weights, at = first + tap * image.step;
 #pragma unroll
       for (int n = 0; n < kLines; ++n) {
-        const i64 offset = top + min(line + n, lines - 1) * image.line_stride + first;
-        sums[n] += w * (kStaged ? shared[starts[n] + at] : pixels[offset + at]);
+        sums[n] +=
+            weight * (kStaged ? shared[(line + n) * pitch + at]
+                              : pixels[top + min(line + n, lines - 1) * image.line_stride + at]);
       }
     }
 #pragma unroll

@@ -1,6 +1,6 @@
 // A weight into tiles, and its codes back out of them. A warp takes a row, padding included.
 #include "formats.cuh"
-#include "ptx.cuh"
+#include "team.cuh"
 #include "tiles.cuh"
 
 constexpr int kThreads = 256;
@@ -51,9 +51,7 @@ __global__ void __launch_bounds__(kThreads)
     const u32 exponent = __float_as_uint(scale(at)) & kExponent;
     if (exponent != kExponent) largest = max(largest, exponent);
   }
-  for (int mask = 1; mask < kWarpSize; mask *= 2) {
-    largest = max(largest, __shfl_xor_sync(kWholeWarp, largest, mask));
-  }
+  largest = warp_reduce(largest, kWarpSize, [](u32 a, u32 b) { return max(a, b); });
 
   const float factor = __uint_as_float(largest), inverse = reciprocal(factor);
   if (first == 0 && row < rows) factors[row] = factor;

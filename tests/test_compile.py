@@ -10,6 +10,7 @@ from cukern.toolchain.options import CUDA_SRC
 from cukern.toolchain.source import BUILT_IN
 
 VARIANTS = [variant for kernel in BUILT_IN for variant in kernel.variants]
+NARROW = ("add_bias", "bicubic_weights", "resize_across", "patchify_elements")
 
 
 def test_every_kernel_in_the_sources_is_declared():
@@ -30,13 +31,15 @@ def test_each_variant_for_hopper(variant):
     stem = variant.kernel.source.code.stem
     if stem == "quantized_linear":
         assert "wgmma.mma_async" in compiled.ptx
-    elif stem not in ("restride", "probes", "tiles") and variant.kernel.name != "add_bias":
+    elif variant.kernel.name == "patchify":
+        assert re.search(r"st\.global\.v[24]", compiled.ptx)
+    elif stem not in ("restride", "probes", "tiles") and variant.kernel.name not in NARROW:
         wide = "ld" if stem.startswith("quantize") else "st"  # most of its bytes
         assert re.search(rf"{wide}\.global\.(v4|v2\.[buf]64)", compiled.ptx), "no 16-byte access"
     if variant.kernel.overlaps:
         before, wait, _ = compiled.ptx.partition("griddepcontrol.wait")
         assert wait
-        assert not re.search(r"\b(ld|st)\.global", before)
+        assert not re.search(r"\b(ld|st)\.global|cp\.async\.cg", before)
         assert "ld.global.nc" not in compiled.ptx, "such a load may move above the wait"
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from cukern.errors import CompileError, CukernError
 from cukern.runtime.declaration import Declaration, combinations
 from cukern.runtime.layout import Layout
-from cukern.runtime.parameters import encode, encode_divisor, word_encoder
+from cukern.runtime.parameters import encode_divisor, encode_small_divisor, encoder, word_encoder
 from cukern.toolchain.architectures import Arch
 from cukern.toolchain.nvrtc import compile_program
 from cukern.toolchain.source import Source
@@ -114,7 +114,7 @@ def test_editing_a_header_changes_the_cache_key(declare):
 )
 def test_the_quick_route_for_scalars_agrees_with_the_checked_one(kind, value):
     try:
-        expected = encode("a", kind, value)
+        expected = encoder("a", kind)(value)
     except CukernError as error:
         with pytest.raises(type(error)):
             word_encoder("a", kind)(value)
@@ -130,3 +130,12 @@ def test_a_divisor_divides(divisor, n):
     assert value == divisor
     for dividend in (n, 0, divisor - 1, divisor, last - 1, last, 2**63 - 1):
         assert 2 * dividend * magic >> 64 >> shift == dividend // divisor
+
+
+@given(st.one_of(st.integers(1, 5000), st.integers(1, 2**31 - 1)), st.integers(0, 2**31 - 1))
+def test_a_small_divisor_divides(divisor, n):
+    value, magic, shift = struct.unpack("3I", encode_small_divisor("d", divisor))
+    last = (2**31 - 1) // divisor * divisor
+    assert value == divisor
+    for dividend in (n, 0, divisor - 1, divisor, last - 1, last, 2**31 - 1):
+        assert 2 * dividend * magic >> 32 >> shift == dividend // divisor

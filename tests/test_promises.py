@@ -145,7 +145,7 @@ def test_only_the_output_is_allocated(cupy, case, layout):
     if case.name == "linear_tiled" and layout in ("offset", "reversed_rows") and on_hopper(cupy):
         scratch = [host["x"].nbytes] * 2  # the copy engine cannot read x, in either call
     if case.name == "patchify_resized":
-        scratch = [(4 * 5 + 4 * 4) * 4, 6 * 32 * 16] * 2  # the weights; a band of lines a frame
+        scratch = [(4 * 6 + 4 * 4) * 4, 6 * 32 * 16] * 2  # the weights; a band of lines a frame
     assert sizes == [each.nbytes for each in expected] + scratch
 
 

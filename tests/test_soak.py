@@ -16,6 +16,7 @@ from cukern.quantized import parts_of
 from cukern.testing import Guarded, Sample, assert_close
 from cukern.testing.data import random_floats
 from cukern.values import FLOAT32, FLOATS
+from tests.images import QWEN2
 from tests.support import KINDS, assert_same_array, assert_same_bits, get, put
 
 pytestmark = pytest.mark.gpu
@@ -52,6 +53,10 @@ def arrays_in(result):
     return result if isinstance(result, tuple) else (result,)
 
 
+def patches_of(image, **options):
+    return cukern.patchify(image, **QWEN2, **options)[0]
+
+
 def new_job(cupy, seed):
     """A call of a random op on a random shape, with its result, checked against the reference."""
     rng = random.Random(seed)
@@ -62,12 +67,15 @@ def new_job(cupy, seed):
             (cukern.rms_norm, {}, {each: 8 if each == FLOAT32 else 1 for each in FLOATS}),
             (cukern.add_rms_norm, {}, {each: 8 if each == FLOAT32 else 1 for each in FLOATS}),
             (cukern.patch_layout, {"dtype": rng.choice(FLOATS)}, 0),
+            (patches_of, {"size": (28 * rng.randint(1, 3), 28 * rng.randint(1, 3))}, 0),
             (cukern.quantize, {"format": format, "nested": nested}, 0),
             (cukern.dequantize, {}, 0),
         ]
     )
     if op is cukern.patch_layout:
         shape = (shape[0], 3, 2, shape[1] // 6)
+    if op is patches_of:
+        shape, dtype = (shape[0], shape[1] // 6, 3), np.uint8
     host = [Sample(shape, dtype, seed=seed).make()]
     if op is cukern.dequantize:
         host = [cukern.quantize(host[0], format, nested=nested)]

@@ -7,6 +7,7 @@ from numpy.typing import DTypeLike
 from cukern import reference
 from cukern.errors import type_name, wrong_type
 from cukern.geometry import ceil_div
+from cukern.ops import blockwise
 from cukern.quantized import PARTS, QuantizedArray
 from cukern.runtime.declaration import Launch, built_in, combinations
 from cukern.runtime.layout import Layout, Rows, per_vector
@@ -105,28 +106,25 @@ def plan(
         nested_scales=nested_scales,
         nested_table=nested_table,
         nested_offset=nested_offset,
-        log2_block_size=options.block_size.bit_length() - 1,
-        log2_nested_block_size=options.nested_block_size.bit_length() - 1,
+        **blockwise.sizes(options.block_size, options.nested_block_size),
         **common,
     )
 
 
 _THREADS = 256  # kThreads
-_NESTED = ("nested_scales", "nested_table", "nested_offset")
 _BLOCKWISE = built_in(
     "dequantize.cu",
     "dequantize_blockwise",
     {
         "codes": "const u8*",
         "scales": "const Scale*",
-        **dict.fromkeys(("table", *_NESTED), "const float*"),
+        **dict.fromkeys(("table", *blockwise.NESTED), "const float*"),
         "out": "Rows<T>",
-        "log2_block_size": "u32",
-        "log2_nested_block_size": "u32",
+        **blockwise.SIZES,
         "vectored": "i64",
     },
     variants=combinations(T=FLOATS, kBits=(4, 8), Scale=(FLOAT32, UINT8)),
-    optional=_NESTED,
+    optional=blockwise.NESTED,
     overlaps=True,
 )
 _ROWWISE = built_in(

@@ -102,7 +102,7 @@ def plan(
         strip = cut()
     image, (t, h, w) = resize.image, patches.grid
     if strip:
-        variant = _STRIPS.variant(T=out.dtype, N=width, kResize=resize.down.size > 0, kMin=_MIN)
+        variant = _STRIPS.variant(T=out.dtype, N=width, kResize=resize.down.size > 0)
         tiling = Tiling(ceil_div(w, strip.patches), h)
         own: dict[str, Any] = {"block": strip.threads, "shared_bytes": strip.shared_bytes}
         own |= {"table": resize.table, "filter": resize.down, "strip": strip}
@@ -133,10 +133,9 @@ def _made_of(out: Rows, width: int) -> bool:
     return not any(each % width for each in sizes)
 
 
-_MIN = 2
 _MOST_THREADS = 512  # kMostThreads
-_THREADS = 384
-_STRIP_BYTES, _MOST_SHARE, _BLOCKS_PER_PROCESSOR = 40_000, 16, 3
+_THREADS = 256
+_STRIP_BYTES, _MOST_SHARE, _BLOCKS_PER_PROCESSOR = 40_000, 16, 6
 _COMMON = {
     "pixels": "const u8*",
     "image": "Image",
@@ -149,11 +148,7 @@ _STRIPS = built_in(
     "patchify.cu",
     "patchify",
     {**_COMMON, "strip": "Strip", "table": "const int*", "filter": "Filter"},
-    variants=[
-        v
-        for T in FLOATS
-        for v in combinations(T=[T], N=_widths(T), kResize=(False, True), kMin=(2, 3))
-    ],
+    variants=[v for T in FLOATS for v in combinations(T=[T], N=_widths(T), kResize=(False, True))],
     optional=("table",),
     overlaps=True,
 )

@@ -164,7 +164,7 @@ def _settle(*scalars: Any) -> Options:
 def _mean(value: Any) -> float:
     if (value := real("mean", value)) and not _LEAST <= abs(value) <= _MOST:
         raise wrong_value("mean", f"0, or a magnitude from {_LEAST:g} to {_MOST:g}", value)
-    return value + 0.0
+    return float(value) + 0.0
 
 
 def _std(value: Any) -> float:
@@ -209,7 +209,7 @@ def _result_shape(name: str, frames: Layout, options: Options) -> Shape:
 def _plan(
     target: Target, image: Image, out: Rows, options: Options, scratch: Scratch
 ) -> list[Launch]:
-    side, depth, merge, mean, std, order, _dtype, pillow, size = options
+    side, depth, merge, mean, std, order, _dtype, pillow, _size = options
     count = image.planes * image.channels
     grid = options.grid((image.frames, image.height, image.width, count))
     form = Patches(side, merge, depth, count, order == "thwc", grid)
@@ -219,7 +219,8 @@ def _plan(
 
 
 def _reference(frames: Array, out: Array | None, options: Options) -> list[Array]:
-    return [reference.patchify(frames, **options._asdict() | {"size": options.size or None})[0]]
+    arguments: dict[str, Any] = options._asdict() | {"size": options.size or None}
+    return [reference.patchify(frames, **arguments)[0]]
 
 
 _OP = Op(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from cukern import reference
 from cukern.errors import wrong_value
 from cukern.geometry import ceil_div
-from cukern.ops import dequantize
+from cukern.ops import blockwise, dequantize
 from cukern.ops.tiles import STRIP_ROWS, Tiles, code_dtype, plan_untile
 from cukern.quantized import PARTS, QuantizedArray
 from cukern.runtime import cublas
@@ -87,8 +87,7 @@ def _by_kernel(
         variant = _ROWWISE.variant(T=x.dtype)
         return variant.launch(codes=parts["codes"], scales=parts["scales"], **common)
     return _BLOCKWISE.variant(T=x.dtype, kBits=bits, Scale=parts["scales"].dtype).launch(
-        log2_block_size=form.block_size.bit_length() - 1,
-        log2_nested_block_size=form.nested_block_size.bit_length() - 1,
+        **blockwise.sizes(form.block_size, form.nested_block_size),
         **parts,
         **common,
     )
@@ -138,7 +137,6 @@ def _copy(source: Rows, target: Rows) -> Launch:
 _THREADS, _RUN = 256, 8  # kThreads, kRun
 _AMPERE = 80
 _FILE = "quantized_linear_general.cu"
-_NESTED = ("nested_scales", "nested_table", "nested_offset")
 _COMMON = {
     "tiles": "Tiles",
     "in_runs": "bool",
@@ -152,13 +150,12 @@ _BLOCKWISE = built_in(
     {
         "codes": "const u8*",
         "scales": "const Scale*",
-        **dict.fromkeys(("table", *_NESTED), "const float*"),
-        "log2_block_size": "u32",
-        "log2_nested_block_size": "u32",
+        **dict.fromkeys(("table", *blockwise.NESTED), "const float*"),
+        **blockwise.SIZES,
         **_COMMON,
     },
     variants=combinations(T=FLOATS, kBits=(4, 8), Scale=(FLOAT32, UINT8)),
-    optional=(*_NESTED, "bias"),
+    optional=(*blockwise.NESTED, "bias"),
     overlaps=True,
 )
 _ROWWISE = built_in(

@@ -104,7 +104,7 @@ class Resize:
         packed = image._replace(width=filter.size, step=image.channels, channel_step=channel_step)
         self.image, lines = packed.anew(self._scratch, band)
         tiling = Tiling(ceil_div(lines.columns, _THREADS), ceil_div(image.height, band))
-        launch = _ACROSS.variant(kStaged=staged, kLines=_LINES, kBlocks=_BLOCKS, kPre=_PRE).launch(
+        launch = _ACROSS.variant(kStaged=staged).launch(
             grid=image.frames * image.planes * tiling.down * tiling.across,
             block=_THREADS,
             shared_bytes=shared_bytes * staged,
@@ -122,7 +122,6 @@ class Resize:
 
 
 _THREADS, _LINES = 256, 16  # kThreads, kLines
-_BLOCKS, _PRE = 4, False
 _MOST_BAND, _BAND_BYTES = 32, 32 * 1024
 _PASS = {
     "pixels": "const u8*",
@@ -141,9 +140,7 @@ _ACROSS = built_in(
     "resize.cu",
     "resize_across",
     {**_PASS, "channels": "SmallDivisor", "band": "int", "pitch": "int", "out": "Rows<u8>"},
-    variants=combinations(
-        kStaged=(True, False), kLines=(8, 16), kBlocks=(4, 6, 8), kPre=(False, True)
-    ),
+    variants=combinations(kStaged=(True, False)),
     overlaps=True,
 )
 _DOWN = built_in("resize.cu", "resize_down", {**_PASS, "out": "Rows<u8>"}, overlaps=True)

@@ -5,6 +5,7 @@ import struct
 from typing import Any, NamedTuple
 
 from cukern.geometry import ceil_div
+from cukern.ops import blockwise
 from cukern.quantized import QuantizedArray
 from cukern.runtime.declaration import Launch, built_in, combinations
 from cukern.runtime.layout import Rows
@@ -71,7 +72,7 @@ def tiles_for(weight: QuantizedArray) -> Tiles | None:
 
 def tile(weight: QuantizedArray, tiles: Tiles) -> tuple[Array, Array]:
     """The tiles' bytes, and each row's factor."""
-    parts = [weight.codes, weight.scales, *(getattr(weight, name) for name in _NESTED)]
+    parts = [weight.codes, weight.scales, *(getattr(weight, name) for name in blockwise.NESTED)]
     sizes = (weight.block_size, weight.nested_block_size)
     tiled, factors = _TILE.run([*parts, None, None], (tiles, *sizes), None)
     return tiled, factors if tiles.scales else weight.scales
@@ -100,9 +101,8 @@ def _plan_tile(_: Target, codes: Rows, scales: Rows, *arguments: Any) -> list[La
     if tiles.scales:
         launch = _TILE_SCALES.variant(Scale=scales.dtype).launch(
             scales=scales,
-            **dict(zip(_NESTED, nested, strict=True)),
-            log2_block_size=block_size.bit_length() - 1,
-            log2_nested_block_size=nested_block_size.bit_length() - 1,
+            **dict(zip(blockwise.NESTED, nested, strict=True)),
+            **blockwise.sizes(block_size, nested_block_size),
             tiled=tiled,
             factors=factors,
             **_geometry(tiles),
@@ -119,7 +119,6 @@ def _geometry(tiles: Tiles) -> dict[str, Any]:
 
 
 _THREADS = 256  # kThreads
-_NESTED = ("nested_scales", "nested_table", "nested_offset")
 _SIZES = {"tiles": "Tiles", "rows": "i64", "columns": "u32"}
 _TILE_CODES = built_in("tiles.cu", "tile_codes", {"codes": "const void*", "tiled": "u8*", **_SIZES})
 _UNTILE_CODES = built_in(
@@ -130,20 +129,19 @@ _TILE_SCALES = built_in(
     "tile_scales",
     {
         "scales": "const Scale*",
-        **dict.fromkeys(_NESTED, "const float*"),
-        "log2_block_size": "u32",
-        "log2_nested_block_size": "u32",
+        **dict.fromkeys(blockwise.NESTED, "const float*"),
+        **blockwise.SIZES,
         "tiled": "u8*",
         "factors": "float*",
         **_SIZES,
     },
     variants=combinations(Scale=(FLOAT32, UINT8)),
-    optional=_NESTED,
+    optional=blockwise.NESTED,
 )
 _TILE = Op(
     Signature(
         kernel=_TILE_CODES,
-        inputs=[Operand(part, optional=True) for part in ("codes", "scales", *_NESTED)],
+        inputs=[Operand(part, optional=True) for part in ("codes", "scales", *blockwise.NESTED)],
         outputs=[Operand("tiled"), Operand("factors")],
         settle=lambda *options: options,
         check=_check_tile,

@@ -1,6 +1,7 @@
 """Antialiased bicubic resizing, with the bytes of Pillow's."""
 
 import functools
+import importlib
 import re
 
 import numpy as np
@@ -24,7 +25,7 @@ def release_of(pillow: str | None) -> tuple[int, ...]:
     """(major, minor). None stands for the Pillow that is installed, or 13 if there is none."""
     if pillow is None:
         try:
-            from PIL import __version__ as pillow
+            pillow = str(importlib.import_module("PIL").__version__)
         except ImportError:
             return 13, 0
     return tuple(map(int, [*re.findall(r"\d+", pillow), "0"][:2]))

@@ -8,7 +8,7 @@ import itertools
 import math
 import operator
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -111,6 +111,10 @@ class Variant:
 
         return {name: re.sub(r"\w+", fill, kind) for name, kind in self.kernel.parameters.items()}
 
+    @functools.cached_property
+    def _encoders(self) -> dict[str, Callable[[Any], bytes]]:
+        return {name: parameters.encoder(name, kind) for name, kind in self.types.items()}
+
     @property
     def instance(self) -> Instance:
         name, angle, arguments = str(self).partition("<")
@@ -135,11 +139,11 @@ class Variant:
         if arguments.keys() != self.types.keys():
             raise wrong_type(str(self), f"the arguments {list(self.types)}", list(arguments))
         encoded, slots, maps = [], [], []
-        for position, (name, kind) in enumerate(self.types.items()):
+        for position, (name, encode) in enumerate(self._encoders.items()):
             value = arguments[name]
             if value is None and name not in self.kernel.optional:
-                raise wrong_type(name, f"a {kind}", None)
-            encoded.append(parameters.encode(name, kind, value))
+                raise wrong_type(name, f"a {self.types[name]}", None)
+            encoded.append(encode(value))
             if isinstance(value, (Rows, parameters.Word)):
                 slots.append((position, value.slot))
             elif isinstance(value, TensorMap):
@@ -183,6 +187,6 @@ def _dim3(name: str, dims: int | tuple[int, ...], limits: Dim3, most: int) -> Di
     given = dims if isinstance(dims, tuple) else (dims,)
     if not 1 <= len(given) <= 3:
         raise wrong_value(name, "one to three sizes", given)
-    x, y, z = (integer(name, n, 1, top) for n, top in zip((*given, 1, 1, 1), limits, strict=False))
+    x, y, z = map(integer, [name] * 3, (*given, 1, 1), [1] * 3, limits)
     integer(f"{name} size", x * y * z, 1, most)
     return x, y, z

@@ -1,16 +1,16 @@
 """Launching a kernel. CuPy and the driver are imported on first use."""
 
 import ctypes
+import functools
 import itertools
 import math
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from cukern.errors import DeviceError, import_extra, wrong_value
-from cukern.geometry import ceil_div
 from cukern.runtime import libcuda
-from cukern.runtime.declaration import Launch
+from cukern.runtime.declaration import Launch, Variant
 from cukern.runtime.loader import HOPPER, load
 from cukern.runtime.tensor_map import Descriptor
 
@@ -26,31 +26,27 @@ class Launcher:
 
     def __init__(self, launch: Launch) -> None:
         runtime = import_extra("cupy").cuda.runtime
-        driver = import_extra("cuda.bindings.driver")
         device = runtime.getDevice()
         runtime.setDevice(device)  # a new thread has no context until this
-        kernel = load(launch.variant, device)
-        _make_room(launch, kernel, device)
+        code = _code_of(launch.variant, device)
+        _make_room(launch, code)
 
-        words = [ceil_div(len(argument), 8) for argument in launch.arguments]
-        starts = list(itertools.accumulate(words, initial=0))
-        self._buffer = (ctypes.c_uint64 * starts.pop())()
-        addresses = [ctypes.addressof(self._buffer) + 8 * start for start in starts]
-        for address, argument in zip(addresses, launch.arguments, strict=True):
-            ctypes.memmove(address, argument, len(argument))
+        padded = [each + bytes(-len(each) % 8) for each in launch.arguments]
+        *starts, size = itertools.accumulate(map(len, padded), initial=0)
+        self._buffer = (ctypes.c_uint64 * (size // 8)).from_buffer_copy(b"".join(padded))
+        first = ctypes.addressof(self._buffer)
+        addresses = [first + start for start in starts]
         self._descriptors = [Descriptor(each) for _, each in launch.maps]
         for (position, _), descriptor in zip(launch.maps, self._descriptors, strict=True):
             addresses[position] = descriptor.location
         self._table = (ctypes.c_void_p * len(addresses))(*addresses)
-        self._slots = [(starts[position], slot) for position, slot in launch.slots]
+        self._slots = [(starts[position] // 8, slot) for position, slot in launch.slots]
 
-        # Code built for an older target has no wait and no clusters, whichever GPU runs it.
-        modern = kernel.ptx_version >= HOPPER
-        if launch.cluster != (1, 1, 1) and not modern:
+        if launch.cluster != (1, 1, 1) and not code.modern:
             raise DeviceError(f"{launch.variant} was built for a target that has no clusters")
-        self._config = _configure(driver, launch, launch.variant.kernel.overlaps and modern)
+        self._config = _configure(launch, launch.variant.kernel.overlaps and code.modern)
         self._stream = 0
-        pointers = (self._config.getPtr(), kernel.kernel.ptr, ctypes.addressof(self._table), 0)
+        pointers = (self._config.getPtr(), code.kernel.kernel.ptr, ctypes.addressof(self._table), 0)
         self._arguments = tuple(map(ctypes.c_void_p.from_param, pointers))
         self._launch = libcuda.load().cuLaunchKernelEx
         self._variant = launch.variant
@@ -68,23 +64,48 @@ class Launcher:
             raise libcuda.refusal(f"launch {self._variant}", status)
 
 
-def _make_room(launch: Launch, kernel: Any, device: int) -> None:
-    """Check the limits that depend on the compiled code, and ask for shared memory past 48 KB."""
-    if (threads := math.prod(launch.block)) > (most := kernel.max_threads_per_block):
+class _Code(NamedTuple):
+    """A loaded kernel, and the limits that depend on how it was compiled."""
+
+    kernel: Any
+    modern: bool
+    """Code built for a target before Hopper has no wait and no clusters, whichever GPU runs it."""
+    most_threads: int
+    most_shared: int
+    shared_unasked: int
+
+
+@functools.cache
+def _code_of(variant: Variant, device: int) -> _Code:
+    kernel, attributes = load(variant, device), import_extra("cupy").cuda.Device(device).attributes
+    return _Code(
+        kernel,
+        kernel.ptx_version >= HOPPER,
+        kernel.max_threads_per_block,
+        attributes["MaxSharedMemoryPerBlockOptin"] - kernel.shared_size_bytes,
+        kernel.max_dynamic_shared_size_bytes,
+    )
+
+
+def _make_room(launch: Launch, code: _Code) -> None:
+    """Check the code's limits, and ask for shared memory past 48 KB."""
+    if (threads := math.prod(launch.block)) > code.most_threads:
         reason = f"{launch.variant}'s registers or __launch_bounds__"
-        raise wrong_value("block size", f"at most {most}, because of {reason}", threads)
-    if not launch.shared_bytes:
+        raise wrong_value(
+            "block size", f"at most {code.most_threads}, because of {reason}", threads
+        )
+    if launch.shared_bytes <= code.shared_unasked:
         return
-    attributes = import_extra("cupy").cuda.Device(device).attributes
-    most = attributes["MaxSharedMemoryPerBlockOptin"] - kernel.shared_size_bytes
-    if launch.shared_bytes > most:
-        raise wrong_value("shared_bytes", f"at most {most} on this GPU", launch.shared_bytes)
+    if launch.shared_bytes > code.most_shared:
+        expected = f"at most {code.most_shared} on this GPU"
+        raise wrong_value("shared_bytes", expected, launch.shared_bytes)
     with _sizing_lock:  # the limit must never fall: other launches rely on it
-        if launch.shared_bytes > kernel.max_dynamic_shared_size_bytes:
-            kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
+        if launch.shared_bytes > code.kernel.max_dynamic_shared_size_bytes:
+            code.kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
 
 
-def _configure(driver: Any, launch: Launch, overlaps: bool) -> Any:
+def _configure(launch: Launch, overlaps: bool) -> Any:
+    driver = import_extra("cuda.bindings.driver")
     ids, attributes = driver.CUlaunchAttributeID, []
     if overlaps:
         overlap = driver.CUlaunchAttribute()

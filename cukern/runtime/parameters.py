@@ -1,5 +1,6 @@
 """Python values to the bytes of a kernel's parameters. Nothing wraps or is reinterpreted."""
 
+import functools
 import math
 import re
 import struct
@@ -46,38 +47,50 @@ def word_encoder(name: str, kind: str) -> Callable[[Any], int]:
 def encode_divisor(name: str, value: int) -> bytes:
     value = integer(name, value, 1, INT64_MAX)
     shift = (value - 1).bit_length()
-    return struct.pack("qQI4x", value, -(-(2 ** (63 + shift)) // value), shift)
+    return struct.pack("qQI4x", value, -((-1 << 63 + shift) // value), shift)
 
 
 def encode_small_divisor(name: str, value: int) -> bytes:
     value = integer(name, value, 1, 2**31 - 1)
     shift = (value - 1).bit_length()
-    return struct.pack("3I", value, -(-(2 ** (31 + shift)) // value), shift)
+    return struct.pack("3I", value, -((-1 << 31 + shift) // value), shift)
 
 
-def encode(name: str, kind: str, value: Any) -> bytes:
-    """`value` as the C++ type `kind`, with a null in place of an array's address."""
-    if type(value).__name__ == kind and kind not in cpp.SCALARS:
-        return bytes(value)  # a struct of the kernel's own, mirrored by a Python class
+def encoder(name: str, kind: str) -> Callable[[Any], bytes]:
+    """From a value to the C++ type `kind`, with a null in place of an array's address."""
     if match := cpp.POINTER.fullmatch(kind):
-        if value is not None and match[2] != "void" and not _rows(name, match[2], value).dense:
-            raise wrong_value(name, "a dense array", f"rows {value.stride} elements apart")
-        return bytes(8)
+        return functools.partial(_pointer, name, match[2])
     if match := _ROWS.fullmatch(kind):
-        if value is None:
-            return bytes(80)
-        rows = _rows(name, match[1], value)
-        head = struct.pack("8x3q", rows.number, rows.stride, rows.jump)
-        if not rows.size:  # nothing will be divided
-            return head + struct.pack("q16xq16x", rows.columns, rows.group)
-        return head + encode_divisor(name, rows.columns) + encode_divisor(name, rows.group)
+        return functools.partial(_strided, name, match[1])
     if kind in cpp.SCALARS:
-        return bytes(8) if isinstance(value, Word) else _scalar(name, cpp.SCALARS[kind], value)
-    if kind == "Divisor":
-        return encode_divisor(name, value)
-    if kind == "SmallDivisor":
-        return encode_small_divisor(name, value)
-    raise wrong_type(name, f"a {kind}", type_name(value))
+        dtype = cpp.SCALARS[kind]
+        return lambda value: bytes(8) if isinstance(value, Word) else _scalar(name, dtype, value)
+    if divisor := {"Divisor": encode_divisor, "SmallDivisor": encode_small_divisor}.get(kind):
+        return functools.partial(divisor, name)
+    return functools.partial(_mirrored, name, kind)
+
+
+def _pointer(name: str, element: str, value: Any) -> bytes:
+    if value is not None and element != "void" and not _rows(name, element, value).dense:
+        raise wrong_value(name, "a dense array", f"rows {value.stride} elements apart")
+    return bytes(8)
+
+
+def _strided(name: str, element: str, value: Any) -> bytes:
+    if value is None:
+        return bytes(80)
+    rows = _rows(name, element, value)
+    head = struct.pack("8x3q", rows.number, rows.stride, rows.jump)
+    if not rows.size:  # nothing will be divided
+        return head + struct.pack("q16xq16x", rows.columns, rows.group)
+    return head + encode_divisor(name, rows.columns) + encode_divisor(name, rows.group)
+
+
+def _mirrored(name: str, kind: str, value: Any) -> bytes:
+    """A struct of the kernel's own, from a Python class of the same name."""
+    if type(value).__name__ != kind:
+        raise wrong_type(name, f"a {kind}", type_name(value))
+    return bytes(value)
 
 
 def _scalar(name: str, dtype: DType, value: Any) -> bytes:
