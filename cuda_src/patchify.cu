@@ -14,7 +14,7 @@ struct Channel {
 
   // (byte / 255 - mean) / deviation, with the bits of those three float32 operations.
   __device__ float normalise(u32 byte) const {
-    // Its bits are the float byte * 2^-149, which saves a cast. The two factors sum to 2^126 / 255.
+    // Read as a float, it is byte * 2^-149: no cast. The two factors sum to 2^126 / 255.
     const float tiny = __uint_as_float(byte);
     const float level = multiply_add(tiny, 0x1.010102p118f, multiply(tiny, -0x1.fdfdfep93f));
     const float centred = multiply_add(level, 0x1p23f, -mean);
@@ -29,10 +29,10 @@ struct Channels {
   Channel of[kMaxChannels];
 };
 
+// The grid of patches, and which pixel each column of a patch's row stands for.
 struct Patches {
   SmallDivisor side, merge;
-  SmallDivisor
-      run;  // columns from one channel to the next or, with channels last, one pixel to the next
+  SmallDivisor run;  // the columns of one channel or, with channels last, of one pixel
   int depth, down, across;
   bool channels_last;
 
@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
       own[i] = channels.of[e.channel];
     }
     T* target = out.data + patches.row(t, y, left + begin) * out.stride + column;
-    int beside = (left + begin) % patches.merge;
+    int beside = (left + begin) % patches.merge;  // its place across its merge group
 #pragma unroll 1
     for (int at = begin * patch_bytes; at < end * patch_bytes; at += patch_bytes) {
       store(target,

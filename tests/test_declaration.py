@@ -123,19 +123,23 @@ def test_the_quick_route_for_scalars_agrees_with_the_checked_one(kind, value):
         assert word.to_bytes(8, "little")[: len(expected)] == expected
 
 
-@given(st.one_of(st.integers(1, 5000), st.integers(1, 2**63 - 1)), st.integers(0, 2**63 - 1))
-def test_a_divisor_divides(divisor, n):
-    value, magic, shift = struct.unpack("qQI4x", encode_divisor("d", divisor))
-    last = (2**63 - 1) // divisor * divisor
+@pytest.mark.parametrize(
+    ("encode", "fields", "bits"), [(encode_divisor, "qQI4x", 64), (encode_small_divisor, "3I", 32)]
+)
+@given(data=st.data())
+def test_a_divisor_divides(encode, fields, bits, data):
+    most = 2 ** (bits - 1) - 1
+    divisor = data.draw(st.integers(1, 5000) | st.integers(1, most))
+    value, magic, shift = struct.unpack(fields, encode("d", divisor))
+    last = most // divisor * divisor
     assert value == divisor
-    for dividend in (n, 0, divisor - 1, divisor, last - 1, last, 2**63 - 1):
-        assert 2 * dividend * magic >> 64 >> shift == dividend // divisor
-
-
-@given(st.one_of(st.integers(1, 5000), st.integers(1, 2**31 - 1)), st.integers(0, 2**31 - 1))
-def test_a_small_divisor_divides(divisor, n):
-    value, magic, shift = struct.unpack("3I", encode_small_divisor("d", divisor))
-    last = (2**31 - 1) // divisor * divisor
-    assert value == divisor
-    for dividend in (n, 0, divisor - 1, divisor, last - 1, last, 2**31 - 1):
-        assert 2 * dividend * magic >> 32 >> shift == dividend // divisor
+    for dividend in (
+        data.draw(st.integers(0, most)),
+        0,
+        divisor - 1,
+        divisor,
+        last - 1,
+        last,
+        most,
+    ):
+        assert 2 * dividend * magic >> bits >> shift == dividend // divisor

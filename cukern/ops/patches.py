@@ -1,10 +1,8 @@
 """The launch that cuts an image into patches: see cuda_src/patchify.cu."""
 
-import functools
+import array
 import struct
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from cukern.geometry import ceil_div
 from cukern.ops.image import MAX_CHANNELS, MOST_SHARED_BYTES, Image, Tiling, staging_pitch
@@ -25,11 +23,10 @@ class Channels(NamedTuple):
     means: tuple[float, ...]
     deviations: tuple[float, ...]
 
-    @functools.lru_cache(maxsize=16)  # noqa: B019 - it keeps only these plain values alive
     def __bytes__(self) -> bytes:
-        means, deviations = np.array(self, FLOAT32)
-        packed = np.stack([means, deviations, 1 / deviations], axis=1)
-        return packed.tobytes().ljust(MAX_CHANNELS * packed[0].nbytes, b"\0")
+        pairs = zip(self.means, array.array("f", self.deviations), strict=True)
+        packed = b"".join(struct.pack("3f", mean, rounded, 1 / rounded) for mean, rounded in pairs)
+        return packed.ljust(MAX_CHANNELS * struct.calcsize("3f"), b"\0")
 
 
 class Patches(NamedTuple):
@@ -125,7 +122,8 @@ def plan(
 
 def _widths(dtype: DType) -> list[int]:
     """The elements of one store. Half a vector is for such patches as 3 x 14 x 14."""
-    return [per_vector(dtype), per_vector(dtype) // 2][: 1 if dtype == FLOAT32 else 2]
+    whole = per_vector(dtype)
+    return [whole] if dtype == FLOAT32 else [whole, whole // 2]
 
 
 def _made_of(out: Rows, width: int) -> bool:
@@ -135,7 +133,9 @@ def _made_of(out: Rows, width: int) -> bool:
 
 _MOST_THREADS = 512  # kMostThreads
 _THREADS = 256
-_STRIP_BYTES, _MOST_SHARE, _BLOCKS_PER_PROCESSOR = 40_000, 16, 6
+_STRIP_BYTES = 40_000  # leaves room for the pitches' padding
+_MOST_SHARE = 16  # patches for one thread
+_BLOCKS_PER_PROCESSOR = 6
 _COMMON = {
     "pixels": "const u8*",
     "image": "Image",

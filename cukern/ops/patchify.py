@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -87,22 +88,17 @@ def _several(
         return [((sum(rows for rows, _ in shapes), shapes[0][1]), common.dtype)]
 
     signature = dataclasses.replace(_OP.signature, inputs=list(map(Operand, names)), check=check)
-    with (
-        contextlib.nullcontext(arrays)
-        if device is None
-        else borrow(arrays, device, stream) as views
-    ):
-        shape = signature.examine([*(views[name] for name in names), views.get("out")], common)[
-            -1
-        ].shape
+    placed = contextlib.nullcontext(arrays) if device is None else borrow(arrays, device, stream)
+    with placed as views:
+        frames = [views[name] for name in names]
+        *_, whole = signature.examine([*frames, views.get("out")], common)
         xp = np if device is None else import_extra("cupy")
-        result = xp.empty(shape, common.dtype) if out is None else views["out"]
+        result = xp.empty(whole.shape, whole.dtype) if out is None else views["out"]
         grids, row = [], 0
-        for name, options in zip(names, each, strict=True):
-            t, h, w = grid = options.grid(views[name].shape)
-            part = result[row : (row := row + t * h * w)]
-            _OP.run([views[name], part], scalars + options.size, stream)
-            grids.append(grid)
+        for image, options in zip(frames, each, strict=True):
+            grids.append(options.grid(image.shape))
+            first, row = row, row + math.prod(grids[-1])
+            _OP.run([image, result[first:row]], scalars + options.size, stream)
     return result if out is None else out, grids
 
 

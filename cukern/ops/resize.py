@@ -96,7 +96,7 @@ class Resize:
         between = ceil_div(_THREADS - 1, image.channels)  # from a block's first pixel to its last
         reach = ceil_div(between * filter.source, filter.size) + 1 + filter.taps
         pitch = staging_pitch(min(reach, filter.source) * image.step, image.strides[2])
-        band = _LINES * max(1, min(_MOST_BAND // _LINES, _BAND_BYTES // (pitch * _LINES)))
+        band = 2 * _LINES if pitch <= 1024 else _LINES  # so that several blocks fit at once
         shared_bytes = pitch * band + VECTOR_BYTES
         staged = shared_bytes <= MOST_SHARED_BYTES
 
@@ -122,7 +122,6 @@ class Resize:
 
 
 _THREADS, _LINES = 256, 16  # kThreads, kLines
-_MOST_BAND, _BAND_BYTES = 32, 32 * 1024
 _PASS = {
     "pixels": "const u8*",
     "image": "Image",
