@@ -43,9 +43,10 @@ __device__ void prefetch_to_l2(const T* first, u32 count) {
 
 // Copies 16 aligned bytes. From sm_80 on they pass through no register, so a thread can have any
 // number in flight. They have arrived once the thread has called finish_copies_to_shared().
+// L2 fetches the 256 bytes around them, which suits short runs whose neighbours come next.
 __device__ inline void start_copy_to_shared(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;"
                :
                : "r"(u32(__cvta_generic_to_shared(shared))), "l"(__cvta_generic_to_global(global))
                : "memory");
