@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 #pragma unroll
     for (int& sum : sums) sum = kHalf;
     const int* weights = &filter.weight(table, x, 0);
-#pragma unroll 4
+#pragma unroll(kStaged ? 4 : 1)
     for (int tap = 0; tap < filter.taps; ++tap, weights += filter.size) {
       const int weight = *weights, at = first + tap * image.step;
 #pragma unroll

@@ -146,6 +146,7 @@ def test_only_the_output_is_allocated(cupy, case, layout):
         scratch = [host["x"].nbytes] * 2  # the copy engine cannot read x, in either call
     if case.name == "patchify_resized":
         scratch = [(4 * 6 + 4 * 4) * 4, 6 * 32 * 16] * 2  # the weights; a band of lines a frame
+        scratch += [6 * 4 * 16] * (layout == "offset")  # into such an out, no pass is fused
     assert sizes == [each.nbytes for each in expected] + scratch
 
 
