@@ -1,13 +1,9 @@
 // Barriers that count bytes, and the shared memory of a cluster's other blocks: sm_90 and later.
 #pragma once
 
-#include "numeric.cuh"
+#include "ptx.cuh"
 
 #if __CUDA_ARCH__ >= 900
-
-__device__ inline u32 shared_address(const void* pointer) {
-  return __cvta_generic_to_shared(pointer);
-}
 
 // The same shared address in the cluster's block number `rank`.
 __device__ inline u32 in_block(u32 address, u32 rank) {

@@ -41,6 +41,10 @@ __device__ void prefetch_to_l2(const T* first, u32 count) {
 #endif
 }
 
+__device__ inline u32 shared_address(const void* pointer) {
+  return __cvta_generic_to_shared(pointer);
+}
+
 // Copies 16 aligned bytes. From sm_80 on they pass through no register, so a thread can have any
 // number in flight. They have arrived once the thread has called finish_copies_to_shared().
 // L2 fetches the 256 bytes around them, which suits short runs whose neighbours come next.
@@ -48,7 +52,7 @@ __device__ inline void start_copy_to_shared(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;"
                :
-               : "r"(u32(__cvta_generic_to_shared(shared))), "l"(__cvta_generic_to_global(global))
+               : "r"(shared_address(shared)), "l"(__cvta_generic_to_global(global))
                : "memory");
 #else
   *static_cast<uint4*>(shared) = *static_cast<const uint4*>(global);
