@@ -1,18 +1,16 @@
 """Frames of bytes as the kernels address them: see cuda_src/image.cuh."""
 
 import struct
-from collections.abc import Callable
 from typing import NamedTuple
 
 from cukern.geometry import ceil_div
 from cukern.runtime.layout import VECTOR_BYTES, Layout, Rows
 from cukern.runtime.parameters import encode_small_divisor
-from cukern.values import UINT8, DType, Shape
+from cukern.runtime.signature import Scratch
+from cukern.values import UINT8, Shape
 
 MAX_CHANNELS = 64  # kMaxChannels
 MOST_SHARED_BYTES = 48 * 1024  # what every GPU gives a block
-
-Scratch = Callable[[Shape, DType], Rows]
 
 
 class Image(NamedTuple):
@@ -39,7 +37,7 @@ class Image(NamedTuple):
         frames, height, width, channels = (1, *layout.shape)[-4:]
         frame, line, step, channel = (0, *layout.strides)[-4:]
         step, channel = step if width > 1 else channels, channel if channels > 1 else 0
-        if not 0 < step <= min(max(2 * channels, 4), MAX_CHANNELS):
+        if not 0 < step <= min(max(2 * channels, 4), MAX_CHANNELS):  # a line's bytes fit int32
             return None
         array = layout.start(slot), layout.span, frames
         if abs(channel) * (channels - 1) >= step:

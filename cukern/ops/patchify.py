@@ -15,7 +15,7 @@ from cukern import reference
 from cukern.errors import import_extra, wrong_type, wrong_value
 from cukern.geometry import ceil_div, integer
 from cukern.ops import patches
-from cukern.ops.image import MAX_CHANNELS, Image, Scratch
+from cukern.ops.image import MAX_CHANNELS, Image
 from cukern.ops.patches import Channels, Grid, Patches
 from cukern.ops.resize import Resize
 from cukern.reference.patchify import each_size
@@ -25,9 +25,9 @@ from cukern.runtime.layout import Layout, Rows
 from cukern.runtime.loader import Target
 from cukern.runtime.op import Op
 from cukern.runtime.placement import as_native, borrow, common_device
-from cukern.runtime.signature import Operand, Signature
+from cukern.runtime.signature import Operand, Scratch, Signature
 from cukern.sizes import MAX_SIDE
-from cukern.values import UINT8, Array, DType, Shape, float_dtype, real, require_dtype
+from cukern.values import UINT8, Array, DType, Shape, finite, float_dtype, real, require_dtype
 
 _MAX_COLUMNS = 2**30
 _LEAST, _MOST = 1e-12, 1e12  # so that nothing in Channel::normalise overflows or underflows
@@ -160,7 +160,7 @@ def _settle(*scalars: Any) -> Options:
 def _mean(value: Any) -> float:
     if (value := real("mean", value)) and not _LEAST <= abs(value) <= _MOST:
         raise wrong_value("mean", f"0, or a magnitude from {_LEAST:g} to {_MOST:g}", value)
-    return float(value) + 0.0
+    return finite("mean", value)
 
 
 def _std(value: Any) -> float:

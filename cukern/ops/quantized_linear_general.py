@@ -1,6 +1,6 @@
 """QuantizedLinear on any GPU, for any shape and dtype; and on the host."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cukern import reference
@@ -15,7 +15,7 @@ from cukern.runtime.layout import Layout, Rows
 from cukern.runtime.loader import Target
 from cukern.runtime.op import Op
 from cukern.runtime.restride import plan_copy
-from cukern.runtime.signature import Operand, Signature, Step
+from cukern.runtime.signature import Operand, Scratch, Signature, Step
 from cukern.tables import BITS
 from cukern.values import FLOAT32, FLOATS, UINT8, Array, DType, Shape, require_dtype
 
@@ -100,7 +100,7 @@ def _by_cublas(
     x: Rows,
     out: Rows,
     form: Form,
-    scratch: Callable[[Shape, DType], Rows],
+    scratch: Scratch,
 ) -> list[Step]:
     steps: list[Step] = []
     codes, *others = parts

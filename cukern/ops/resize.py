@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from cukern.geometry import ceil_div
-from cukern.ops.image import MOST_SHARED_BYTES, Image, Scratch, Tiling, staging_pitch
+from cukern.ops.image import MOST_SHARED_BYTES, Image, Tiling, staging_pitch
 from cukern.reference.resize import height_first
 from cukern.runtime.declaration import Launch, built_in, combinations
 from cukern.runtime.layout import VECTOR_BYTES, Rows
+from cukern.runtime.signature import Scratch
 from cukern.runtime.team import WARP
 
 

@@ -12,6 +12,7 @@ from cukern.runtime.layout import Rows
 from cukern.runtime.loader import Target
 from cukern.runtime.op import Op
 from cukern.runtime.signature import Operand, Signature
+from cukern.runtime.team import WARP
 from cukern.values import FLOAT32, INT8, UINT8, Array, DType, Shape
 
 STRIP_ROWS, TILE_COLUMNS, SCALE_EXPONENT = 16, 64, 14
@@ -113,7 +114,7 @@ def _plan_tile(_: Target, codes: Rows, scales: Rows, *arguments: Any) -> list[La
 
 def _geometry(tiles: Tiles) -> dict[str, Any]:
     """A warp for each row of every strip."""
-    grid = tiles.strips * STRIP_ROWS * 32 // _THREADS
+    grid = tiles.strips * STRIP_ROWS * WARP // _THREADS
     sizes = {"tiles": tiles, "rows": tiles.rows, "columns": tiles.columns}
     return {"grid": grid, "block": _THREADS, **sizes}
 

@@ -18,6 +18,7 @@ from cukern.values import Array, DType, Shape, require_dtype
 
 Layouts = Sequence[Layout | None]
 Step = Launch | Product
+Scratch = Callable[[Shape, DType], Rows]
 
 
 @dataclass(frozen=True)
