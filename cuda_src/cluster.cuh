@@ -83,6 +83,16 @@ __device__ inline void send(u32 rank, const void* slot, float4 four, const Barri
       : "memory");
 }
 
+// The same for a struct of whole vectors.
+template <class T>
+__device__ void send_whole(u32 rank, const T* slot, const T& value, const Barrier& barrier) {
+  static_assert(alignof(T) == sizeof(float4));
+  float4 fours[sizeof(T) / sizeof(float4)];
+  memcpy(fours, &value, sizeof value);
+  const auto* to = reinterpret_cast<const float4*>(slot);
+  for (const float4 four : fours) send(rank, to++, four, barrier);
+}
+
 // One value from each block of a cluster, delivered to all of them; in shared memory, for one use.
 // Stores between two cluster_sync() would do too, but for the cost of its fence.
 template <class T, int kMaxBlocks>

@@ -21,6 +21,11 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
+// Nor <cmath>'s constants.
+constexpr float kLog2E = 1.4426950408889634;
+__device__ inline float infinity() { return __uint_as_float(0x7f800000); }
+__device__ inline float not_a_number() { return __uint_as_float(0x7fffffff); }
+
 // Fast math fuses a * b + c into one rounding, and flushes subnormals even in __fmul_rn. Written
 // as PTX, these round once each and keep subnormals, exactly as NumPy does, at no cost in speed.
 __device__ inline float multiply(float a, float b) {

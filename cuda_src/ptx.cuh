@@ -65,6 +65,26 @@ __device__ inline void finish_copies_to_shared() {
 #endif
 }
 
+#if __CUDA_ARCH__ >= 800
+// For a ring of such copies. One that is not `wanted` reads nothing, and gives zeros.
+__device__ inline void start_copy_or_zeros(u32 shared, const void* global, bool wanted) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               :
+               : "r"(shared), "l"(__cvta_generic_to_global(global)), "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void close_copy_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all the thread's batches but the last `pending`, of which there may be up to three.
+__device__ inline void await_copy_batches(int pending) {
+  asm volatile("cp.async.wait_group 3;" ::: "memory");
+  if (pending < 3) asm volatile("cp.async.wait_group 2;" ::: "memory");
+  if (pending < 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
+  if (pending < 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
+}
+#endif
+
 // A store under a predicate. For an `if`, the compiler also branches round the work on the value.
 template <class Word>
 __device__ void store_if(bool wanted, void* address, Word word) {

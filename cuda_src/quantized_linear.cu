@@ -35,43 +35,16 @@ __host__ __device__ constexpr int most_threads(int tokens, int steps) {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "fragments.cuh"
+#include "ring.cuh"
 
 constexpr int kMaxStages = 12;
 constexpr int kBand = 4;  // token blocks that are worked on together, so that their x stays in L2
 constexpr int kLead = 4;  // the next kernel starts when this many stages are left to ask for
 
-// Named barriers, for some of a block's warps. 0 is __syncthreads().
 enum Meeting { kPrepared = 1, kMultiplied, kShared };
-
-template <Meeting kName>
-__device__ void meet(u32 warps) {
-  asm volatile("bar.sync %0, %1;" ::"n"(int(kName)), "r"(warps * kWarpSize) : "memory");
-}
-
-template <Meeting kName>
-__device__ void pass(u32 warps) {  // counts as having come, and does not wait
-  asm volatile("bar.arrive %0, %1;" ::"n"(int(kName)), "r"(warps * kWarpSize) : "memory");
-}
-
-// A value that all lanes have. The compiler then knows so, and holds it in a uniform register.
-__device__ inline u32 uniform(u32 value) { return __shfl_sync(kWholeWarp, value, 0); }
-
-template <class T>
-__device__ T* uniform(T* shared) {
-  return static_cast<T*>(__cvta_shared_to_generic(uniform(shared_address(shared))));
-}
 
 struct Barriers {
   Barrier full[kMaxStages], empty[kMaxStages], delivered;
-};
-
-// A place in the ring.
-struct Turn {
-  u32 stage = 0, parity = 0;
-
-  __device__ void advance(u32 stages) {
-    if (++stage == stages) stage = 0, parity ^= 1;
-  }
 };
 
 template <class T, int kScales, int kTokens, int kSteps>
@@ -219,15 +192,15 @@ struct Block {
 
     Part* parts = reinterpret_cast<Part*>(shared);
     if (const u32 others = schedule.layers - 1, warps = strips * schedule.layers; others) {
-      meet<kMultiplied>(warps);
+      meet(kMultiplied, warps);
       if (seat.layer) {
         Part& part = parts[seat.strip * others + seat.layer - 1];
 #pragma unroll
         for (int i = 0; i < kTokens / 8; ++i) part[i][lane] = four(i);
-        pass<kShared>(warps);
+        pass(kShared, warps);
         return false;
       }
-      meet<kShared>(warps);
+      meet(kShared, warps);
       add_parts(parts + seat.strip * others, others);
       parts += strips * others;
     }
@@ -313,7 +286,7 @@ __global__ void __launch_bounds__(most_threads(kTokens, kSteps), 1)
   const u32 warp = uniform(threadIdx.x / kWarpSize), consumers = schedule.strips * schedule.layers;
 
   if (warp >= consumers) {
-    if constexpr (kBorrows) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if constexpr (kBorrows) keep_registers<40>();
     if (warp > consumers) return;
     if (const u32 lane = threadIdx.x % kWarpSize; lane < kMaxStages) {
       barriers.full[lane].init(1);
@@ -322,13 +295,13 @@ __global__ void __launch_bounds__(most_threads(kTokens, kSteps), 1)
       Barrier::publish();
     }
     __syncwarp();
-    pass<kPrepared>(consumers + 1);
+    pass(kPrepared, consumers + 1);
     if (elected()) block.produce(tiles, x);
   } else {
-    if constexpr (kBorrows) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    if constexpr (kBorrows) claim_registers<232>();
     const auto codes = Decoder<T, kScales>::prepare(shared, table.bits, consumers * kWarpSize);
     const u32 layer = uniform(warp / schedule.strips);
-    meet<kPrepared>(consumers + 1);
+    meet(kPrepared, consumers + 1);
     await_earlier_kernels<false>();
     block.consume(codes, {warp - layer * schedule.strips, layer}, factors, gain, bias, out);
   }

@@ -29,6 +29,14 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
+  __device__ void copy(void* to, int4 at, Barrier& barrier) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
+        "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier.address())
+        : "memory");
+  }
+
   __device__ void prefetch_to_l2(int i, int j, int k) const {
     asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(this),
                  "r"(i), "r"(j), "r"(k));

@@ -12,7 +12,7 @@ constexpr int kPerVector = kVectorBytes / sizeof(T);
 // N floating-point elements or bytes, kept packed so that 16-bit types take half a register each.
 // Index one only with constants (in unrolled loops), or it moves to local memory.
 template <class T, int N = kPerVector<T>>
-struct alignas(kVectorBytes) Vector {
+struct alignas(N < kPerVector<T> ? N * sizeof(T) : kVectorBytes) Vector {
   static constexpr int kWords = N * sizeof(T) / sizeof(u32);
   u32 words[kWords];
 
@@ -70,10 +70,21 @@ __device__ int phase(const T* address) {
   return reinterpret_cast<u64>(address) % kVectorBytes / sizeof(T);
 }
 
-// `address` must lie on a vector boundary.
+// `address` must lie on a vector boundary; or for less than a vector, on one of its own size.
 template <class T, int N = kPerVector<T>>
 __device__ Vector<T, N> load(const T* address) {
   return *reinterpret_cast<const Vector<T, N>*>(address);
+}
+
+// For data that is read once, and should not push what is read again out of L1.
+template <class T>
+__device__ Vector<T> load_once(const T* address) {
+  Vector<T> vector;
+  auto& [a, b, c, d] = vector.words;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
+               : "l"(__cvta_generic_to_global(address)));
+  return vector;
 }
 
 // PTX, because the compiler is apt to split a plain assignment into four stores.

@@ -4,20 +4,17 @@
 // their registers. They go on running meanwhile, and may touch neither until wgmma_wait().
 #pragma once
 
-#include "numeric.cuh"
+#include "mma.cuh"
 
-// A warp has 16 rows. With g = lane / 4 and t = lane % 4, a thread holds:
-using Fragment = u32[4];  // of A, a pair at (g, 2t), (g + 8, 2t), (g, 2t + 8) and (g + 8, 2t + 8)
-template <int N>
-using Sums =
-    float[N / 2];  // of every 8 columns, (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
+enum Accumulation { kReplace, kAdd };
+enum Contiguity { kAlongK, kAlongN };  // of B
 
-// Describes a B that lies transposed, in rows of 128 bytes, as the copy engine swizzles them.
-// Adding n moves it on by 16 n bytes.
-__device__ inline u64 swizzled_operand(u32 address) {
+// Describes a B in rows of 128 bytes, as the copy engine swizzles them. If they run along N, the
+// next 64 columns are `panel_bytes` further on. Adding n moves the whole on by 16 n bytes.
+__device__ inline u64 swizzled_operand(u32 address, u32 panel_bytes = 0) {
   constexpr u64 kEightRowsApart = u64(8 * 128 / 16) << 32, kSwizzle128 = u64(1) << 62;
   constexpr u32 kWithinBlock = 0x3ffff;  // in a cluster, the higher bits have the block's rank
-  return (address & kWithinBlock) / 16 | kEightRowsApart | kSwizzle128;
+  return (address & kWithinBlock) / 16 | panel_bytes / 16 << 16 | kEightRowsApart | kSwizzle128;
 }
 
 // Comes between writing Fragments and the products that read them. If the compiler left any of the
@@ -61,27 +58,29 @@ __device__ void wgmma_settle(float (&sums)[kCount]) {
 #define SUMS_64(i) SUMS_16(i), SUMS_16(i + 16), SUMS_16(i + 32), SUMS_16(i + 48)
 #define TYPED(n, type, operands, ...)                                                            \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" operands     \
-               ", 1, 1, 1, 0;"                                                                    \
-               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+               : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),               \
+                 "n"(int(kAccumulation)), "n"(int(kContiguity)))
 #define WGMMA(n, ...)                                                                            \
   if constexpr (N == n && kSame<T, f16>) TYPED(n, "f16", __VA_ARGS__);                           \
   if constexpr (N == n && kSame<T, bf16>) TYPED(n, "bf16", __VA_ARGS__)
 
-// sums += a * b.
-template <class T, int N>
+// sums += a * b, or with kReplace, sums = a * b.
+template <class T, int N, Accumulation kAccumulation = kAdd, Contiguity kContiguity = kAlongK>
 __device__ void wgmma(Sums<N>& sums, const Fragment& a, u64 b) {
   static_assert((N >= 8 && N <= 256 && (N & (N - 1)) == 0) || N == 96 || N == 192);
-  WGMMA(8, "%0,%1,%2,%3}, {%4,%5,%6,%7}, %8", SUMS_4(0));
-  WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", SUMS_4(0), SUMS_4(4));
-  WGMMA(32, FIRST_10 ",%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20", SUMS_16(0));
-  WGMMA(64, FIRST_30 ",%30,%31}, {%32,%33,%34,%35}, %36", SUMS_16(0), SUMS_16(16));
-  WGMMA(96, FIRST_30 TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47}, {%48,%49,%50,%51}, %52",
-        SUMS_16(0), SUMS_16(16), SUMS_16(32));
-  WGMMA(128, FIRST_60 ",%60,%61,%62,%63}, {%64,%65,%66,%67}, %68", SUMS_64(0));
-  WGMMA(192, FIRST_90 ",%90,%91,%92,%93,%94,%95}, {%96,%97,%98,%99}, %100",
-        SUMS_64(0), SUMS_16(64), SUMS_16(80));
-  WGMMA(256, FIRST_120 ",%120,%121,%122,%123,%124,%125,%126,%127}, {%128,%129,%130,%131}, %132",
-        SUMS_64(0), SUMS_64(64));
+  WGMMA(8, "%0,%1,%2,%3}, {%4,%5,%6,%7}, %8, %9, 1, 1, %10;", SUMS_4(0));
+  WGMMA(16, "%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12, %13, 1, 1, %14;",
+        SUMS_4(0), SUMS_4(4));
+  WGMMA(32, FIRST_10 ",%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20, %21, 1, 1, %22;", SUMS_16(0));
+  WGMMA(64, FIRST_30 ",%30,%31}, {%32,%33,%34,%35}, %36, %37, 1, 1, %38;",
+        SUMS_16(0), SUMS_16(16));
+  WGMMA(96, FIRST_30 TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47},"
+        " {%48,%49,%50,%51}, %52, %53, 1, 1, %54;", SUMS_16(0), SUMS_16(16), SUMS_16(32));
+  WGMMA(128, FIRST_60 ",%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, %69, 1, 1, %70;", SUMS_64(0));
+  WGMMA(192, FIRST_90 ",%90,%91,%92,%93,%94,%95},"
+        " {%96,%97,%98,%99}, %100, %101, 1, 1, %102;", SUMS_64(0), SUMS_16(64), SUMS_16(80));
+  WGMMA(256, FIRST_120 ",%120,%121,%122,%123,%124,%125,%126,%127},"
+        " {%128,%129,%130,%131}, %132, %133, 1, 1, %134;", SUMS_64(0), SUMS_64(64));
 }
 // clang-format on
 

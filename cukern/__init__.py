@@ -3,12 +3,17 @@
 from cukern import geometry, reference, testing
 from cukern.checkpoint import load_checkpoint, save_checkpoint
 from cukern.errors import CukernError
+from cukern.ops.attention import attention
 from cukern.ops.dequantize import dequantize
+from cukern.ops.gated_activation import gated_activation
+from cukern.ops.join_rows import join_rows
+from cukern.ops.linear import linear
 from cukern.ops.patch_layout import patch_layout
 from cukern.ops.patchify import patchify
 from cukern.ops.quantize import quantize
 from cukern.ops.quantized_linear import QuantizedLinear
 from cukern.ops.rms_norm import add_rms_norm, rms_norm
+from cukern.ops.rotary import rotary, rotary_append
 from cukern.quantized import QuantizedArray
 from cukern.runtime.kernel import Kernel
 from cukern.sizes import fit_size
@@ -23,16 +28,22 @@ __all__ = [
     "QuantizedArray",
     "QuantizedLinear",
     "add_rms_norm",
+    "attention",
     "build",
     "dequantize",
     "fit_size",
+    "gated_activation",
     "geometry",
+    "join_rows",
+    "linear",
     "load_checkpoint",
     "patch_layout",
     "patchify",
     "quantize",
     "reference",
     "rms_norm",
+    "rotary",
+    "rotary_append",
     "save_checkpoint",
     "testing",
 ]

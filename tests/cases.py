@@ -41,8 +41,8 @@ def _norm_inputs(rows, seed):
     return {"x": random_floats((rows, 64), seed=seed), "weight": random_floats((64,), seed=seed)}
 
 
-def _dequantize(codes, scales, **options):
-    q = cukern.QuantizedArray(
+def _int8_array(codes, scales):
+    return cukern.QuantizedArray(
         format="int8",
         shape=(len(scales), 64),
         dtype="bfloat16",
@@ -50,7 +50,10 @@ def _dequantize(codes, scales, **options):
         codes=codes,
         scales=scales,
     )
-    return cukern.dequantize(q, **options)
+
+
+def _dequantize(codes, scales, **options):
+    return cukern.dequantize(_int8_array(codes, scales), **options)
 
 
 def _int8_parts(rows, seed):
@@ -98,6 +101,39 @@ def _frames(*sides):
     return lambda rows, seed: {"frames": noise(rows, *sides, 3, seed=seed)}
 
 
+def _rotary_inputs(rows, seed):
+    cos, sin = random_floats((2, 9, 8), FLOAT32, seed)
+    positions = np.random.default_rng(seed).integers(0, 9, (rows, 2), np.int32)
+    x = random_floats((rows, 2, 2, 16), seed=seed)
+    return {"x": x, "cos": cos, "sin": sin, "positions": positions}
+
+
+def _gated_inputs(rows, seed):
+    return dict(zip(("gate", "up"), random_floats((2, rows, 64), seed=seed), strict=True))
+
+
+def _attention(name, tokens, dtype):
+    """A sequence is a row. Its weights are equal, so that the result is exact."""
+
+    def make(rows, seed):
+        q, k = (random_floats((rows, n, 1, 8), dtype, seed) for n in (tokens, 2))
+        v = whole_numbers(k.shape, dtype, seed)
+        return {"q": 0 * q, "k": k, "v": v, "lengths": (np.arange(rows) + seed) % 3}
+
+    return Case(name, cukern.attention, make)
+
+
+def _dense_inputs(rows, seed):
+    shapes = {"x": (rows, 40), "weight": (24, 40), "bias": (24,)}
+    return {name: whole_numbers(shape, BFLOAT16, seed) for name, shape in shapes.items()}
+
+
+def _join(codes, scales, **options):
+    q = _int8_array(codes, scales)
+    joined = cukern.join_rows([q, q[:2]], **options)
+    return joined.codes, joined.scales
+
+
 CASES = [
     Case("rms_norm", cukern.rms_norm, _norm_inputs),
     Case(
@@ -120,6 +156,12 @@ CASES = [
     Case("quantize_int8", _quantizer("int8"), _weights, ()),
     _linear("linear_tiled", (32, 256)),
     _linear("linear_general", (21, 40)),
+    Case("linear", cukern.linear, _dense_inputs),
+    Case("join_rows", _join, _int8_parts, ()),
+    Case("rotary", cukern.rotary, _rotary_inputs),
+    Case("gated_activation", cukern.gated_activation, _gated_inputs),
+    _attention("attention_decode", 1, BFLOAT16),
+    _attention("attention_general", 2, FLOAT32),
 ]
 every_op = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 every_op_with_out = pytest.mark.parametrize(

@@ -123,6 +123,17 @@ def cupy():
     return cupy
 
 
+@pytest.fixture
+def plan_for(cupy, monkeypatch):
+    """Makes an Op plan as for an older GPU, with a cache of its own. This one runs the plans."""
+
+    def pretend(op, target):
+        monkeypatch.setattr("cukern.runtime.op.target_of", lambda kernel, device: target)
+        monkeypatch.setattr(op, "_thread", type(op._thread)(op.signature))
+
+    return pretend
+
+
 @pytest.fixture(scope="session")
 def stall(cupy):
     """Keeps the current stream busy for about 50 ms."""

@@ -10,7 +10,7 @@ from cukern.toolchain.options import CUDA_SRC
 from cukern.toolchain.source import BUILT_IN
 
 VARIANTS = [variant for kernel in BUILT_IN for variant in kernel.variants]
-NARROW = ("add_bias", "bicubic_weights", "resize_across", "patchify_elements")
+NARROW = ("add_bias", "attention_general", "bicubic_weights", "resize_across", "patchify_elements")
 
 
 def test_every_kernel_in_the_sources_is_declared():
@@ -29,12 +29,13 @@ def test_each_variant_for_hopper(variant):
         "registers spill"
     )
     stem = variant.kernel.source.code.stem
-    if stem == "quantized_linear":
+    narrow = variant.kernel.name in NARROW or variant.template.get("kVectors") is False
+    if stem in ("quantized_linear", "attention_hopper"):
         assert "wgmma.mma_async" in compiled.ptx
     elif variant.kernel.name == "patchify":
         assert re.search(r"st\.global\.v[24]", compiled.ptx)
-    elif stem not in ("restride", "probes", "tiles") and variant.kernel.name not in NARROW:
-        wide = "ld" if stem.startswith("quantize") else "st"  # most of its bytes
+    elif stem not in ("restride", "probes", "tiles") and not narrow:
+        wide = "ld" if stem.startswith(("quantize", "linear")) else "st"  # most of its bytes
         assert re.search(rf"{wide}\.global\.(v4|v2\.[buf]64)", compiled.ptx), "no 16-byte access"
     if variant.kernel.overlaps:
         before, wait, _ = compiled.ptx.partition("griddepcontrol.wait")

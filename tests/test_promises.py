@@ -44,7 +44,7 @@ def test_an_empty_batch(xp, case):
 def test_more_rows_than_a_grid_has_in_y(xp, case):
     expected = case(**case.inputs(np, 70_000))
     for result, values in zip(case(**case.inputs(xp, 70_000)), expected, strict=True):
-        assert ulps(get(result), values).max() <= ("norm" in case.name)
+        assert ulps(get(result), values).max() <= ("norm" in case.name or "gated" in case.name)
 
 
 @every_op_with_out
@@ -144,6 +144,10 @@ def test_only_the_output_is_allocated(cupy, case, layout):
     scratch = [6 * 4, 8] if case.name == "quantize_nested" else []  # the exact scales; their sum
     if case.name == "linear_tiled" and layout in ("offset", "reversed_rows") and on_hopper(cupy):
         scratch = [host["x"].nbytes] * 2  # the copy engine cannot read x, in either call
+    if case.name == "attention_decode" and layout in ("offset", "reversed_rows"):
+        copied = ("q", "k", "v") if layout == "offset" else ("k", "v")
+        scratch = [host[name].nbytes for name in copied] * 2  # for the tensor cores, in either call
+        scratch += [expected[0].nbytes] * (layout == "offset")
     if case.name == "patchify_resized":
         scratch = [(4 * 6 + 4 * 4) * 4, 6 * 32 * 16] * 2  # the weights; a band of lines a frame
         scratch += [6 * 4 * 16] * (layout == "offset")  # into such an out, no pass is fused

@@ -302,8 +302,7 @@ def test_usual_widths_are_read_once():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [20000, 40000, 131072, 300_001])
-def test_the_plan_for_gpus_without_clusters(cupy, monkeypatch, width):
-    monkeypatch.setattr("cukern.runtime.op.target_of", lambda kernel, device: Target(80))
-    monkeypatch.setattr(op, "_RMS_NORM", op._op(add=False))  # with a cache of its own
+def test_the_plan_for_gpus_without_clusters(cupy, plan_for, width):
+    plan_for(op._RMS_NORM, Target(80))
     x, weight = random_floats((3, width)), random_floats((width,))
     assert_close(cukern.rms_norm(put(cupy, x), put(cupy, weight)), in_float64(x, weight))

@@ -4,20 +4,19 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from cukern import reference
-from cukern.errors import wrong_value
 from cukern.geometry import ceil_div
 from cukern.ops import blockwise, dequantize
+from cukern.ops.linear import STRIP_THREADS, check_input, plan_by_cublas
 from cukern.ops.tiles import STRIP_ROWS, Tiles, code_dtype, plan_untile
 from cukern.quantized import PARTS, QuantizedArray
 from cukern.runtime import cublas
 from cukern.runtime.declaration import Launch, built_in, combinations
-from cukern.runtime.layout import Layout, Rows
+from cukern.runtime.layout import Rows
 from cukern.runtime.loader import Target
 from cukern.runtime.op import Op
-from cukern.runtime.restride import plan_copy
 from cukern.runtime.signature import Operand, Scratch, Signature, Step
 from cukern.tables import BITS
-from cukern.values import FLOAT32, FLOATS, UINT8, Array, DType, Shape, require_dtype
+from cukern.values import FLOAT32, FLOATS, UINT8, Array, DType, Shape
 
 MOST_TOKENS = 64
 """Above this many, it is quicker to dequantize the weight and call cuBLAS."""
@@ -44,13 +43,6 @@ class Form(NamedTuple):
         )
 
 
-def check_input(x: Layout, rows: int, columns: int) -> list[tuple[Shape, DType]]:
-    require_dtype("x", x.dtype, *FLOATS)
-    if x.shape[-1:] != (columns,):
-        raise wrong_value("x", f"shape (..., {columns})", x.shape)
-    return [((*x.shape[:-1], rows), x.dtype)]
-
-
 def _check(*arguments: Any) -> list[tuple[Shape, DType]]:
     *_weight, x, _out, form = arguments
     return check_input(x, *form.shape)
@@ -72,11 +64,11 @@ def _by_kernel(
     target: Target, parts: dict[str, Any], bias: Rows | None, x: Rows, out: Rows, form: Form
 ) -> Launch:
     bits = BITS[form.format]
-    tokens = 32 if target.arch >= _AMPERE and x.dtype != FLOAT32 else 8  # Summing<T>::kTokens
+    tokens = 32 if target.has_mma and x.dtype != FLOAT32 else 8  # Summing<T>::kTokens
     whole = x.columns > 0 and x.columns % _RUN == 0 and form.block_size % _RUN == 0
     common: dict[str, Any] = {
         "grid": ceil_div(out.columns, STRIP_ROWS) * ceil_div(out.number, tokens),
-        "block": _THREADS,
+        "block": STRIP_THREADS,
         "tiles": form.tiles or Tiles(0, 0, 0),
         "in_runs": whole and parts["codes"].phase % (_RUN * bits // 8) == 0,
         "x": x,
@@ -111,31 +103,10 @@ def _by_cublas(
     options = dequantize.Options(*form[:4], dtype=x.dtype, requested=None)
     operands: list[Any] = [codes, *others, weight, options]
     steps.append(dequantize.plan(target, *operands))
-
-    # cuBLAS chooses its kernel, and so its bits, by its arrays' strides and alignment.
-    if not x.dense or x.phase:
-        given, x = x, scratch(x.shape, x.dtype)
-        steps.append(_copy(given, x))
-    direct = out.dense and not out.phase and not bias
-    sums = out if direct else scratch(out.shape, FLOAT32 if bias else out.dtype)
-    steps.append(cublas.Product(x, weight, sums, scratch((cublas.WORKSPACE_BYTES,), UINT8)))
-    if bias:
-        variant = _ADD_BIAS.variant(T=out.dtype)
-        steps.append(variant.launch(grid=out.number, block=_THREADS, sums=sums, bias=bias, out=out))
-    elif not direct:
-        steps.append(_copy(sums, out))
-    return steps
+    return steps + plan_by_cublas(x, weight, bias, out, scratch)
 
 
-def _copy(source: Rows, target: Rows) -> Launch:
-    """One of the two is dense, and so can take the other's groups of rows."""
-    group = max(source.group * (not source.dense), target.group * (not target.dense), 1)
-    source, target = (each._replace(group=group) for each in (source, target))
-    return plan_copy(source.layout, source.slot, target.layout, target.slot)
-
-
-_THREADS, _RUN = 256, 8  # kThreads, kRun
-_AMPERE = 80
+_RUN = 8  # kRun
 _FILE = "quantized_linear_general.cu"
 _COMMON = {
     "tiles": "Tiles",
@@ -164,13 +135,6 @@ _ROWWISE = built_in(
     {"codes": "const void*", "scales": "const float*", **_COMMON},
     variants=combinations(T=FLOATS),
     optional=("bias",),
-    overlaps=True,
-)
-_ADD_BIAS = built_in(
-    _FILE,
-    "add_bias",
-    {"sums": "const float*", "bias": "const float*", "out": "Rows<T>"},
-    variants=combinations(T=FLOATS),
     overlaps=True,
 )
 OP = Op(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cukern.geometry import integer
-from cukern.ops.quantized_linear_general import check_input
+from cukern.ops.linear import check_input
 from cukern.ops.schedule import BLOCKS, choose
 from cukern.ops.tiles import MAX_EXTENT, SCALE_EXPONENT, TILE_COLUMNS, Tiles
 from cukern.runtime.declaration import Launch, built_in

@@ -15,6 +15,7 @@ from typing import Any
 from cukern.errors import wrong_type, wrong_value
 from cukern.geometry import integer
 from cukern.runtime import cpp, parameters
+from cukern.runtime.heads import Heads, Indexes
 from cukern.runtime.layout import Rows
 from cukern.runtime.tensor_map import TensorMap
 from cukern.toolchain.bundle import Bundle, BundlePath
@@ -25,7 +26,7 @@ Dim3 = tuple[int, int, int]
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
-_MAX_CLUSTER = (8, 8, 8)
+_MAX_CLUSTER = (16, 16, 16)  # past 8 blocks, only where the GPU has them
 
 
 def combinations(**choices: Iterable[Any]) -> list[dict[str, Any]]:
@@ -144,12 +145,12 @@ class Variant:
             if value is None and name not in self.kernel.optional:
                 raise wrong_type(name, f"a {self.types[name]}", None)
             encoded.append(encode(value))
-            if isinstance(value, (Rows, parameters.Word)):
+            if isinstance(value, (Rows, Heads, Indexes, parameters.Word)):
                 slots.append((position, value.slot))
             elif isinstance(value, TensorMap):
                 maps.append((position, value))
         blocks = _dim3("grid", grid, _MAX_GRID, math.prod(_MAX_GRID))
-        clustered = _dim3("cluster", cluster, _MAX_CLUSTER, 8)
+        clustered = _dim3("cluster", cluster, _MAX_CLUSTER, 16)
         if any(map(operator.mod, blocks, clustered)):
             raise wrong_value("grid", f"whole clusters of {clustered}", blocks)
         return Launch(

@@ -15,7 +15,7 @@ from cukern.toolchain.files import as_file
 from cukern.toolchain.source import BUILT_IN, Source
 from cukern.toolchain.targets import nearest, with_fallback
 
-HOPPER = 90
+AMPERE, HOPPER = 80, 90
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,12 @@ class Target:
     """Whether it was built for sm_90a."""
     processors: int = 1
     """The GPU's multiprocessors."""
+    shared_bytes: int = 64 * 1024
+    """The most shared memory that a block can have."""
+
+    @property
+    def has_mma(self) -> bool:
+        return self.arch >= AMPERE
 
     @property
     def has_clusters(self) -> bool:
@@ -41,8 +47,13 @@ def target_of(kernel: Declaration, device: int) -> Target:
         arch = architectures.parse("arch", loaded.artifact.arch)
     else:
         arch = arch_to_compile(kernel.source, gpu_of(device))
-    processors = import_extra("cupy").cuda.Device(device).attributes["MultiProcessorCount"]
-    return Target(arch.number, (arch.number, arch.suffix) == (HOPPER, "a"), processors)
+    attributes = import_extra("cupy").cuda.Device(device).attributes
+    return Target(
+        arch.number,
+        has_wgmma=(arch.number, arch.suffix) == (HOPPER, "a"),
+        processors=attributes["MultiProcessorCount"],
+        shared_bytes=attributes["MaxSharedMemoryPerBlockOptin"],
+    )
 
 
 @functools.cache

@@ -12,10 +12,12 @@ import numpy as np
 from cukern.errors import type_name, wrong_type, wrong_value
 from cukern.geometry import INT64_MAX, integer
 from cukern.runtime import cpp
+from cukern.runtime.heads import Heads, Indexes
 from cukern.runtime.layout import Rows
 from cukern.values import DType, flag, real, require_dtype
 
 _ROWS = re.compile(r"Rows<(?:const )?(\w+)>")
+_HEADS = re.compile(r"Heads<(?:const )?(\w+)>")
 
 
 class Word(NamedTuple):
@@ -62,6 +64,10 @@ def encoder(name: str, kind: str) -> Callable[[Any], bytes]:
         return functools.partial(_pointer, name, match[2])
     if match := _ROWS.fullmatch(kind):
         return functools.partial(_strided, name, match[1])
+    if match := _HEADS.fullmatch(kind):
+        return functools.partial(_heads, name, match[1])
+    if kind == "Indexes":
+        return lambda value: bytes(value or Indexes(0, (0, 0), wide=False))
     if kind in cpp.SCALARS:
         dtype = cpp.SCALARS[kind]
         return lambda value: bytes(8) if isinstance(value, Word) else _scalar(name, dtype, value)
@@ -84,6 +90,13 @@ def _strided(name: str, element: str, value: Any) -> bytes:
     if not rows.size:  # nothing will be divided
         return head + struct.pack("q16xq16x", rows.columns, rows.group)
     return head + encode_divisor(name, rows.columns) + encode_divisor(name, rows.group)
+
+
+def _heads(name: str, element: str, value: Heads | None) -> bytes:
+    if value is None:
+        return bytes(32)
+    require_dtype(name, value.dtype, cpp.SCALARS[element])
+    return struct.pack("8x3q", *value.strides)
 
 
 def _mirrored(name: str, kind: str, value: Any) -> bytes:

@@ -31,7 +31,9 @@ class Operand:
     optional: bool = False
     in_place: bool = False
     """For an input: whether an output may be this very array."""
-    suits: Callable[[Rows], bool] = lambda _: True
+    updated: bool = False
+    """For an output: whether the caller must give it, because the op writes only part of it."""
+    suits: Callable[[Any], bool] = lambda _: True
     """For a kernel that takes only some rows. The others go through a copy too."""
     view: Callable[[Layout, int], Any] | None = None
     """For a kernel that takes something other than rows: it stands in for `Layout.rows`."""
@@ -84,8 +86,9 @@ class Signature:
     def complete(self, layouts: Layouts, options: Any) -> list[Layout | None]:
         """Check the layouts, and fill in those of the outputs that the caller left out."""
         completed = list(layouts)
-        for operand, layout in zip(self.inputs, layouts, strict=False):
-            if layout is None and not operand.optional:
+        for slot, (operand, layout) in enumerate(zip(self.operands, layouts, strict=True)):
+            needed = not operand.optional if slot < len(self.inputs) else operand.updated
+            if layout is None and needed:
                 raise wrong_type(operand.name, "an array", None)
         for slot, result in enumerate(self.check(*layouts, options), len(self.inputs)):
             if result is None:  # an output that this call does without
@@ -128,10 +131,11 @@ class Signature:
             if not nearest < distance < farthest:
                 continue
             operand = self.operands[other]
-            if operand.in_place and same_elements and distance == 0:
+            in_place = operand.in_place and not self.operands[output].updated
+            if in_place and same_elements and distance == 0:
                 continue
             if may_share_bytes(*layouts, distance):
-                alias = f", or exactly {operand.name}" if operand.in_place else ""
+                alias = f", or exactly {operand.name}" if in_place else ""
                 expected = f"memory apart from {operand.name}{alias}"
                 raise wrong_value(self.operands[output].name, expected, "an overlap")
 
@@ -171,9 +175,9 @@ class Signature:
                 dense = Layout.dense(layout.shape, layout.dtype)
                 spare = reserve(dense.size, dense.dtype)
                 rows = operand.addressed(dense, spare)
-                if slot < len(self.inputs):
+                if dense.size and (slot < len(self.inputs) or operand.updated):
                     before.append(plan_copy(layout, slot, dense, spare))
-                else:
+                if dense.size and slot >= len(self.inputs):
                     after.append(plan_copy(dense, spare, layout, slot))
             arrays.append(rows)
         planned = self.plan(target, *arrays, options, *[scratch] * self.needs_scratch)

@@ -8,7 +8,7 @@ from cukern.runtime.layout import VECTOR_BYTES, Rows
 from cukern.values import Shape
 
 _BYTES, _ALIGNMENT = 128, 64
-_MAX_STRIDE = 2**40
+MAX_STRIDE = 2**40
 # From cuda.h
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}
 _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 3, 2
@@ -33,7 +33,7 @@ class TensorMap(NamedTuple):
 
 def can_map(rows: Rows) -> bool:
     stride = rows.stride * rows.dtype.itemsize
-    return rows.aligned and not rows.jump and rows.columns <= rows.stride and stride < _MAX_STRIDE
+    return rows.aligned and not rows.jump and rows.columns <= rows.stride and stride < MAX_STRIDE
 
 
 class Descriptor:

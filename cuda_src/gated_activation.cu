@@ -1,0 +1,50 @@
+// out = activation(gate) * up. Each activation is x times a share between 0 and 1, in a form that
+// keeps its relative accuracy where the share is tiny: 1 + tanh and 1 + erf would cancel there.
+#include "ptx.cuh"
+#include "rows.cuh"
+#include "vector.cuh"
+
+constexpr int kThreads = 256;
+
+__device__ inline float sigmoid_base_2(float x) { return 1 / (1 + exp2f(-x)); }
+
+struct Silu {
+  __device__ static float share(float x) { return sigmoid_base_2(x * kLog2E); }
+};
+
+struct Gelu {
+  __device__ static float share(float x) { return 0.5f * erfcf(x * -0.70710678f); }
+};
+
+struct GeluTanh {  // (1 + tanh(u)) / 2 is sigmoid(2 u)
+  __device__ static float share(float x) {
+    constexpr float kLinear = 2 * 0.7978845608028654 * kLog2E, kCubic = 0.044715 * kLinear;
+    return sigmoid_base_2(x * fmaf(x * x, kCubic, kLinear));
+  }
+};
+
+// The first `vectored` elements are whole, aligned vectors in every array; the rest go one by one.
+template <class T, class Activation>
+__global__ void __launch_bounds__(kThreads)
+    gated_activation(Rows<const T> gate, Rows<const T> up, Rows<T> out, i64 vectored) {
+  constexpr int N = kPerVector<T>;
+  const auto gated = [](float x, float y) {
+    return multiply(multiply(x, Activation::share(x)), y);
+  };
+  const i64 tile = i64(blockIdx.x) * kThreads * N, first = tile + threadIdx.x * N;
+  const T *const gate_at = gate.element(first), *const up_at = up.element(first);
+  T* const out_at = out.element(first);
+  await_earlier_kernels();
+
+  if (first < vectored) {
+    const auto x = load(gate_at), y = load(up_at);
+    store(out_at, Vector<T>::of([&](int i) { return gated(x[i], y[i]); }));
+  }
+
+  const i64 end = min(tile + kThreads * N, out.size());
+#pragma unroll 1
+  for (i64 index = max(tile, vectored) + threadIdx.x; index < end; index += kThreads) {
+    const float x = convert<float>(*gate.element(index)), y = convert<float>(*up.element(index));
+    *out.element(index) = convert<T>(gated(x, y));
+  }
+}

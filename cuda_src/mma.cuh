@@ -1,0 +1,45 @@
+// One warp's matrix product on the tensor cores, from sm_80 on.
+#pragma once
+
+#include "numeric.cuh"
+
+// A warp has 16 rows. With g = lane / 4 and t = lane % 4, a thread holds:
+using Fragment = u32[4];  // of A, a pair at (g, 2t), (g + 8, 2t), (g, 2t + 8) and (g + 8, 2t + 8)
+template <int N>
+using Sums =
+    float[N / 2];  // of every 8 columns, (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1)
+
+constexpr int kQuad = 4;  // the lanes that share a row
+
+#if __CUDA_ARCH__ >= 800
+
+// Adds A (16 x 16) times B (16 x 8) to the four sums at `d`. Of B, a thread has a pair at (2t, g),
+// and one at (2t + 8, g).
+template <class T>
+__device__ void mma(float* d, const Fragment& a, u32 b0, u32 b1) {
+#define MMA(type)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kSame<T, f16>) MMA("f16");
+  if constexpr (kSame<T, bf16>) MMA("bf16");
+#undef MMA
+}
+
+// Four 8 x 8 matrices from shared memory, as mma() takes them. Each lane gives one row's address.
+template <bool kTransposed>
+__device__ uint4 load_matrices(u32 row) {
+  uint4 m;
+#define LDMATRIX(how)                                                                    \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)                              \
+               : "r"(row)                                                                \
+               : "memory")
+  if constexpr (kTransposed) LDMATRIX(".trans");
+  if constexpr (!kTransposed) LDMATRIX("");
+#undef LDMATRIX
+  return m;
+}
+
+#endif

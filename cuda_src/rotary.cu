@@ -1,0 +1,126 @@
+// Turns each pair (a, b) of a head into (a cos - b sin, b cos + a sin), by its token's position.
+// With a cache, the same launch turns the heads of k into it, and copies those of v.
+//
+// A thread moves two runs of one head: vectors if every array allows, or else single elements.
+// Products and sums are rounded one by one, so both ways give NumPy's bits.
+#include "heads.cuh"
+#include "ptx.cuh"
+#include "rows.cuh"
+#include "vector.cuh"
+
+constexpr int kThreads = 256;
+
+// From cukern/ops/rotary.py.
+struct Rotation {
+  Divisor per_head, heads, tokens;  // threads; and the heads of q, k and v together
+  i64 threads;
+  i64 positions;  // those below this have both a row in the tables and a slot in the cache
+  int q_heads, kv_heads, width, pairs;
+  bool interleaved;
+};
+
+struct Point {
+  float a, b;
+
+  __device__ Point turned(float cos, float sin) const {
+    return {subtract(multiply(a, cos), multiply(b, sin)), add(multiply(b, cos), multiply(a, sin))};
+  }
+};
+
+// The runs of one thread, which start at the columns `first` and `second`.
+template <class T, bool kVectors>
+struct Runs {
+  Vector<T> runs[2];
+
+  __device__ void read(int i, const T* from) { runs[i] = load(from); }
+  __device__ void write(int i, T* to) const { store(to, runs[i]); }
+
+  __device__ void spoil() {
+    runs[0] = runs[1] = Vector<T>::of([](int) { return not_a_number(); });
+  }
+
+  template <class W>
+  __device__ void turn(const W* cos, const W* sin, int first, int second, bool interleaved) {
+    constexpr int N = kPerVector<T>;
+    if (interleaved) {  // each vector has whole pairs
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const int pair = (r ? second : first) / 2;
+        const auto c = load<W, N / 2>(cos + pair), s = load<W, N / 2>(sin + pair);
+        runs[r] = Vector<T>::of([&, run = runs[r]](int i) {
+          const auto [a, b] = Point{run[i & ~1], run[i | 1]}.turned(c[i / 2], s[i / 2]);
+          return i % 2 ? b : a;
+        });
+      }
+    } else {
+      const auto c = load<W, N>(cos + first), s = load<W, N>(sin + first);
+      Point points[N];
+#pragma unroll
+      for (int i = 0; i < N; ++i) points[i] = Point{runs[0][i], runs[1][i]}.turned(c[i], s[i]);
+      runs[0] = Vector<T>::of([&](int i) { return points[i].a; });
+      runs[1] = Vector<T>::of([&](int i) { return points[i].b; });
+    }
+  }
+};
+
+template <class T>
+struct Runs<T, false> {
+  T runs[2];
+
+  __device__ void read(int i, const T* from) { runs[i] = *from; }
+  __device__ void write(int i, T* to) const { *to = runs[i]; }
+  __device__ void spoil() { runs[0] = runs[1] = convert<T>(not_a_number()); }
+
+  template <class W>
+  __device__ void turn(const W* cos, const W* sin, int first, int, bool interleaved) {
+    const int pair = first >> interleaved;
+    const auto [a, b] = Point{convert<float>(runs[0]), convert<float>(runs[1])}.turned(
+        convert<float>(cos[pair]), convert<float>(sin[pair]));
+    runs[0] = convert<T>(a), runs[1] = convert<T>(b);
+  }
+};
+
+template <class T, class W, bool kVectors>
+__global__ void __launch_bounds__(kThreads)
+    rotary(Rotation rotation, Indexes positions, Rows<const W> cos, Rows<const W> sin,
+           Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> out, Heads<T> k_cache,
+           Heads<T> v_cache) {
+  constexpr int N = kVectors ? kPerVector<T> : 1;
+  const i64 index = i64(blockIdx.x) * kThreads + threadIdx.x;
+  if (index >= rotation.threads) return;
+  const i64 row = index / rotation.per_head, item = row / rotation.heads;
+  const i64 batch = item / rotation.tokens, token = item % rotation.tokens;
+
+  int head = row % rotation.heads;
+  const bool cached = head >= rotation.q_heads;
+  if (cached) head -= rotation.q_heads;
+  const bool of_v = cached && head >= rotation.kv_heads;
+  if (of_v) head -= rotation.kv_heads;
+  const T* const from = (of_v ? v : cached ? k : q).at(batch, token, head);
+  const Heads<T> target = of_v ? v_cache : cached ? k_cache : out;
+
+  // The first threads of a head take the turned columns, and the others the rest. In either part,
+  // a thread's runs lie half the part apart, so that a warp's accesses are adjacent.
+  const int at = index % rotation.per_head * N, pairs = rotation.pairs;
+  int first = at < pairs ? at : at + pairs;
+  int second = at + (at < pairs ? pairs : int(rotation.per_head.value) * N);
+  if (!kVectors && rotation.interleaved) first = 2 * at, second = first + 1;
+  const bool whole = second < rotation.width;
+  await_earlier_kernels();
+
+  const i64 position = positions(batch, token);
+  Runs<T, kVectors> runs;
+  runs.read(0, from + first);
+  if (whole) runs.read(1, from + second);
+
+  if (u64(position) >= u64(rotation.positions)) {
+    if (cached) return;
+    runs.spoil();
+  } else if (at < pairs && !of_v) {
+    runs.turn(cos.data + position * cos.stride, sin.data + position * sin.stride, first, second,
+              rotation.interleaved);
+  }
+  T* const to = target.at(batch, cached ? position : token, head);
+  runs.write(0, to + first);
+  if (whole) runs.write(1, to + second);
+}

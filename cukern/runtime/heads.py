@@ -1,0 +1,77 @@
+"""The arrays of a decoder, with any strides: the host's side of cuda_src/heads.cuh."""
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from cukern.errors import wrong_value
+from cukern.runtime.layout import Layout, per_vector
+from cukern.values import DType, Shape, require_dtype
+
+MAX_EXTENT = 2**28
+"""Of any axis but the batch, so that sums of a few fit an int."""
+
+
+class Heads(NamedTuple):
+    """(batch, tokens, heads, width), in which only a head is contiguous."""
+
+    slot: int
+    shape: Shape
+    dtype: DType
+    phase: int
+    strides: Shape
+    """Of the first three axes, in elements; 0 for one that has no second element."""
+
+    @classmethod
+    def of(cls, layout: Layout, slot: int) -> "Heads | None":
+        item, (*strides, last) = layout.dtype.itemsize, _steps(layout)
+        if (last != item and layout.shape[-1] > 1) or any(
+            n % item for n in (layout.phase, *strides)
+        ):
+            return None
+        return cls(
+            slot, layout.shape, layout.dtype, layout.phase, tuple(n // item for n in strides)
+        )
+
+    @property
+    def aligned(self) -> bool:
+        """Whether every head is made of whole, aligned vectors."""
+        width = per_vector(self.dtype)
+        return not (self.phase or any(n % width for n in (self.shape[-1], *self.strides)))
+
+
+class Indexes(NamedTuple):
+    """Lengths or positions, on one axis or two."""
+
+    slot: int
+    strides: Shape
+    """In bytes; 0 for a missing first axis."""
+    wide: bool
+
+    @classmethod
+    def of(cls, layout: Layout, slot: int) -> "Indexes | None":
+        item, strides = layout.dtype.itemsize, (0, *_steps(layout))[-2:]
+        if any(n % item for n in (layout.phase, *strides)):
+            return None
+        return cls(slot, strides, wide=item == 8)
+
+    def __bytes__(self) -> bytes:
+        return struct.pack("8x2q?7x", *self.strides, self.wide)
+
+
+def require_heads(name: str, layout: Layout, tokens: str = "tokens") -> None:
+    if len(layout.shape) != 4:
+        raise wrong_value(name, f"shape (batch, {tokens}, heads, width)", layout.shape)
+    if max(layout.shape[1:]) > MAX_EXTENT:
+        raise wrong_value(name, f"at most {MAX_EXTENT} {tokens}, heads and columns", layout.shape)
+
+
+def require_indexes(name: str, layout: Layout, *shapes: Shape) -> None:
+    require_dtype(name, layout.dtype, np.dtype(np.int32), np.dtype(np.int64))
+    if layout.shape not in shapes:
+        raise wrong_value(name, "shape " + " or ".join(map(str, shapes)), layout.shape)
+
+
+def _steps(layout: Layout) -> Shape:
+    return tuple(s * (n > 1) for n, s in zip(layout.shape, layout.strides, strict=True))

@@ -1,0 +1,224 @@
+"""A Llama-family model on cukern and CuPy: an example, not API.
+
+python notebooks/llama.py HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --to nf4
+"""
+
+import argparse
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2.sandbox
+import numpy as np
+from common import device, xp
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+import cukern
+
+Array = Any
+Config = Mapping[str, Any]
+
+IMPLEMENTED = {  # the first of each is the default
+    "model_type": [None, "llama", "mistral", "qwen2"],
+    "hidden_act": ["silu"],
+    "rope_type": ["default", "llama3"],
+    "rope_interleaved": [False],
+    "partial_rotary_factor": [1],
+    "sliding_window": [None],
+}
+
+
+def settled(config: Config) -> Config:
+    """The config with its rope settings at the top, if it asks for nothing that is missing here."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    config = {"rope_theta": 10_000, "rope_type": rope.get("type", "default"), **config, **rope}
+    if config.get("use_sliding_window") is False:
+        config["sliding_window"] = None
+    for name, known in IMPLEMENTED.items():
+        if config.get(name, known[0]) not in known:
+            raise NotImplementedError(f"{name} = {config[name]!r} is not implemented")
+    return config
+
+
+def rotary_tables(config: Config, width: int, slots: int) -> list[Array]:
+    speeds = config["rope_theta"] ** -(np.arange(0, width, 2) / width)
+    if config["rope_type"] == "llama3":  # pairs that turn seldom in the trained context slow down
+        turns = speeds * config["original_max_position_embeddings"] / (2 * np.pi)
+        bounds = config["low_freq_factor"], config["high_freq_factor"]
+        speeds *= np.interp(turns, bounds, (1 / config["factor"], 1))
+    angles = np.outer(np.arange(slots), speeds)
+    return [xp.asarray(wave(angles).astype(np.float32)) for wave in (np.cos, np.sin)]
+
+
+class Llama:
+    """One sequence, in a cache of `slots` tokens. `to` quantizes the layers that are not yet."""
+
+    def __init__(
+        self, config: Config, tensors: Mapping[str, Any], slots: int = 2048, to: str | None = None
+    ) -> None:
+        config, unused = settled(config), set(tensors)
+
+        def take(name: str) -> Any:
+            unused.discard(name)
+            return tensors[name]
+
+        def projection(*names: str) -> Callable[[Array], Array]:
+            """Layers that read the same input become one."""
+            weights = [take(f"{name}.weight") for name in names]
+            biases = [take(f"{name}.bias") for name in names if f"{name}.bias" in tensors]
+            bias = xp.concatenate(biases) if biases else None
+            if isinstance(weights[0], cukern.QuantizedArray):
+                return cukern.QuantizedLinear(cukern.join_rows(weights), bias)
+            if to and names != ("lm_head",):
+                return cukern.QuantizedLinear(cukern.quantize(xp.concatenate(weights), to), bias)
+            return functools.partial(cukern.linear, weight=xp.concatenate(weights), bias=bias)
+
+        self.blocks = [
+            (
+                take(f"{block}.input_layernorm.weight"),
+                projection(*(f"{block}.self_attn.{each}_proj" for each in "qkv")),
+                projection(f"{block}.self_attn.o_proj"),
+                take(f"{block}.post_attention_layernorm.weight"),
+                projection(f"{block}.mlp.gate_proj", f"{block}.mlp.up_proj"),
+                projection(f"{block}.mlp.down_proj"),
+            )
+            for block in (f"model.layers.{i}" for i in range(config["num_hidden_layers"]))
+        ]
+        self.embedding, self.last_norm = (
+            take("model.embed_tokens.weight"),
+            take("model.norm.weight"),
+        )
+        tied = config.get("tie_word_embeddings") and "lm_head.weight" not in tensors
+        self.head = (
+            functools.partial(cukern.linear, weight=self.embedding)
+            if tied
+            else projection("lm_head")
+        )
+        if unknown := sorted(name for name in unused if not name.endswith("inv_freq")):
+            raise NotImplementedError(f"the tensor {unknown[0]} is not implemented")
+
+        self.heads, self.slots = config["num_attention_heads"], slots
+        self.kv_heads = config.get("num_key_value_heads") or self.heads
+        self.width = config.get("head_dim") or config["hidden_size"] // self.heads
+        self.tables = rotary_tables(config, self.width, slots)
+        shape = (len(self.blocks), 2, 1, slots, self.kv_heads, self.width)
+        self.caches = xp.empty(shape, self.embedding.dtype)
+        self.norm = functools.partial(
+            cukern.add_rms_norm, eps=config["rms_norm_eps"], cast_before_weight=True
+        )
+
+    def forward(self, ids: Array, positions: Array) -> Array:
+        """Adds tokens to the cache, and gives their last hidden states. It never asks the host."""
+        length = positions[-1:] + 1
+        x = self.embedding[ids][None]
+        residual = xp.zeros_like(x)
+        for block, cache in zip(self.blocks, self.caches, strict=True):
+            first_norm, qkv, output, second_norm, gate_up, down = block
+            x, residual = self.norm(x, residual, first_norm)
+            heads = qkv(x).reshape(1, len(ids), -1, self.width)
+            q, k, v = xp.split(heads, [self.heads, self.heads + self.kv_heads], axis=2)
+            q = cukern.rotary_append(q, k, v, *self.tables, positions, *cache)
+            x = cukern.attention(q, *cache, length)
+            x, residual = self.norm(output(x.reshape(1, len(ids), -1)), residual, second_norm)
+            x = down(cukern.gated_activation(*xp.split(gate_up(x), 2, axis=2)))
+        return self.norm(x, residual, self.last_norm)[0][0]
+
+    def read(self, ids: Sequence[int]) -> Array:
+        """Starts a new sequence."""
+        if not 0 < len(ids) <= self.slots or not 0 <= min(ids) <= max(ids) < len(self.embedding):
+            raise ValueError(f"expected 1 to {self.slots} ids below {len(self.embedding)}")
+        return self.forward(xp.asarray(ids), xp.arange(len(ids)))
+
+    def perplexity(self, ids: Sequence[int]) -> float:
+        logits = self.head(self.read(ids)[:-1]).astype(np.float32)
+        logits -= logits.max(axis=1, keepdims=True)
+        chosen = logits[xp.arange(len(logits)), xp.asarray(ids[1:])]
+        return float(xp.exp((xp.log(xp.exp(logits).sum(axis=1)) - chosen).mean()))
+
+    def choose(self, hidden: Array) -> Array:
+        return self.head(hidden[-1:]).astype(np.float32).argmax(axis=1)
+
+    def stepper(self, token: Array, position: Array) -> Callable[[], object]:
+        """A function that replaces `token` by the next, and moves `position` on."""
+
+        def step() -> None:
+            token[...] = self.choose(self.forward(token, position))
+            position[...] += 1
+
+        if device == "cpu":
+            return step
+        pool = xp.cuda.MemoryPool()  # has the graph's intermediate results, so must live as long
+        with xp.cuda.Stream(non_blocking=True) as stream, xp.cuda.using_allocator(pool.malloc):
+            stream.begin_capture()
+            step()
+            graph = stream.end_capture()
+        return functools.partial(lambda keep: graph.launch(), (pool, token, position))
+
+    def generate(self, ids: Sequence[int]) -> Iterator[int]:
+        """The likeliest token each time, until the cache is full."""
+        token = self.choose(self.read(ids))
+        step = self.stepper(token, xp.asarray([len(ids)]))
+        yield int(token[0])
+        for _ in range(len(ids), self.slots):
+            step()
+            yield int(token[0])
+
+
+class Chat:
+    """A model from the Hub or a folder, with its tokenizer."""
+
+    def __init__(self, name: str, slots: int = 2048, to: str | None = None) -> None:
+        if not (folder := Path(name)).is_dir():
+            files = ["*.json", "*.jinja", "model*.safetensors"]
+            folder = Path(snapshot_download(name, allow_patterns=files))
+
+        def text_of(file: str) -> str:
+            return (folder / file).read_text("utf-8") if (folder / file).exists() else ""
+
+        config = settled(json.loads((folder / "config.json").read_bytes()))
+        self.model = Llama(config, cukern.load_checkpoint(folder, device=device), slots, to)
+        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.settings = json.loads(text_of("tokenizer_config.json") or "{}")
+        self.template = text_of("chat_template.jinja") or self.settings.get("chat_template")
+        generation = {**config, **json.loads(text_of("generation_config.json") or "{}")}
+        self.ends = np.ravel(generation.get("eos_token_id"))
+
+    def encode(self, prompt: str) -> list[int]:
+        """As a user's turn, if the model has a chat template."""
+        if self.template:
+            jinja = jinja2.sandbox.SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+            marks = {n: self.settings.get(n) or "" for n in ("bos_token", "eos_token")}
+            marks = {n: m["content"] if isinstance(m, dict) else m for n, m in marks.items()}
+            prompt = jinja.from_string(self.template).render(
+                messages=[{"role": "user", "content": prompt}], add_generation_prompt=True, **marks
+            )
+        return list(self.tokenizer.encode(prompt, add_special_tokens=not self.template).ids)
+
+    def answer(self, prompt: str, most: int = 200) -> Iterator[str]:
+        """The text, piece by piece."""
+        pieces = DecodeStream(skip_special_tokens=True)
+        for token in itertools.islice(self.model.generate(self.encode(prompt)), most):
+            if token in self.ends:
+                return
+            yield pieces.step(self.tokenizer, token) or ""
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Answer a prompt with a Llama-family model.")
+    parser.add_argument("model", help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument("prompt")
+    parser.add_argument("--to", choices=["nf4", "fp4", "int8"], help="quantize it while loading")
+    parser.add_argument("--tokens", type=int, default=200, help="the most to generate")
+    parser.add_argument("--slots", type=int, default=2048, help="the size of the KV cache")
+    given = parser.parse_args()
+    try:
+        for piece in Chat(given.model, given.slots, given.to).answer(given.prompt, given.tokens):
+            print(piece, end="", flush=True)
+        print()
+    except (NotImplementedError, OSError, ValueError, cukern.CukernError) as error:
+        raise SystemExit(f"{given.model}: {error}") from None
