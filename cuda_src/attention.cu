@@ -1,283 +1,257 @@
-// softmax(q K^T * scale) V on the tensor cores of sm_80 and later, for 16-bit types.
+// softmax(q K^T * scale) V for decoding, in 16-bit types, on the tensor cores of sm_80 and later.
 //
-// Tiles of K and V pass through a ring in shared memory. Slots that no row of the job sees arrive
-// as zeros: they may hold anything, and a weight of 0 would not cancel a NaN. The warps of a block
-// share the work in one of two ways:
-//
-//   by rows   for a prompt: each warp has 16 rows of its own, and all read the same tile.
-//   by keys   for decoding, where 16 rows are all there is: each warp fetches and takes 16 keys of
-//             every tile, and waits for no other. The tiles are dealt out among gridDim.y blocks,
-//             in turn, which is even for any length. Their Partials merge within the block, then
-//             within its cluster, and if there are several of those, in attention_merge.
+// A job has at most 8 rows, so both products are taken transposed: K and V are the A operands, and
+// go from memory straight to the registers. The keys are split instead. Runs of 16 are dealt out
+// among the warps of gridDim.y blocks, which is even for any length, and no warp waits for another.
+// Their Partials merge in the block, then in its cluster, and of several clusters in a second
+// kernel.
 #include "cluster.cuh"
+#include "mma.cuh"
 #include "partial.cuh"
-#include "softmax.cuh"
 
-#define AHEAD 4
-constexpr int kTileElements = 8192;  // of K, and as many of V
-constexpr int kMergeThreads = 128;
-
-__host__ __device__ constexpr int warps_for(int width, bool by_keys) {
-  return by_keys ? kTileElements / width / 16 : 8;
-}
+#define AHEAD 1
+#define PREFETCH \
+  for (int c = 0; c < problem.width; c += 64) prefetch_line(head + c)
+constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
+constexpr int kRows = 8, kKeys = 16;
 
 // The columns of a job's rows, in runs of one Partial.
-template <class T>
+template <class T, int kWidth>
 struct Items {
+  static constexpr u32 kPerRow = kWidth / kPartialColumns, kMost = kRows * kPerRow;
+  static_assert(kMost <= kThreads);
+
   const Problem& problem;
   Job job;
-  int per_row;  // some may lie past the width
+  int count = min(kRows, problem.rows() - job.first_row) * kPerRow;
 
-  __device__ int count() const {
-    return min(problem.job_rows, problem.rows() - job.first_row) * per_row;
-  }
-
-  __device__ void write(int item, const Partial& whole, Sequence sequence,
+  __device__ void write(u32 item, const Partial& whole, Sequence sequence,
                         const Heads<T>& out) const {
-    const int row = job.first_row + item / per_row, column = item % per_row * kPartialColumns;
+    const int row = job.first_row + item / kPerRow, column = item % kPerRow * kPartialColumns;
     const bool sees_any = problem.visible(row, sequence.length);
     if (column >= problem.width) return;
     store(problem.head(out, job, row) + column,
           Vector<T>::of([&](int i) { return whole.result(i, sees_any, sequence.blank); }));
   }
+
+  // In scratch memory, an item has one from each cluster.
+  __device__ static i64 first_partial(u32 item, int clusters) {
+    return (i64(blockIdx.x) * kMost + item) * clusters;
+  }
 };
 
 #if __CUDA_ARCH__ >= 800
-// The threads that fetch and read the same keys, and their ring.
-template <class T, int kWidth, bool kByKeys>
-struct Reader {
-  static constexpr int kTileKeys = kTileElements / kWidth, kKeys = kByKeys ? 16 : kTileKeys;
-  static constexpr int kThreads = (kByKeys ? 1 : warps_for(kWidth, false)) * kWarpSize;
-  static constexpr int kVectors = kWidth / kPerVector<T>, kKeyBytes = kWidth * sizeof(T);
-  static constexpr int kTileBytes = kTileElements * sizeof(T);
-
-  u32 ring;  // the address of these threads' first key in stage 0
-
-  __device__ static void sync() { kByKeys ? __syncwarp() : __syncthreads(); }
-
-  // A key's vectors are shuffled by its number, so that the 8 rows of a matrix are in 8 banks.
-  __device__ u32 address(int stage, int key, int vector) const {
-    return ring + stage * 2 * kTileBytes + key * kKeyBytes + (vector ^ key % 8) * kVectorBytes;
-  }
-
-  // From the address of a vector among the first two, that of the one 16 columns on for each step.
-  __device__ static u32 at_step(u32 address, int step) {
-    return (address ^ step % 4 * 32) + step / 4 * 128;
-  }
-
-  __device__ void fetch(int stage, const T* k, i64 k_stride, const T* v, i64 v_stride, int keys,
-                        int width) const {
-    constexpr int kAtOnce = kThreads / kVectors;
-    const int vector = threadIdx.x % kVectors, first = threadIdx.x % kThreads / kVectors;
-    if (vector * kPerVector<T> >= width) keys = 0;
-    k += first * k_stride + vector * kPerVector<T>, v += first * v_stride + vector * kPerVector<T>;
-#pragma unroll
-    for (int i = 0; i < kKeys; i += kAtOnce, k += kAtOnce * k_stride, v += kAtOnce * v_stride) {
-      const u32 to = address(stage, first + i, vector);
-      start_copy_or_zeros(to, k, first + i < keys);
-      start_copy_or_zeros(to + kTileBytes, v, first + i < keys);
-    }
-  }
-
-  __device__ void score(int stage, const Fragment (&q)[kWidth / 16], Sums<kKeys>& scores) const {
-    const int lane = threadIdx.x % kWarpSize;
-    const u32 first = address(stage, lane / 16 * 8 + lane % 8, lane / 8 % 2);
-#pragma unroll
-    for (int step = 0; step < kWidth / 16; ++step) {
-#pragma unroll
-      for (int i = 0; i < kKeys / 16; ++i) {
-        const auto [a, b, c, d] = load_matrices<false>(at_step(first, step) + 16 * i * kKeyBytes);
-        mma<T>(scores + 8 * i, q[step], a, b);
-        mma<T>(scores + 8 * i + 4, q[step], c, d);
-      }
-    }
-  }
-
-  __device__ void mix(int stage, const Fragment (&weights)[kKeys / 16], Sums<kWidth>& sums) const {
-    const int lane = threadIdx.x % kWarpSize;
-    const u32 first = address(stage, lane % 16, lane / 16) + kTileBytes;
-#pragma unroll
-    for (int step = 0; step < kWidth / 16; ++step) {
-#pragma unroll
-      for (int i = 0; i < kKeys / 16; ++i) {
-        const auto [a, b, c, d] = load_matrices<true>(at_step(first, step) + 16 * i * kKeyBytes);
-        mma<T>(sums + 8 * step, weights[i], a, b);
-        mma<T>(sums + 8 * step + 4, weights[i], c, d);
-      }
-    }
-  }
-};
-
-// Brings the Partials of a job's warps together. The items are dealt out among a cluster's blocks.
+// A warp's keys. With g = lane / 4 and t = lane % 4, a thread has the scores of keys g and g + 8
+// for rows 2t and 2t + 1; and of those rows' sums, columns 8g to 8g + 7 of every 64.
 template <class T, int kWidth>
-struct Merger {
-  static constexpr int kWarps = warps_for(kWidth, true), kPerRow = kWidth / kPartialColumns;
+struct Warp {
+  const Problem& problem;
+  const T *k, *v;  // the thread's first column, in slot 0
+  i64 k_stride, v_stride;
+  int g = threadIdx.x % kWarpSize / kQuad, t = threadIdx.x % kQuad;
 
-  Items<T> items;
-  int blocks;      // in the cluster
-  Partial* inbox;  // [the block's items][blocks]
-  int rank = blockIdx.y % blocks;
-  int owned = (items.count() + blocks - 1 - rank) / blocks;
+  Vector<T> keys[2][kWidth / 32] = {};  // columns past the width stay zero
+  Vector<T> values[4][kWidth / 64] = {};
+  float top[2] = {kNoScore, kNoScore}, total[2] = {};
+  float sums[kWidth / 16][4] = {};
 
-#if __CUDA_ARCH__ >= 900
-  __device__ static Barrier& delivered() {
-    __shared__ Barrier barrier;
-    return barrier;
-  }
-#endif
-
-  __device__ void prepare() const {
-#if __CUDA_ARCH__ >= 900
-    if (blocks == 1) return;
-    if (threadIdx.x == 0) {
-      delivered().init(1);
-      Barrier::publish();
-      delivered().arrive_expecting(owned * blocks * sizeof(Partial));
-    }
-    cluster_meet();  // no block may send before all are ready to receive
-#endif
-  }
-
-  // Calls deliver(item, partial) once in the cluster for each item. `parts` may be the ring.
-  template <class Deliver>
-  __device__ void merge(const Softmax<T, 16, kWidth>& softmax, const Sums<kWidth>& sums,
-                        Partial* parts, Deliver deliver) const {
-    const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize, count = items.count();
-    const float scale = items.problem.scale;
-    __syncthreads();
+  // Slots from `end` on may hold NaN, which a weight of 0 would not cancel: the last is read again.
+  __device__ void fetch_keys(int first, int end) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float total = softmax.row_total(r);
-      const int first = (lane / kQuad + 8 * r) * kPerRow;
-      if (first >= count) continue;
+      const T* key = k + min(first + g + 8 * r, end - 1) * k_stride;
 #pragma unroll
-      for (int i = 0; i < kPerRow; ++i) {
-        Partial& part = parts[(first + i) * kWarps + warp];
-        reinterpret_cast<float2*>(part.sums)[lane % kQuad] = {sums[4 * i + 2 * r],
-                                                              sums[4 * i + 2 * r + 1]};
-        if (lane % kQuad == i % kQuad) part.top = softmax.top[r], part.total = total;
+      for (int i = 0; i < kWidth / 32; ++i) {
+        load_once_if(8 * t + 32 * i < problem.width, key + 32 * i, keys[r][i]);
       }
     }
-    __syncthreads();
+  }
 
-#pragma unroll 1
-    for (int item = threadIdx.x; item < count; item += blockDim.x) {
-      const Partial part = Partial::merge(parts + item * kWarps, kWarps, scale);
-      if (blocks == 1) deliver(item, part);
-#if __CUDA_ARCH__ >= 900
-      if (blocks > 1)
-        send_whole(item % blocks, inbox + item / blocks * blocks + rank, part, delivered());
-#endif
+  __device__ void fetch_values(int first, int end) {
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      const T* value = v + min(first + 2 * t + r / 2 * 8 + r % 2, end - 1) * v_stride;
+#pragma unroll
+      for (int i = 0; i < kWidth / 64; ++i) {
+        load_once_if(8 * g + 64 * i < problem.width, value + 64 * i, values[r][i]);
+      }
     }
-#if __CUDA_ARCH__ >= 900
-    if (blocks == 1) return;
-    delivered().wait_for_cluster();
-#pragma unroll 1
-    for (int i = threadIdx.x; i < owned; i += blockDim.x) {
-      deliver(i * blocks + rank, Partial::merge(inbox + i * blocks, blocks, scale));
+  }
+
+  // Any 16 columns will do for an MMA, if the query's are the same. Two chains of them overlap.
+  __device__ void score(const Vector<T> (*query)[kWarpSize], float (&scores)[4]) const {
+    float chains[2][4] = {};
+#pragma unroll
+    for (int step = 0; step < kWidth / 16; ++step) {
+      const int i = step / 2, w = step % 2 * 2;
+      const auto &low = keys[0][i].words, &high = keys[1][i].words;
+      const Vector<T> row = query[i][g * kQuad + t];
+      mma<T>(chains[step % 2], {low[w], high[w], low[w + 1], high[w + 1]}, row.words[w],
+             row.words[w + 1]);
     }
-#endif
+#pragma unroll
+    for (int i = 0; i < 4; ++i) scores[i] = chains[0][i] + chains[1][i];
+  }
+
+  // The online softmax: weights are relative to the largest score so far.
+  __device__ void weigh(float (&scores)[4], int first, const int (&visible)[2]) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      float &low = scores[r], &high = scores[r + 2];
+      if (first + g >= visible[r]) low = -infinity();
+      if (first + g + 8 >= visible[r]) high = -infinity();
+      const float most = fmaxf(
+          top[r], across_quads(fmaxf(low, high), [](float a, float b) { return fmaxf(a, b); }));
+      const float shrink = exp2f((top[r] - most) * problem.scale);
+      low = exp2f((low - most) * problem.scale), high = exp2f((high - most) * problem.scale);
+      top[r] = most, total[r] = total[r] * shrink + (low + high);
+#pragma unroll
+      for (auto& four : sums) four[r] *= shrink, four[r + 2] *= shrink;
+    }
+  }
+
+  // V's pairs run along its columns, and an MMA's along the keys: so even columns are picked out as
+  // its rows 0 to 7, and odd ones as the rest.
+  __device__ void mix(const float (&weights)[4]) {
+    const auto pairs = Vector<T, 4>::of([&](int i) { return weights[i]; });
+    const u32 low = transposed(pairs.words[0]), high = transposed(pairs.words[1]);
+#pragma unroll
+    for (int step = 0; step < kWidth / 16; ++step) {
+      const auto picked = [&](int r, bool odd) {
+        const auto word = [&](int key) { return values[key][step / 4].words[step % 4]; };
+        return __byte_perm(word(r), word(r + 1), odd ? 0x7632 : 0x5410);
+      };
+      mma<T>(sums[step], {picked(0, false), picked(0, true), picked(2, false), picked(2, true)},
+             low, high);
+    }
+  }
+
+  __device__ void write(Partial (*parts)[kWarps], int items) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      Partial part{{}, top[r], across_quads(total[r], [](float a, float b) { return a + b; })};
+#pragma unroll
+      for (int i = 0; i < kWidth / 64; ++i) {
+#pragma unroll
+        for (int c = 0; c < 8; ++c) part.sums[c] = sums[4 * i + c / 2][c % 2 * 2 + r];
+        const int item = (2 * t + r) * (kWidth / kPartialColumns) + 8 * i + g;
+        if (item < items) parts[item][threadIdx.x / kWarpSize] = part;
+      }
+    }
+  }
+
+ private:
+  template <class Combine>
+  __device__ static float across_quads(float value, Combine combine) {
+#pragma unroll
+    for (int distance = kQuad; distance < kWarpSize; distance *= 2) {
+      value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+    }
+    return value;
   }
 };
 #endif
 
-// The ring has `stages` tiles, at most four; the inbox follows at `inbox_offset`. With several
-// clusters, `partials` is [jobs][16 rows][kWidth / 8][clusters].
-template <class T, int kWidth, bool kByKeys>
-__global__ void __launch_bounds__(warps_for(kWidth, kByKeys) * kWarpSize)
-    attention(Problem problem, int stages, int cluster_blocks, int inbox_offset, Indexes lengths,
-              Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> out, void* partials) {
+// A cluster is `blocks` of a job's gridDim.y. If there are several, their results go to `partials`.
+// Shared memory has [items][kWarps] Partials, and then an inbox for those of other blocks.
+template <class T, int kWidth>
+__global__ void __launch_bounds__(kThreads, 1)
+    attention(Problem problem, SmallDivisor blocks, Indexes lengths, Heads<const T> q,
+              Heads<const T> k, Heads<const T> v, Heads<T> out, void* partials) {
 #if __CUDA_ARCH__ >= 800
-  using Read = Reader<T, kWidth, kByKeys>;
-  constexpr int kKeys = Read::kKeys, kPerRow = kWidth / kPartialColumns;
-  extern __shared__ __align__(128) u8 shared[];
+  extern __shared__ Partial parts[][kWarps];
   const Job job = problem.job(blockIdx.x);
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  const int first_row = job.first_row + (kByKeys ? 0 : 16 * warp), row = first_row + lane / kQuad;
-  const int key_in_tile = kByKeys ? 16 * warp : 0;
-  const int first_key = kByKeys ? blockIdx.y * Read::kTileKeys + key_in_tile : 0;
-  const int step = (kByKeys ? gridDim.y : 1) * Read::kTileKeys;
-  const Read reader{shared_address(shared) + key_in_tile * Read::kKeyBytes};
-  const Merger<T, kWidth> merger{
-      {problem, job, kPerRow}, cluster_blocks, reinterpret_cast<Partial*>(shared + inbox_offset)};
-  const auto k_at = [&](int key) { return k.at(job.batch, key, job.kv_head); };
-  const auto v_at = [&](int key) { return v.at(job.batch, key, job.kv_head); };
+  const Items<T, kWidth> items{problem, job};
+  const int lane = threadIdx.x % kWarpSize, g = lane / kQuad, t = lane % kQuad;
+  const int first = (blockIdx.y * kWarps + threadIdx.x / kWarpSize) * kKeys;
+  const int step = gridDim.y * kWarps * kKeys;
+  const T *const keys = k.at(job.batch, 0, job.kv_head), *const values =
+                                                             v.at(job.batch, 0, job.kv_head);
+  const int column = 8 * t + threadIdx.x / kWarpSize * 32;
+  const T* const from_q = problem.head(q, job, min(job.first_row + g, problem.rows() - 1)) + column;
+  Warp<T, kWidth> warp{problem, keys + 8 * t, values + 8 * g, k.token_stride, v.token_stride};
 
+  // The length is seldom the work of the very last kernel, and nor is most of the cache.
   admit_next_kernel();
-  if constexpr (kByKeys) {
-#if AHEAD
-    // Nearly all of the cache is older than the kernel before this one.
-    const int likely = min(lengths.data ? lengths.peek(job.batch) : problem.slots, problem.slots);
+  const int likely = min(lengths.data ? lengths.peek(job.batch) : problem.slots, problem.slots);
 #pragma unroll 1
-    for (int i = 0, key = first_key + lane % 16; i < AHEAD && key < likely; ++i, key += step) {
-      prefetch_to_l2(lane < 16 ? k_at(key) : v_at(key), problem.width);
-    }
-#endif
-    merger.prepare();
+  for (int i = 0, key = first + lane % kKeys; i < AHEAD && key < likely; ++i, key += step) {
+    const T* head = lane < kKeys ? keys + key * k.token_stride : values + key * v.token_stride;
+    PREFETCH;
   }
+#if __CUDA_ARCH__ >= 900
+  // The items are dealt out among the cluster's blocks.
+  __shared__ Barrier delivered;
+  const int rank = int(blockIdx.y) % blocks,
+            owned = (items.count + blocks.value - 1 - rank) / blocks;
+  if (blocks.value > 1) {
+    if (threadIdx.x == 0) {
+      delivered.init(1);
+      Barrier::publish();
+      delivered.arrive_expecting(owned * blocks.value * sizeof(Partial));
+    }
+    cluster_meet();  // no block may send before all are ready to receive
+  }
+#endif
   await_earlier_kernels<false>();
 
-  const Sequence sequence = problem.sequence(lengths, job.batch);
-  Queries<T, kWidth> queries;
-  queries.fetch(problem, q, job, row);
-  const int end = problem.visible(job.first_row + problem.job_rows - 1, sequence.length);
-  const int seen_by_all = problem.visible(first_row, sequence.length);
-  const auto fetch = [&](int stage, int key) {
-    if (key < end) {
-      reader.fetch(stage, k_at(key), k.token_stride, v_at(key), v.token_stride, end - key,
-                   problem.width);
-    }
-    close_copy_batch();
+  // The first keys are asked for together with the length, and again if that was not as guessed.
+  const auto fetch = [&](int end) {
+    if (first < end) warp.fetch_keys(first, end), warp.fetch_values(first, end);
   };
-#pragma unroll 1
-  for (int stage = 0; stage < stages; ++stage) fetch(stage, first_key + stage * step);
+  const Vector<T> of_q = column < problem.width ? load(from_q) : Vector<T>{};
+  fetch(likely);
+  const Sequence sequence = problem.sequence(lengths, job.batch);
+  const int end = sequence.length;
+  if (end != likely) fetch(end);
+  __shared__ Vector<T> query[kWarps][kWarpSize];  // row g, columns 8t to 8t + 7 of every 32
+  query[threadIdx.x / kWarpSize][lane] = of_q;
+  __syncthreads();
 
-  Fragment query[kWidth / 16];
-  queries.arrange(query);
-  Softmax<T, kKeys, kWidth> softmax(problem, row, sequence.length);
-  Sums<kWidth> sums = {};
+  const int row = job.first_row + 2 * t;
+  const int visible[] = {problem.visible(row, end), problem.visible(row + 1, end)};
 #pragma unroll 1
-  for (int key = first_key, stage = 0; key < end; key += step) {
-    await_copy_batches(stages - 1);
-    reader.sync();
-    Sums<kKeys> scores = {};
-    reader.score(stage, query, scores);
-    if (key + kKeys > seen_by_all) softmax.mask(scores, key);
-    softmax.weigh(scores, problem.scale);
-    softmax.rescale(sums);
-    Fragment weights[kKeys / 16];
-    softmax.round(scores, weights);
-    reader.mix(stage, weights, sums);
-    reader.sync();
-    fetch(stage, key + stages * step);
-    if (++stage == stages) stage = 0;
+  for (int key = first; key < end; key += step) {
+    float scores[4];
+    warp.score(query, scores);
+    if (key + step < end) warp.fetch_keys(key + step, end);
+    warp.weigh(scores, key, visible);
+    warp.mix(scores);
+    if (key + step < end) warp.fetch_values(key + step, end);
   }
+  warp.write(parts, items.count);
+  __syncthreads();
 
-  if constexpr (kByKeys) {
-    merger.merge(softmax, sums, reinterpret_cast<Partial*>(shared), [&](int item, Partial part) {
-      if (!partials) return merger.items.write(item, part, sequence, out);
-      const i64 first = (i64(blockIdx.x) * 16 * kPerRow + item) * (gridDim.y / cluster_blocks);
-      static_cast<Partial*>(partials)[first + blockIdx.y / cluster_blocks] = part;
-    });
-  } else {
-    softmax.write(sums, problem, out, job, row, sequence.blank);
+  int item = threadIdx.x;
+  if (item >= items.count) return;
+  Partial merged = Partial::merge(parts[item], kWarps, problem.scale);
+#if __CUDA_ARCH__ >= 900
+  if (blocks.value > 1) {
+    Partial* const inbox = parts[items.count];
+    send_whole(item % blocks, inbox + item / blocks * blocks.value + rank, merged, delivered);
+    if (item >= owned) return;
+    delivered.wait_for_cluster();
+    merged = Partial::merge(inbox + item * blocks.value, blocks.value, problem.scale);
+    item = item * blocks.value + rank;
   }
+#endif
+  if (!partials) return items.write(item, merged, sequence, out);
+  const i64 at = items.first_partial(item, int(gridDim.y) / blocks) + int(blockIdx.y) / blocks;
+  static_cast<Partial*>(partials)[at] = merged;
 #else
   __trap();  // no plan chooses this kernel for such a target
 #endif
 }
 
-// Block (job, y) takes kMergeThreads of the job's items, each of which has `count` Partials.
-template <class T>
-__global__ void __launch_bounds__(kMergeThreads)
-    attention_merge(Problem problem, int per_row, int count, Indexes lengths, const void* partials,
+template <class T, int kWidth>
+__global__ void __launch_bounds__(kThreads)
+    attention_merge(Problem problem, int clusters, Indexes lengths, const void* partials,
                     Heads<T> out) {
-  const Items<T> items{problem, problem.job(blockIdx.x), per_row};
-  const int item = blockIdx.y * kMergeThreads + threadIdx.x;
-  const i64 first = (i64(blockIdx.x) * 16 * per_row + item) * count;
+  const Items<T, kWidth> items{problem, problem.job(blockIdx.x)};
+  const auto* parts =
+      static_cast<const Partial*>(partials) + items.first_partial(threadIdx.x, clusters);
   await_earlier_kernels();
-  if (item >= items.count()) return;
+  if (threadIdx.x >= items.count) return;
   const Sequence sequence = problem.sequence(lengths, items.job.batch);
-  const auto* parts = static_cast<const Partial*>(partials) + first;
-  items.write(item, Partial::merge(parts, count, problem.scale), sequence, out);
+  items.write(threadIdx.x, Partial::merge(parts, clusters, problem.scale), sequence, out);
 }

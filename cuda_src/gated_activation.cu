@@ -13,7 +13,20 @@ struct Silu {
 };
 
 struct Gelu {
-  __device__ static float share(float x) { return 0.5f * erfcf(x * -0.70710678f); }
+  // The normal distribution's tail is exp(-x^2 / 2) t P(t), with t = 1 / (1 + |x| / 4). P is a
+  // minimax fit up to |x| = 15, good to 7e-8. With erfcf, the kernel would be a third slower than
+  // memory.
+  __device__ static float share(float x) {
+    constexpr float kP[] = {0.0246493164f, -0.147537813f, 0.285109699f,
+                            -0.193022311f, 0.192807153f,  0.0368109383f,
+                            0.102731504f,  0.0986628309f, 0.0997886509f};
+    const float t = 1 / fmaf(fabsf(x), 0.25f, 1);
+    float p = 0;
+#pragma unroll
+    for (const float coefficient : kP) p = fmaf(p, t, coefficient);
+    const float tail = p * t * exp2f(x * x * (-0.5f * kLog2E));
+    return x < 0 ? tail : 1 - tail;
+  }
 };
 
 struct GeluTanh {  // (1 + tanh(u)) / 2 is sigmoid(2 u)

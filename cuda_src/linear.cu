@@ -5,6 +5,9 @@
 // serves two MMAs as it lies. That takes sm_80; before it, and for float32, plain FMAs do the work.
 #include "strip.cuh"
 
+constexpr int kMostWarps = 16;
+constexpr int kBiasThreads = 256;
+
 template <class T, class B>
 __device__ void multiply_by_fmas(const Rows<const T>& weight, const Rows<const T>& x, const B* bias,
                                  const Rows<T>& out) {
@@ -15,7 +18,7 @@ __device__ void multiply_by_fmas(const Rows<const T>& weight, const Rows<const T
 
   ByFmas summing;
   const i64 first = threadIdx.x / kWarpSize * kStep + threadIdx.x % kQuad * kRun;
-  for (i64 column = first; column < columns; column += kWarps * kStep) {
+  for (i64 column = first; column < columns; column += blockDim.x / kWarpSize * kStep) {
     Run weights[2];
     load_run(rows[0], column, columns, weights[0]);
     load_run(rows[1], column, columns, weights[1]);
@@ -23,84 +26,73 @@ __device__ void multiply_by_fmas(const Rows<const T>& weight, const Rows<const T
       load_run(x.row(strip.first_token + token), column, columns, run);
     });
   }
-  strip.finish(summing, bias);
+  strip.template finish<kMostWarps>(summing, bias);
 }
 
 #if __CUDA_ARCH__ >= 800
-template <class T>
-struct ByMmas : TokenSums<16> {
-  static constexpr int kDepth = 4;  // steps whose loads are in flight together
-
-  // `x(eight)` loads the run of the lane's token in that group of eight.
-  template <class X>
-  __device__ void add(const Vector<T> (&weights)[2], int tokens, X x) {
-#pragma unroll
-    for (int eight = 0; eight < kTokens / 8; ++eight) {
-      if (8 * eight >= tokens) break;
-      const auto &even = weights[0].words, &odd = weights[1].words;
-      const Vector<T> run = x(eight);
-      mma<T>(sums + 4 * eight, {even[0], odd[0], even[1], odd[1]}, run.words[0], run.words[1]);
-      mma<T>(sums + 4 * eight, {even[2], odd[2], even[3], odd[3]}, run.words[2], run.words[3]);
-    }
-  }
-};
-
-template <class T, class B>
+// A warp takes kDepth steps in a row, with all their loads in flight together.
+template <int kTokens, bool kAligned, class T, class B>
 __device__ void multiply_by_mmas(const Rows<const T>& weight, const Rows<const T>& x, const B* bias,
-                                 const Rows<T>& out, bool aligned) {
-  constexpr int kDepth = ByMmas<T>::kDepth, kSweep = kWarps * kDepth * kStep;
-  const Strip<T, ByMmas<T>::kTokens> strip{out};
+                                 const Rows<T>& out) {
+  constexpr int kDepth = kAligned ? 4 : 1, kTurn = 4 * kStep;
+  const Strip<T, kTokens> strip{out};
   const i64 columns = x.columns.value;
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int sweep = blockDim.x / kWarpSize * kTurn;
   const auto token = [&](int i) { return x.row(strip.first_token + min(i, strip.tokens - 1)); };
-  const T* const rows[] = {weight.row(strip.row(0)), weight.row(strip.row(1))};
-  const T* const tokens[] = {token(lane / kQuad), token(lane / kQuad + 8)};
+  const T* const rows[] = {weight.row(strip.row(0)), weight.row(strip.row(1)), token(lane / kQuad),
+                           token(lane / kQuad + 8)};
+  constexpr int kRows = 2 + kTokens / 8;
 
   // The first blocks may have a while to wait.
   if (blockIdx.x < 512 && warp < 2 && lane % kQuad == 0) {
-    prefetch_to_l2(warp ? rows[1] : rows[0], min(columns, i64(kSweep)));
+    prefetch_to_l2(warp ? rows[1] : rows[0], min(columns, i64(sweep)));
   }
   await_earlier_kernels();
 
-  // Both loops add the same terms in the same order.
-  ByMmas<T> summing;
-  for (i64 start = warp * kDepth * kStep; start < columns; start += kSweep) {
-    const i64 first = start + lane % kQuad * kRun;
-    if (aligned && start + kDepth * kStep <= columns) {
-      Vector<T> weights[kDepth][2];
-#pragma unroll
-      for (int i = 0; i < 2 * kDepth; ++i) {
-        weights[i / 2][i % 2] = load_once(rows[i % 2] + first + i / 2 * kStep);
-      }
-#pragma unroll
-      for (int step = 0; step < kDepth; ++step) {
-        summing.add(weights[step], strip.tokens,
-                    [&](int eight) { return load(tokens[eight] + first + step * kStep); });
-      }
-    } else {
-      const int steps = min((columns - start + kStep - 1) / kStep, i64(kDepth));
+  TokenSums<kTokens> summing;
+  for (i64 start = warp * kTurn; start < columns; start += sweep) {
 #pragma unroll 1
-      for (int step = 0; step < steps; ++step) {
-        const auto clipped = [&, at = first + step * kStep](const T* row) {
-          if (aligned && at < columns) return load(row + at);
-          return Vector<T>::of([&](int i) { return at + i < columns ? row[at + i] : T{}; });
-        };
-        summing.add({clipped(rows[0]), clipped(rows[1])}, strip.tokens,
-                    [&](int eight) { return clipped(tokens[eight]); });
+    for (int offset = 0; offset < kTurn; offset += kDepth * kStep) {
+      const i64 first = start + offset + lane % kQuad * kRun;
+      const int left = min(columns - first, i64(kTurn));
+      Vector<T> runs[kDepth][kRows] = {};
+#pragma unroll
+      for (int i = 0; i < kDepth * kRows; ++i) {
+        const int at = i / kRows * kStep;
+        const T* const from = rows[i % kRows] + first + at;
+        Vector<T>& run = runs[i / kRows][i % kRows];
+        if constexpr (!kAligned) {
+          run = Vector<T>::of([&](int j) { return at + j < left ? from[j] : T{}; });
+        } else if (i % kRows < 2) {
+          load_once_if(at < left, from, run);
+        } else if (at < left) {
+          run = load(from);
+        }
+      }
+#pragma unroll
+      for (const auto& step : runs) {
+#pragma unroll
+        for (int i = 0; i < kTokens / 4; ++i) {
+          const auto &even = step[0].words, &odd = step[1].words, &b = step[2 + i / 2].words;
+          const int w = i % 2 * 2;
+          mma<T>(summing.sums + i / 2 * 4, {even[w], odd[w], even[w + 1], odd[w + 1]}, b[w],
+                 b[w + 1]);
+        }
       }
     }
   }
-  strip.finish(summing, bias);
+  strip.template finish<kMostWarps>(summing, bias);
 }
 #endif
 
-// `aligned` says that the rows of the weight and of x are whole, aligned vectors.
-template <class T, class B>
-__global__ void __launch_bounds__(kThreads)
-    linear(Rows<const T> weight, Rows<const T> x, const B* bias, Rows<T> out, bool aligned) {
+// kAligned says that the rows of the weight and of x are whole, aligned vectors. It changes no bit.
+template <class T, class B, int kTokens, bool kAligned>
+__global__ void __launch_bounds__(kMostWarps* kWarpSize)
+    linear(Rows<const T> weight, Rows<const T> x, const B* bias, Rows<T> out) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (!kSame<T, float>) {
-    multiply_by_mmas(weight, x, bias, out, aligned);
+    multiply_by_mmas<kTokens, kAligned>(weight, x, bias, out);
   } else
 #endif
   {
@@ -110,13 +102,13 @@ __global__ void __launch_bounds__(kThreads)
 
 // After cuBLAS, which would round its sums before it added a bias. A block takes a row.
 template <class T, class B>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kBiasThreads)
     add_bias(const float* sums, const B* bias, Rows<T> out) {
   T* row = out.row(blockIdx.x);
   sums += blockIdx.x * out.columns.value;
   await_earlier_kernels();
 #pragma unroll 4
-  for (i64 i = threadIdx.x; i < out.columns.value; i += kThreads) {
+  for (i64 i = threadIdx.x; i < out.columns.value; i += kBiasThreads) {
     row[i] = convert<T>(sums[i] + convert<float>(bias[i]));
   }
 }

@@ -27,6 +27,12 @@ __device__ void mma(float* d, const Fragment& a, u32 b0, u32 b1) {
 #undef MMA
 }
 
+// Of an 8 x 8 matrix in which a thread has the pair at (g, 2t), that of its transpose.
+__device__ inline u32 transposed(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Four 8 x 8 matrices from shared memory, as mma() takes them. Each lane gives one row's address.
 template <bool kTransposed>
 __device__ uint4 load_matrices(u32 row) {

@@ -14,7 +14,7 @@ struct alignas(kVectorBytes) Partial {
   // In their order, so that the bits do not depend on which was finished first.
   __device__ static Partial merge(const Partial* parts, int count, float scale) {
     Partial merged{{}, kNoScore, 0};
-#pragma unroll 4
+#pragma unroll 8
     for (int p = 0; p < count; ++p) merged.top = fmaxf(merged.top, parts[p].top);
 #pragma unroll 4
     for (int p = 0; p < count; ++p) {
@@ -29,6 +29,6 @@ struct alignas(kVectorBytes) Partial {
 
   // Once it covers all the row's keys.
   __device__ float result(int i, bool sees_any, float blank) const {
-    return sees_any ? sums[i] / total : blank;
+    return sees_any ? sums[i] * (1 / total) : blank;
   }
 };

@@ -41,6 +41,11 @@ __device__ void prefetch_to_l2(const T* first, u32 count) {
 #endif
 }
 
+// The same for one line of 128 bytes, which the lanes of a warp can ask for side by side.
+__device__ inline void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
 __device__ inline u32 shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
@@ -66,22 +71,12 @@ __device__ inline void finish_copies_to_shared() {
 }
 
 #if __CUDA_ARCH__ >= 800
-// For a ring of such copies. One that is not `wanted` reads nothing, and gives zeros.
+// The same, but a copy that is not `wanted` reads nothing, and gives zeros.
 __device__ inline void start_copy_or_zeros(u32 shared, const void* global, bool wanted) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                :
                : "r"(shared), "l"(__cvta_generic_to_global(global)), "r"(wanted ? 16 : 0)
                : "memory");
-}
-
-__device__ inline void close_copy_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits for all the thread's batches but the last `pending`, of which there may be up to three.
-__device__ inline void await_copy_batches(int pending) {
-  asm volatile("cp.async.wait_group 3;" ::: "memory");
-  if (pending < 3) asm volatile("cp.async.wait_group 2;" ::: "memory");
-  if (pending < 2) asm volatile("cp.async.wait_group 1;" ::: "memory");
-  if (pending < 1) asm volatile("cp.async.wait_group 0;" ::: "memory");
 }
 #endif
 

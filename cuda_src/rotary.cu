@@ -16,7 +16,6 @@ struct Rotation {
   i64 threads;
   i64 positions;  // those below this have both a row in the tables and a slot in the cache
   int q_heads, kv_heads, width, pairs;
-  bool interleaved;
 };
 
 struct Point {
@@ -39,27 +38,29 @@ struct Runs {
     runs[0] = runs[1] = Vector<T>::of([](int) { return not_a_number(); });
   }
 
-  template <class W>
-  __device__ void turn(const W* cos, const W* sin, int first, int second, bool interleaved) {
+  template <bool kInterleaved, class W>
+  __device__ void turn(const W* cos, const W* sin, int first, int second) {
     constexpr int N = kPerVector<T>;
-    if (interleaved) {  // each vector has whole pairs
+    const auto angles = [&](const W* table) {
+      if (!kInterleaved) return load<W, N>(table + first);
+      const auto low = load<W, N / 2>(table + first / 2), high = load<W, N / 2>(table + second / 2);
+      Vector<W, N> both;
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const int pair = (r ? second : first) / 2;
-        const auto c = load<W, N / 2>(cos + pair), s = load<W, N / 2>(sin + pair);
-        runs[r] = Vector<T>::of([&, run = runs[r]](int i) {
-          const auto [a, b] = Point{run[i & ~1], run[i | 1]}.turned(c[i / 2], s[i / 2]);
-          return i % 2 ? b : a;
-        });
+      for (int w = 0; w < low.kWords; ++w) {
+        both.words[w] = low.words[w], both.words[w + low.kWords] = high.words[w];
       }
-    } else {
-      const auto c = load<W, N>(cos + first), s = load<W, N>(sin + first);
-      Point points[N];
+      return both;
+    };
+    const auto c = angles(cos), s = angles(sin);
+    float turned[2 * N];
 #pragma unroll
-      for (int i = 0; i < N; ++i) points[i] = Point{runs[0][i], runs[1][i]}.turned(c[i], s[i]);
-      runs[0] = Vector<T>::of([&](int i) { return points[i].a; });
-      runs[1] = Vector<T>::of([&](int i) { return points[i].b; });
+    for (int i = 0; i < N; ++i) {
+      const int a = kInterleaved ? 2 * i : i, b = a + (kInterleaved ? 1 : N);
+      const Point point = Point{runs[a / N][a % N], runs[b / N][b % N]}.turned(c[i], s[i]);
+      turned[a] = point.a, turned[b] = point.b;
     }
+    runs[0] = Vector<T>::of([&](int i) { return turned[i]; });
+    runs[1] = Vector<T>::of([&](int i) { return turned[N + i]; });
   }
 };
 
@@ -71,17 +72,17 @@ struct Runs<T, false> {
   __device__ void write(int i, T* to) const { *to = runs[i]; }
   __device__ void spoil() { runs[0] = runs[1] = convert<T>(not_a_number()); }
 
-  template <class W>
-  __device__ void turn(const W* cos, const W* sin, int first, int, bool interleaved) {
-    const int pair = first >> interleaved;
+  template <bool kInterleaved, class W>
+  __device__ void turn(const W* cos, const W* sin, int first, int) {
+    const int pair = kInterleaved ? first / 2 : first;
     const auto [a, b] = Point{convert<float>(runs[0]), convert<float>(runs[1])}.turned(
         convert<float>(cos[pair]), convert<float>(sin[pair]));
     runs[0] = convert<T>(a), runs[1] = convert<T>(b);
   }
 };
 
-template <class T, class W, bool kVectors>
-__global__ void __launch_bounds__(kThreads)
+template <class T, class W, bool kInterleaved, bool kVectors>
+__global__ void __launch_bounds__(kThreads, 5)
     rotary(Rotation rotation, Indexes positions, Rows<const W> cos, Rows<const W> sin,
            Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> out, Heads<T> k_cache,
            Heads<T> v_cache) {
@@ -97,14 +98,14 @@ __global__ void __launch_bounds__(kThreads)
   const bool of_v = cached && head >= rotation.kv_heads;
   if (of_v) head -= rotation.kv_heads;
   const T* const from = (of_v ? v : cached ? k : q).at(batch, token, head);
-  const Heads<T> target = of_v ? v_cache : cached ? k_cache : out;
+  T* to = (of_v ? v_cache : cached ? k_cache : out).at(batch, cached ? 0 : token, head);
 
   // The first threads of a head take the turned columns, and the others the rest. In either part,
   // a thread's runs lie half the part apart, so that a warp's accesses are adjacent.
   const int at = index % rotation.per_head * N, pairs = rotation.pairs;
   int first = at < pairs ? at : at + pairs;
   int second = at + (at < pairs ? pairs : int(rotation.per_head.value) * N);
-  if (!kVectors && rotation.interleaved) first = 2 * at, second = first + 1;
+  if (kInterleaved && !kVectors) first = 2 * at, second = first + 1;
   const bool whole = second < rotation.width;
   await_earlier_kernels();
 
@@ -117,10 +118,10 @@ __global__ void __launch_bounds__(kThreads)
     if (cached) return;
     runs.spoil();
   } else if (at < pairs && !of_v) {
-    runs.turn(cos.data + position * cos.stride, sin.data + position * sin.stride, first, second,
-              rotation.interleaved);
+    runs.template turn<kInterleaved>(cos.data + position * cos.stride,
+                                     sin.data + position * sin.stride, first, second);
   }
-  T* const to = target.at(batch, cached ? position : token, head);
+  if (cached) to += position * (of_v ? v_cache.token_stride : k_cache.token_stride);
   runs.write(0, to + first);
   if (whole) runs.write(1, to + second);
 }

@@ -9,7 +9,6 @@
 #include "tiles.cuh"
 #include "vector.cuh"
 
-constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 constexpr int kRun = 8;
 constexpr int kStep = kQuad * kRun;  // the columns that a warp takes at a time
 
@@ -85,17 +84,19 @@ struct Strip {
     return min(first_row + threadIdx.x % kWarpSize / kQuad * 2 + r, out.columns.value - 1);
   }
 
-  template <class Summing, class B>
+  template <int kMostWarps, class Summing, class B>
   __device__ void finish(const Summing& summing, const B* bias) const {
-    __shared__ float totals[kWarps][kTokens][kStripRows];
+    __shared__ float totals[kMostWarps][kTokens][kStripRows];
     summing.write(totals[threadIdx.x / kWarpSize], threadIdx.x % kWarpSize);
     __syncthreads();
     const int r = threadIdx.x % kStripRows;
     if (first_row + r >= out.columns.value) return;
-    for (int token = threadIdx.x / kStripRows; token < tokens; token += kThreads / kStripRows) {
+    for (int token = threadIdx.x / kStripRows; token < tokens; token += blockDim.x / kStripRows) {
       float sum = 0;
 #pragma unroll
-      for (const auto& part : totals) sum += part[token][r];
+      for (int w = 0; w < kMostWarps; ++w) {
+        if (w * kWarpSize < blockDim.x) sum += totals[w][token][r];
+      }
       if (bias) sum += convert<float>(bias[first_row + r]);
       out.row(first_token + token)[first_row + r] = convert<T>(sum);
     }

@@ -76,15 +76,16 @@ __device__ Vector<T, N> load(const T* address) {
   return *reinterpret_cast<const Vector<T, N>*>(address);
 }
 
-// For data that is read once, and should not push what is read again out of L1.
+// For data that is read once, and should not push what is read again out of L1. Unless it is
+// `wanted`, nothing is read, and `vector` stays as it is.
 template <class T>
-__device__ Vector<T> load_once(const T* address) {
-  Vector<T> vector;
+__device__ void load_once_if(bool wanted, const T* address, Vector<T>& vector) {
   auto& [a, b, c, d] = vector.words;
-  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(a), "=r"(b), "=r"(c), "=r"(d)
-               : "l"(__cvta_generic_to_global(address)));
-  return vector;
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %5, 0;"
+      "@p ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];}"
+      : "+r"(a), "+r"(b), "+r"(c), "+r"(d)
+      : "l"(__cvta_generic_to_global(address)), "r"(u32(wanted)));
 }
 
 // PTX, because the compiler is apt to split a plain assignment into four stores.

@@ -7,6 +7,7 @@ import argparse
 import functools
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -141,7 +142,11 @@ class Llama:
         return float(xp.exp((xp.log(xp.exp(logits).sum(axis=1)) - chosen).mean()))
 
     def choose(self, hidden: Array) -> Array:
-        return self.head(hidden[-1:]).astype(np.float32).argmax(axis=1)
+        """argmax in two stages, since CuPy gives all of one reduction to a single block."""
+        width = math.gcd(len(self.embedding), 256)
+        logits = self.head(hidden[-1]).astype(np.float32).reshape(-1, width)
+        row = logits.max(axis=1).argmax(keepdims=True)
+        return row * width + logits[row].argmax()
 
     def stepper(self, token: Array, position: Array) -> Callable[[], object]:
         """A function that replaces `token` by the next, and moves `position` on."""

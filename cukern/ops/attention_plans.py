@@ -22,11 +22,10 @@ MAX_WIDTH = 512
 
 _WIDTHS = (64, 128, 256)  # of the tensor-core kernels, which pad a narrower head with zeros
 _HOPPER_WIDTHS = (64, 128)  # with 256, q and the sums would leave too few registers
-_WARP_ROWS, _PROMPT_ROWS = 16, 128
-_TILE_ELEMENTS = 8192  # kTileElements
-_STAGE_BYTES = 2 * 2 * _TILE_ELEMENTS
+_WARPS = 8  # in a block of any kernel, besides Hopper's producers
+_DECODE_ROWS, _PROMPT_ROWS = 8, 128
+_DECODE_KEYS = 16 * _WARPS  # that a block takes at a time
 _PARTIAL_COLUMNS, _PARTIAL_BYTES = 8, 48
-_MERGE_THREADS = 128
 _BAND_BYTES = 16 * 2**20
 
 
@@ -69,23 +68,15 @@ class Problem(NamedTuple):
         return divisors + struct.pack("7if?3x", *self[2:])
 
 
-class Split(NamedTuple):
-    """How the keys of a job are shared."""
+def split_for(target: Target, jobs: int, slots: int) -> tuple[int, int]:
+    """How many clusters share a job's keys, and the blocks in each: enough to keep memory busy.
 
-    clusters: int
-    blocks: int
-    """In each cluster."""
-    stages: int
-
-
-def split_for(target: Target, jobs: int, tiles: int) -> Split:
-    """Enough blocks to keep memory busy. One cluster needs no scratch, and no second launch."""
-    wanted = max(min(target.processors // jobs, tiles), 1)
-    most = 16 if target.arch == 90 else 8 if target.has_clusters else 1
-    blocks = min(wanted, most)
-    clusters = wanted // blocks if tiles >= 8 * blocks or blocks == 1 else 1
-    stages = min(ceil_div(tiles, clusters * blocks), 3, target.shared_bytes // _STAGE_BYTES - 1)
-    return Split(clusters, blocks, stages)
+    One cluster needs no scratch and no second launch, so only a long cache is worth more.
+    """
+    steps = ceil_div(slots, _DECODE_KEYS)
+    wanted = max(min(target.processors // jobs, steps), 1)
+    blocks = min(wanted, 16 if target.arch == 90 else 8 if target.has_clusters else 1)
+    return wanted // blocks if steps >= 8 * blocks or blocks == 1 else 1, blocks
 
 
 class Work(NamedTuple):
@@ -101,11 +92,11 @@ class Work(NamedTuple):
     def plan(self, scratch: Scratch) -> list[Step]:
         if not (self.target.has_mma and _for_tensor_cores(self.q) and self.k.shape[1]):
             return [self._in_general()]
-        few = self._problem(_WARP_ROWS)
+        few = self._problem(_DECODE_ROWS)
         if few.row_tiles == 1 or few.jobs <= self.target.processors:
-            return self._by_keys(few, scratch)
+            return self._decode(few, scratch)
         on_hopper = self.target.has_wgmma and self._width in _HOPPER_WIDTHS
-        return [self._on_hopper() if on_hopper else self._by_rows()]
+        return [self._on_hopper() if on_hopper else self._prompt()]
 
     @property
     def _width(self) -> int:
@@ -127,56 +118,39 @@ class Work(NamedTuple):
         problem = self._problem(1)
         columns = next(n for n in _COLUMNS if n * WARP >= problem.width)
         return _GENERAL.variant(T=self.q.dtype, kColumns=columns).launch(
-            grid=problem.jobs, block=8 * WARP, problem=problem, **self._arrays
+            grid=problem.jobs, block=_WARPS * WARP, problem=problem, **self._arrays
         )
 
-    def _by_rows(self) -> Launch:
-        problem, stages = self._problem(_PROMPT_ROWS), 2
-        return _TILED.variant(T=self.q.dtype, kWidth=self._width, kByKeys=False).launch(
+    def _prompt(self) -> Launch:
+        problem = self._problem(_PROMPT_ROWS)
+        return _PROMPT.variant(T=self.q.dtype, kWidth=self._width).launch(
             grid=problem.jobs,
-            block=_PROMPT_ROWS // _WARP_ROWS * WARP,
-            shared_bytes=stages * _STAGE_BYTES,
+            block=_WARPS * WARP,
+            shared_bytes=2 * 32768,  # two Stages
             problem=problem,
-            stages=stages,
-            cluster_blocks=1,
-            inbox_offset=0,
-            partials=None,
             **self._arrays,
         )
 
-    def _by_keys(self, problem: Problem, scratch: Scratch) -> list[Step]:
-        keys, per_row = _TILE_ELEMENTS // self._width, self._width // _PARTIAL_COLUMNS
-        warps, items = keys // 16, min(problem.tokens * problem.group, _WARP_ROWS) * per_row
-        clusters, blocks, stages = split_for(
-            self.target, problem.jobs, ceil_div(problem.slots, keys)
-        )
-        ring = max(stages * _STAGE_BYTES, items * warps * _PARTIAL_BYTES)
-        inbox = ceil_div(items, blocks) * blocks * _PARTIAL_BYTES * (blocks > 1)
-        shape = (problem.jobs, _WARP_ROWS, per_row, clusters, _PARTIAL_BYTES)
+    def _decode(self, problem: Problem, scratch: Scratch) -> list[Step]:
+        clusters, blocks = split_for(self.target, problem.jobs, problem.slots)
+        per_row = self._width // _PARTIAL_COLUMNS
+        items = min(problem.tokens * problem.group, _DECODE_ROWS) * per_row
+        inbox = ceil_div(items, blocks) * blocks * (blocks > 1)
+        shape = (problem.jobs, _DECODE_ROWS * per_row, clusters, _PARTIAL_BYTES)
         partials = scratch(shape, UINT8) if clusters > 1 else None
-        first = _TILED.variant(T=self.q.dtype, kWidth=self._width, kByKeys=True).launch(
+        common: dict[str, Any] = {"block": _WARPS * WARP, "problem": problem, "partials": partials}
+        first = _DECODE.variant(T=self.q.dtype, kWidth=self._width).launch(
             grid=(problem.jobs, clusters * blocks),
-            block=warps * WARP,
             cluster=(1, blocks),
-            shared_bytes=ring + inbox,
-            problem=problem,
-            stages=stages,
-            cluster_blocks=blocks,
-            inbox_offset=ring,
-            partials=partials,
+            shared_bytes=(items * _WARPS + inbox) * _PARTIAL_BYTES,
+            blocks=blocks,
+            **common,
             **self._arrays,
         )
         if not partials:
             return [first]
-        second = _MERGE.variant(T=self.q.dtype).launch(
-            grid=(problem.jobs, ceil_div(items, _MERGE_THREADS)),
-            block=_MERGE_THREADS,
-            problem=problem,
-            per_row=per_row,
-            count=clusters,
-            lengths=self.lengths,
-            partials=partials,
-            out=self.out,
+        second = _MERGE.variant(T=self.q.dtype, kWidth=self._width).launch(
+            grid=problem.jobs, clusters=clusters, lengths=self.lengths, out=self.out, **common
         )
         return [first, second]
 
@@ -192,7 +166,7 @@ class Work(NamedTuple):
 
         return HOPPER.variant(T=self.q.dtype, kWidth=self._width).launch(
             grid=min(problem.jobs, self.target.processors),
-            block=12 * WARP,  # kThreads
+            block=(_WARPS + 4) * WARP,
             shared_bytes=2 * 3 * keys * self._width * 2,  # two rings of kStages
             problem=problem,
             **self._arrays | {"k": mapped(self.k), "v": mapped(self.v)},
@@ -209,16 +183,11 @@ _GENERAL = built_in(
     optional=("lengths",),
     overlaps=True,
 )
-_TILED = built_in(
+_DECODE = built_in(
     "attention.cu",
     "attention",
-    {
-        "problem": "Problem",
-        **dict.fromkeys(("stages", "cluster_blocks", "inbox_offset"), "int"),
-        **_ARRAYS,
-        "partials": "void*",
-    },
-    variants=combinations(T=_NARROW, kWidth=_WIDTHS, kByKeys=(True, False)),
+    {"problem": "Problem", "blocks": "SmallDivisor", **_ARRAYS, "partials": "void*"},
+    variants=combinations(T=_NARROW, kWidth=_WIDTHS),
     optional=("lengths", "partials"),
     overlaps=True,
 )
@@ -227,13 +196,20 @@ _MERGE = built_in(
     "attention_merge",
     {
         "problem": "Problem",
-        "per_row": "int",
-        "count": "int",
+        "clusters": "int",
         "lengths": "Indexes",
         "partials": "const void*",
         "out": "Heads<T>",
     },
-    variants=combinations(T=_NARROW),
+    variants=combinations(T=_NARROW, kWidth=_WIDTHS),
+    optional=("lengths",),
+    overlaps=True,
+)
+_PROMPT = built_in(
+    "attention_prompt.cu",
+    "attention_prompt",
+    {"problem": "Problem", **_ARRAYS},
+    variants=combinations(T=_NARROW, kWidth=_WIDTHS),
     optional=("lengths",),
     overlaps=True,
 )

@@ -13,9 +13,9 @@ from cukern.runtime.loader import Target
 from cukern.runtime.op import Op
 from cukern.runtime.restride import plan_copy
 from cukern.runtime.signature import Operand, Scratch, Signature, Step
+from cukern.runtime.team import WARP
 from cukern.values import FLOAT32, FLOATS, UINT8, Array, DType, Shape, require_dtype
 
-STRIP_THREADS = 256  # kThreads in strip.cuh
 MOST_TOKENS = 16
 """Above this many, cuBLAS is quicker."""
 
@@ -60,16 +60,24 @@ def _plan(
 ) -> Launch | list[Step]:
     if x.number > MOST_TOKENS and cublas.takes(x.number, *weight.shape):
         return plan_by_cublas(x, weight, bias, out, scratch)
-    tokens = 16 if target.has_mma and x.dtype != FLOAT32 else 8  # kTokens
-    return _LINEAR.variant(T=x.dtype, B=bias.dtype if bias else x.dtype).launch(
-        grid=ceil_div(out.columns, STRIP_ROWS) * ceil_div(out.number, tokens),
-        block=STRIP_THREADS,
+    by_mmas = target.has_mma and x.dtype != FLOAT32
+    tokens, strips = 16 if by_mmas and x.number > 8 else 8, ceil_div(out.columns, STRIP_ROWS)
+    aligned = by_mmas and weight.aligned and x.aligned
+    types = {"T": x.dtype, "B": bias.dtype if bias else x.dtype}
+    return _LINEAR.variant(**types, kTokens=tokens, kAligned=aligned).launch(
+        grid=strips * ceil_div(out.number, tokens),
+        block=_warps(target, strips, x.columns) * WARP,
         weight=weight,
         x=x,
         bias=bias,
         out=out,
-        aligned=weight.aligned and x.aligned,
     )
+
+
+def _warps(target: Target, strips: int, columns: int) -> int:
+    """That share a strip: none idle, and the more the fewer strips there are to fill the GPU."""
+    most = 16 if strips <= 2 * target.processors else 8
+    return min(max(ceil_div(columns, 128), 1), most)
 
 
 def plan_by_cublas(
@@ -90,7 +98,7 @@ def plan_by_cublas(
     steps.append(cublas.Product(x, weight, sums, scratch((cublas.WORKSPACE_BYTES,), UINT8)))
     if bias:
         variant = _ADD_BIAS.variant(T=out.dtype, B=bias.dtype)
-        launch = variant.launch(grid=out.number, block=STRIP_THREADS, sums=sums, bias=bias, out=out)
+        launch = variant.launch(grid=out.number, block=256, sums=sums, bias=bias, out=out)
         steps.append(launch)
     elif not direct:
         steps.append(_copy(sums, out))
@@ -108,14 +116,13 @@ _TYPES = [each for each in combinations(T=FLOATS, B=FLOATS) if each["B"] in (eac
 _LINEAR = built_in(
     "linear.cu",
     "linear",
-    {
-        "weight": "Rows<const T>",
-        "x": "Rows<const T>",
-        "bias": "const B*",
-        "out": "Rows<T>",
-        "aligned": "bool",
-    },
-    variants=_TYPES,
+    {"weight": "Rows<const T>", "x": "Rows<const T>", "bias": "const B*", "out": "Rows<T>"},
+    variants=[
+        types | more
+        for types in _TYPES
+        for more in combinations(kTokens=(8, 16), kAligned=(False, True))
+        if types["T"] != FLOAT32 or more == {"kTokens": 8, "kAligned": False}
+    ],
     optional=("bias",),
     overlaps=True,
 )

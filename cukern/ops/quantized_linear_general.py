@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from cukern import reference
 from cukern.geometry import ceil_div
 from cukern.ops import blockwise, dequantize
-from cukern.ops.linear import STRIP_THREADS, check_input, plan_by_cublas
+from cukern.ops.linear import check_input, plan_by_cublas
 from cukern.ops.tiles import STRIP_ROWS, Tiles, code_dtype, plan_untile
 from cukern.quantized import PARTS, QuantizedArray
 from cukern.runtime import cublas
@@ -68,7 +68,7 @@ def _by_kernel(
     whole = x.columns > 0 and x.columns % _RUN == 0 and form.block_size % _RUN == 0
     common: dict[str, Any] = {
         "grid": ceil_div(out.columns, STRIP_ROWS) * ceil_div(out.number, tokens),
-        "block": STRIP_THREADS,
+        "block": _THREADS,
         "tiles": form.tiles or Tiles(0, 0, 0),
         "in_runs": whole and parts["codes"].phase % (_RUN * bits // 8) == 0,
         "x": x,
@@ -106,7 +106,7 @@ def _by_cublas(
     return steps + plan_by_cublas(x, weight, bias, out, scratch)
 
 
-_RUN = 8  # kRun
+_THREADS, _RUN = 256, 8  # kThreads, kRun
 _FILE = "quantized_linear_general.cu"
 _COMMON = {
     "tiles": "Tiles",

@@ -111,11 +111,10 @@ class Rotation(NamedTuple):
     kv_heads: int
     width: int
     pairs: int
-    interleaved: bool
 
     def __bytes__(self) -> bytes:
         divisors = b"".join(map(encode_divisor, self._fields, self[:3]))
-        return divisors + struct.pack("2q4i?7x", *self[3:])
+        return divisors + struct.pack("2q4i", *self[3:])
 
 
 def _plan(
@@ -143,10 +142,12 @@ def _plan(
         return []
     limit = min(cos.number, k_cache.shape[1]) if k_cache else cos.number
     sizes = (per_head, heads, tokens, threads, limit, q_heads, kv_heads, width, cos.columns)
-    return _KERNEL.variant(T=q.dtype, W=cos.dtype, kVectors=vectors).launch(
+    return _KERNEL.variant(
+        T=q.dtype, W=cos.dtype, kInterleaved=interleaved, kVectors=vectors
+    ).launch(
         grid=ceil_div(threads, _THREADS),
         block=_THREADS,
-        rotation=Rotation(*sizes, interleaved),
+        rotation=Rotation(*sizes),
         positions=positions,
         cos=cos,
         sin=sin,
@@ -185,7 +186,9 @@ _KERNEL = built_in(
     },
     variants=[
         choice
-        for choice in combinations(T=FLOATS, W=FLOATS, kVectors=(True, False))
+        for choice in combinations(
+            T=FLOATS, W=FLOATS, kInterleaved=(False, True), kVectors=(True, False)
+        )
         if choice["W"] in (choice["T"], FLOAT32)
     ],
     optional=("k", "v", "k_cache", "v_cache"),
