@@ -1,10 +1,16 @@
 """Measure everything, and rewrite the tables and the charts of docs/performance.md."""
 
 import argparse
+from collections.abc import Callable, Iterable
 
 from benchmarks import (
+    attention,
     dequantize,
+    gated_activation,
+    join_rows,
+    linear,
     linear_report,
+    llama,
     loading,
     overheads,
     page,
@@ -14,43 +20,75 @@ from benchmarks import (
     quantized_linear,
     report,
     rms_norm,
+    rotary,
 )
-from benchmarks.measure import measure
+from benchmarks.measure import Result, Workload, measure
 
-SUITES = {
-    "rms_norm": rms_norm.plain,
-    "add_rms_norm": rms_norm.with_residual,
-    "patch_layout": patch_layout.workloads,
-    "patchify": patchify.workloads,
-    "quantize": quantize.workloads,
-    "dequantize": dequantize.workloads,
+Part = Callable[[], list[str]]
+"""Measures, and gives its tables."""
+
+charted: dict[str, list[Result]] = {}
+linear_results: dict[str, list[quantized_linear.Result]] = {}
+
+
+def suite(title: str, workloads: Callable[[], Iterable[Workload]], chart: bool = True) -> Part:
+    def run() -> list[str]:
+        results = [measure(each) for each in workloads()]
+        if chart:
+            charted[title] = results
+        return [report.table(title, results)]
+
+    return run
+
+
+def table(title: str, rows: Callable[[], list[list[str]]]) -> Part:
+    return lambda: [page.markdown(title, rows())]
+
+
+def quantized_layers() -> list[str]:
+    linear_results.update(quantized_linear.results())
+    return linear_report.tables(linear_results)
+
+
+SECTIONS: dict[str, dict[str, Part]] = {
+    "measured linear": {"quantized_linear": quantized_layers},
+    "measured decoder": {
+        "llama": table("Llama-3-8B's shape in NF4", llama.rows),
+        "decoding": suite("attention, one token", attention.decoding, chart=False),
+        "prompts": table("attention, a causal prompt", attention.prompt_rows),
+        "linear": suite("linear", linear.workloads, chart=False),
+        "rotary": suite("rotary", rotary.workloads, chart=False),
+        "gated_activation": suite("gated_activation", gated_activation.workloads, chart=False),
+        "join_rows": suite("join_rows", join_rows.workloads, chart=False),
+    },
+    "measured": {
+        "rms_norm": suite("rms_norm", rms_norm.plain),
+        "add_rms_norm": suite("add_rms_norm", rms_norm.with_residual),
+        "patch_layout": suite("patch_layout", patch_layout.workloads),
+        "patchify": suite("patchify", patchify.workloads),
+        "resize": table("patchify with a resize", patchify.resize_rows),
+        "quantize": suite("quantize", quantize.workloads),
+        "dequantize": suite("dequantize", dequantize.workloads),
+        "loading": table("load_checkpoint", loading.rows),
+        "overheads": table("Overheads", overheads.rows),
+    },
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument(
     "--only",
-    choices=[*SUITES, "quantized_linear", "loading", "overheads"],
-    help="print one part; write nothing",
+    nargs="+",
+    choices=[name for parts in SECTIONS.values() for name in parts],
+    help="print these parts; write nothing",
 )
 only = parser.parse_args().only
 
-linear = quantized_linear.results() if only in (None, "quantized_linear") else {}
-results = {op: [measure(w) for w in suite()] for op, suite in SUITES.items() if only in (None, op)}
-sections = [report.table(op, rows) for op, rows in results.items()]
-if only in (None, "patchify"):
-    sections.insert(
-        list(results).index("patchify") + 1,
-        page.markdown("patchify with a resize", patchify.resize_rows()),
-    )
-if only in (None, "loading"):
-    sections.append(page.markdown("load_checkpoint", loading.rows()))
-if only in (None, "overheads"):
-    sections.append(page.markdown("Overheads", overheads.rows()))
-parts = {"measured linear": linear_report.tables(linear) if linear else [], "measured": sections}
-texts = {name: "\n\n".join([report.setting(), *part]) for name, part in parts.items() if part}
-print(*texts.values(), sep="\n\n")
-if only is None:
-    for name, text in texts.items():
-        page.replace_figures(name, text)
-    report.chart(page.PAGE.with_suffix(".svg"), results)
-    linear_report.chart(page.PAGE.with_name("quantized_linear.svg"), linear["NF4"])
+for section, parts in SECTIONS.items():
+    tables = [each for name, part in parts.items() if not only or name in only for each in part()]
+    if tables:
+        print(text := "\n\n".join([report.setting(), *tables]), end="\n\n", flush=True)
+        if not only:
+            page.replace_figures(section, text)
+if not only:
+    report.chart(page.PAGE.with_suffix(".svg"), charted)
+    linear_report.chart(page.PAGE.with_name("quantized_linear.svg"), linear_results["NF4"])

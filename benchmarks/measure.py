@@ -3,6 +3,7 @@
 import functools
 import statistics
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ import torch
 from cukern.testing import timing
 
 Call = Callable[[], Any]
+
+PAUSE = 0.05  # seconds, so that one contender does not run on the clocks that another's heat left
 
 
 @dataclass(frozen=True)
@@ -28,19 +31,23 @@ class Workload:
     """In place of that comparison: raises unless a peer's result and cukern's agree."""
     peers_capture: bool = True
     """False if the peers ignore the current stream, and so cannot be timed in a graph."""
+    yardstick: Callable[[int], float] = timing.time_copy
+    """time_copy or time_read."""
 
 
 @dataclass(frozen=True)
 class Result:
     title: str
-    copy: float
+    yardstick: str
+    floor: float
+    """Microseconds for the yardstick."""
     ours: float
     peers: Mapping[str, float | None]
     """Microseconds a call, or None for a peer that refuses the workload."""
 
     @property
     def best_peer(self) -> float:
-        return min(time for time in self.peers.values() if time)
+        return min(filter(None, self.peers.values()))
 
 
 class Refused(Exception):
@@ -55,6 +62,17 @@ def compiled(function: Callable[..., Any]) -> Any:
     """torch.compile's kernel for the one shape that it is about to see."""
     torch.compiler.reset()
     return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def near(most: float) -> Callable[[Any, Any], None]:
+    """A check on the norm of the difference, for results that are rounded in other places."""
+
+    def check(theirs: Any, ours: Any) -> None:
+        theirs, ours = (torch.from_dlpack(each).float() for each in (theirs, ours))
+        error = float((theirs - ours).norm() / ours.norm())
+        assert error < most, f"the results are {error:.2%} apart"
+
+    return check
 
 
 def measure(workload: Workload) -> Result:
@@ -73,18 +91,21 @@ def measure(workload: Workload) -> Result:
         else:
             pair = _tensors(actual), _tensors(expected)
             torch.testing.assert_close(*pair, rtol=workload.tolerance, atol=0)
+        time.sleep(PAUSE)
         if workload.peers_capture:
             peers[name] = timing.time_calls([functools.partial(in_torch, s[name]) for s in sets])
         else:
-            peers[name] = _time_by_events([each[name] for each in sets])
+            peers[name] = time_by_events([each[name] for each in sets])
+    time.sleep(PAUSE)
     ours = timing.time_calls([each["cukern"] for each in sets])
-    result = Result(workload.title, timing.time_copy(workload.nbytes), ours, peers)
+    yardstick = workload.yardstick.__name__.removeprefix("time_")
+    result = Result(workload.title, yardstick, workload.yardstick(workload.nbytes), ours, peers)
     cupy.get_default_memory_pool().free_all_blocks()
     torch.cuda.empty_cache()
     return result
 
 
-def _time_by_events(calls: Sequence[Call]) -> float:
+def time_by_events(calls: Sequence[Call]) -> float:
     """Microseconds a call on the default stream, for calls that take longer than their launches."""
     marks = []
     for _ in range(16):

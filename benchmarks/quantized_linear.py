@@ -13,7 +13,7 @@ import torch
 from humming.layer import HummingLayer
 
 import cukern
-from benchmarks.measure import in_torch, random
+from benchmarks.measure import PAUSE, in_torch, random
 from benchmarks.quantize import BLOCK_SIZE, as_quantized_array, by_bitsandbytes
 from benchmarks.read import time_read
 from cukern.testing import timing
@@ -28,8 +28,6 @@ MODELS = {
 }
 UNTILED = (4096, 4304)
 MODEL_TOKENS = (1, 12, 48, 200, 1500)
-
-_PAUSE = 0.05  # seconds, so that one contender does not run on the clocks that another's heat left
 
 
 @dataclass(frozen=True)
@@ -113,7 +111,7 @@ def _time(name: str, sets: Sequence[Contender], inputs: Sequence[Any]) -> float:
     actual, exact = torch.from_dlpack(calls[0]()), inputs[0].float() @ sets[0].weight().T
     error = float((actual - exact).norm() / exact.norm())
     assert error < sets[0].most_error, f"{name} is off by {error}"
-    time.sleep(_PAUSE)
+    time.sleep(PAUSE)
     return timing.time_calls(calls)
 
 

@@ -33,10 +33,11 @@ def show(time: float | None) -> str:
 
 
 def table(op: str, results: Sequence[Result]) -> str:
-    rows = [["Work", "copy", "cukern", *results[0].peers, "Of copy speed", "Against the best peer"]]
+    yardstick, peers = results[0].yardstick, results[0].peers
+    rows = [["Work", yardstick, "cukern", *peers, f"Of {yardstick} speed", "Against the best peer"]]
     for r in results:
-        times = map(show, (r.copy, r.ours, *r.peers.values()))
-        rows.append([r.title, *times, f"{r.copy / r.ours:.1%}", f"{r.best_peer / r.ours:.2f}×"])
+        times = map(show, (r.floor, r.ours, *r.peers.values()))
+        rows.append([r.title, *times, f"{r.floor / r.ours:.1%}", f"{r.best_peer / r.ours:.2f}×"])
     return markdown(op, rows)
 
 
@@ -45,8 +46,8 @@ def chart(path: Path, results: Mapping[str, Sequence[Result]]) -> None:
     figure = Figure(figsize=(8.5, 1 + 0.3 * len(rows)), layout="constrained")
     axes = figure.subplots()
     series = [
-        ("cukern", "#1f77b4", -0.2, [100 * r.copy / r.ours for _, r in rows]),
-        ("best peer", "#bbbbbb", 0.2, [100 * r.copy / r.best_peer for _, r in rows]),
+        ("cukern", "#1f77b4", -0.2, [100 * r.floor / r.ours for _, r in rows]),
+        ("best peer", "#bbbbbb", 0.2, [100 * r.floor / r.best_peer for _, r in rows]),
     ]
     for name, color, shift, shares in series:
         axes.barh([row + shift for row in range(len(rows))], shares, 0.4, label=name, color=color)

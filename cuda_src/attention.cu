@@ -9,9 +9,6 @@
 #include "mma.cuh"
 #include "partial.cuh"
 
-#define AHEAD 1
-#define PREFETCH \
-  for (int c = 0; c < problem.width; c += 64) prefetch_line(head + c)
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 constexpr int kRows = 8, kKeys = 16;
 
@@ -23,7 +20,7 @@ struct Items {
 
   const Problem& problem;
   Job job;
-  int count = min(kRows, problem.rows() - job.first_row) * kPerRow;
+  int count = min(problem.job_rows, problem.rows() - job.first_row) * kPerRow;
 
   __device__ void write(u32 item, const Partial& whole, Sequence sequence,
                         const Heads<T>& out) const {
@@ -34,9 +31,9 @@ struct Items {
           Vector<T>::of([&](int i) { return whole.result(i, sees_any, sequence.blank); }));
   }
 
-  // In scratch memory, an item has one from each cluster.
+  // Scratch memory is [jobs][clusters][kMost].
   __device__ static i64 first_partial(u32 item, int clusters) {
-    return (i64(blockIdx.x) * kMost + item) * clusters;
+    return i64(blockIdx.x) * clusters * kMost + item;
   }
 };
 
@@ -126,7 +123,7 @@ struct Warp {
     }
   }
 
-  __device__ void write(Partial (*parts)[kWarps], int items) const {
+  __device__ void write(Partial* parts, int items) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       Partial part{{}, top[r], across_quads(total[r], [](float a, float b) { return a + b; })};
@@ -135,7 +132,7 @@ struct Warp {
 #pragma unroll
         for (int c = 0; c < 8; ++c) part.sums[c] = sums[4 * i + c / 2][c % 2 * 2 + r];
         const int item = (2 * t + r) * (kWidth / kPartialColumns) + 8 * i + g;
-        if (item < items) parts[item][threadIdx.x / kWarpSize] = part;
+        if (item < items) parts[item] = part;
       }
     }
   }
@@ -153,13 +150,14 @@ struct Warp {
 #endif
 
 // A cluster is `blocks` of a job's gridDim.y. If there are several, their results go to `partials`.
-// Shared memory has [items][kWarps] Partials, and then an inbox for those of other blocks.
+// Shared memory has [kWarps][items] Partials, and then an inbox
+// for those of other blocks.
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1)
     attention(Problem problem, SmallDivisor blocks, Indexes lengths, Heads<const T> q,
               Heads<const T> k, Heads<const T> v, Heads<T> out, void* partials) {
 #if __CUDA_ARCH__ >= 800
-  extern __shared__ Partial parts[][kWarps];
+  extern __shared__ Partial parts[];
   const Job job = problem.job(blockIdx.x);
   const Items<T, kWidth> items{problem, job};
   const int lane = threadIdx.x % kWarpSize, g = lane / kQuad, t = lane % kQuad;
@@ -174,10 +172,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   // The length is seldom the work of the very last kernel, and nor is most of the cache.
   admit_next_kernel();
   const int likely = min(lengths.data ? lengths.peek(job.batch) : problem.slots, problem.slots);
+  const int ahead = min(likely, first + (likely >= 16 * step ? 4 : 1) * step);
 #pragma unroll 1
-  for (int i = 0, key = first + lane % kKeys; i < AHEAD && key < likely; ++i, key += step) {
+  for (int key = first + lane % kKeys; key < ahead; key += step) {
     const T* head = lane < kKeys ? keys + key * k.token_stride : values + key * v.token_stride;
-    PREFETCH;
+#pragma unroll
+    for (int column = 0; column < kWidth; column += 64) {
+      if (column < problem.width) prefetch_line(head + column);
+    }
   }
 #if __CUDA_ARCH__ >= 900
   // The items are dealt out among the cluster's blocks.
@@ -219,25 +221,26 @@ __global__ void __launch_bounds__(kThreads, 1)
     warp.mix(scores);
     if (key + step < end) warp.fetch_values(key + step, end);
   }
-  warp.write(parts, items.count);
+  warp.write(parts + threadIdx.x / kWarpSize * items.count, items.count);
   __syncthreads();
 
   int item = threadIdx.x;
   if (item >= items.count) return;
-  Partial merged = Partial::merge(parts[item], kWarps, problem.scale);
+  Partial merged = Partial::merge(parts + item, kWarps, items.count, problem.scale);
 #if __CUDA_ARCH__ >= 900
   if (blocks.value > 1) {
-    Partial* const inbox = parts[items.count];
-    send_whole(item % blocks, inbox + item / blocks * blocks.value + rank, merged, delivered);
+    Partial* const inbox = parts + kWarps * items.count;
+    const int room = (items.count + blocks.value - 1) / blocks;
+    send_whole(item % blocks, inbox + rank * room + item / blocks, merged, delivered);
     if (item >= owned) return;
     delivered.wait_for_cluster();
-    merged = Partial::merge(inbox + item * blocks.value, blocks.value, problem.scale);
+    merged = Partial::merge(inbox + item, blocks.value, room, problem.scale);
     item = item * blocks.value + rank;
   }
 #endif
   if (!partials) return items.write(item, merged, sequence, out);
-  const i64 at = items.first_partial(item, int(gridDim.y) / blocks) + int(blockIdx.y) / blocks;
-  static_cast<Partial*>(partials)[at] = merged;
+  const i64 first_partial = items.first_partial(item, int(gridDim.y) / blocks);
+  static_cast<Partial*>(partials)[first_partial + int(blockIdx.y) / blocks * items.kMost] = merged;
 #else
   __trap();  // no plan chooses this kernel for such a target
 #endif
@@ -253,5 +256,6 @@ __global__ void __launch_bounds__(kThreads)
   await_earlier_kernels();
   if (threadIdx.x >= items.count) return;
   const Sequence sequence = problem.sequence(lengths, items.job.batch);
-  items.write(threadIdx.x, Partial::merge(parts, clusters, problem.scale), sequence, out);
+  items.write(threadIdx.x, Partial::merge(parts, clusters, items.kMost, problem.scale), sequence,
+              out);
 }

@@ -54,17 +54,18 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   }
 
-  __shared__ Partial parts[kColumns * kWarpSize / kPartialColumns][kWarps];
+  constexpr int kPerWarp = kColumns * kWarpSize / kPartialColumns;
+  __shared__ Partial parts[kWarps][kPerWarp];
 #pragma unroll
   for (int i = 0; i < kColumns; ++i) {
-    Partial& part = parts[(lane + i * kWarpSize) / kPartialColumns][warp];
+    Partial& part = parts[warp][(lane + i * kWarpSize) / kPartialColumns];
     part.sums[lane % kPartialColumns] = sums[i];
     if (lane % kPartialColumns == 0) part.top = top, part.total = total;
   }
   __syncthreads();
   const int first = threadIdx.x * kPartialColumns;
   if (first >= problem.width) return;
-  const Partial whole = Partial::merge(parts[threadIdx.x], kWarps, problem.scale);
+  const Partial whole = Partial::merge(parts[0] + threadIdx.x, kWarps, kPerWarp, problem.scale);
   T* const to = problem.head(out, job, job.first_row) + first;
 #pragma unroll
   for (int i = 0; i < kPartialColumns; ++i) {

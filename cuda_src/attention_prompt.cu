@@ -28,14 +28,14 @@ struct Stage {
 
   __device__ void fetch(int tile, const Heads<const T>& cache, Job job, int first_key, int end,
                         int width) const {
-    constexpr int kVectors = kKeyBytes / kVectorBytes;
-    const int vector = threadIdx.x % kVectors, column = vector * kPerVector<T>;
+    constexpr int kVectors = kKeyBytes / kVectorBytes, kAtOnce = kThreads / kVectors;
+    const int key = threadIdx.x / kVectors, vector = threadIdx.x % kVectors;
+    const int left = vector * kPerVector<T> < width ? end - first_key - key : 0;
+    const T* from = cache.at(job.batch, first_key + key, job.kv_head) + vector * kPerVector<T>;
+    const u32 to = address(key, vector) + tile * kTileBytes;
 #pragma unroll
-    for (int i = 0; i < kKeys; i += kThreads / kVectors) {
-      const int key = i + threadIdx.x / kVectors;
-      start_copy_or_zeros(address(key, vector) + tile * kTileBytes,
-                          cache.at(job.batch, first_key + key, job.kv_head) + column,
-                          first_key + key < end && column < width);
+    for (int i = 0; i < kKeys; i += kAtOnce, from += kAtOnce * cache.token_stride) {
+      start_copy_or_zeros(to + i * kKeyBytes, from, i < left);
     }
   }
 
@@ -76,11 +76,13 @@ __global__ void __launch_bounds__(kThreads)
   using Tiles = Stage<T, kWidth>;
   constexpr int kKeys = Tiles::kKeys;
   extern __shared__ __align__(128) u8 shared[];
-  const Job job = problem.job(blockIdx.x);
+  __shared__ Job job;  // at width 256, there is no register to keep it in
+  if (threadIdx.x == 0) job = problem.job(blockIdx.x);
+  __syncthreads();
   const int row = job.first_row + threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / kQuad;
   await_earlier_kernels();
 
-  const int length = problem.sequence(lengths, job.batch).length;
+  const auto [length, blank] = problem.sequence(lengths, job.batch);
   const int end = problem.visible(job.first_row + problem.job_rows - 1, length);
   const auto stage_of = [&](u32 key) {
     return Tiles{shared_address(shared) + key / kKeys % 2 * Tiles::kBytes};
@@ -112,7 +114,7 @@ __global__ void __launch_bounds__(kThreads)
     softmax.round(scores, weights);
     stage_of(key).mix(weights, sums);
   }
-  softmax.write(sums, problem, out, job, row, problem.sequence(lengths, job.batch).blank);
+  softmax.write(sums, problem, out, job, row, blank);
 #else
   __trap();  // no plan chooses this kernel for such a target
 #endif

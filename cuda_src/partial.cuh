@@ -11,14 +11,15 @@ struct alignas(kVectorBytes) Partial {
   float sums[kPartialColumns];
   float top, total;
 
-  // In their order, so that the bits do not depend on which was finished first.
-  __device__ static Partial merge(const Partial* parts, int count, float scale) {
+  // In their order, so that the bits do not depend on which was finished first. They lie `stride`
+  // apart, so that neighbouring threads can have neighbouring Partials, in different banks.
+  __device__ static Partial merge(const Partial* parts, int count, int stride, float scale) {
     Partial merged{{}, kNoScore, 0};
 #pragma unroll 8
-    for (int p = 0; p < count; ++p) merged.top = fmaxf(merged.top, parts[p].top);
-#pragma unroll 4
+    for (int p = 0; p < count; ++p) merged.top = fmaxf(merged.top, parts[p * stride].top);
+#pragma unroll 8
     for (int p = 0; p < count; ++p) {
-      const Partial part = parts[p];
+      const Partial part = parts[p * stride];
       const float shrink = exp2f((part.top - merged.top) * scale);
       merged.total += part.total * shrink;
 #pragma unroll

@@ -14,17 +14,22 @@ from typing import Any
 
 import jinja2.sandbox
 import numpy as np
-from common import device, xp
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 import cukern
+
+try:
+    import cupy
+
+    DEVICE = "cuda" if cupy.cuda.runtime.getDeviceCount() else "cpu"
+except (ImportError, RuntimeError):
+    DEVICE = "cpu"  # the ops run their references
 
 Array = Any
 Config = Mapping[str, Any]
 
-IMPLEMENTED = {  # the first of each is the default
+IMPLEMENTED: dict[str, list[Any]] = {  # the first of each is the default
     "model_type": [None, "llama", "mistral", "qwen2"],
     "hidden_act": ["silu"],
     "rope_type": ["default", "llama3"],
@@ -53,7 +58,7 @@ def rotary_tables(config: Config, width: int, slots: int) -> list[Array]:
         bounds = config["low_freq_factor"], config["high_freq_factor"]
         speeds *= np.interp(turns, bounds, (1 / config["factor"], 1))
     angles = np.outer(np.arange(slots), speeds)
-    return [xp.asarray(wave(angles).astype(np.float32)) for wave in (np.cos, np.sin)]
+    return [wave(angles).astype(np.float32) for wave in (np.cos, np.sin)]
 
 
 class Llama:
@@ -63,6 +68,7 @@ class Llama:
         self, config: Config, tensors: Mapping[str, Any], slots: int = 2048, to: str | None = None
     ) -> None:
         config, unused = settled(config), set(tensors)
+        xp = self.xp = np if isinstance(tensors["model.norm.weight"], np.ndarray) else cupy
 
         def take(name: str) -> Any:
             unused.discard(name)
@@ -106,7 +112,7 @@ class Llama:
         self.heads, self.slots = config["num_attention_heads"], slots
         self.kv_heads = config.get("num_key_value_heads") or self.heads
         self.width = config.get("head_dim") or config["hidden_size"] // self.heads
-        self.tables = rotary_tables(config, self.width, slots)
+        self.cos, self.sin = map(xp.asarray, rotary_tables(config, self.width, slots))
         shape = (len(self.blocks), 2, 1, slots, self.kv_heads, self.width)
         self.caches = xp.empty(shape, self.embedding.dtype)
         self.norm = functools.partial(
@@ -115,16 +121,16 @@ class Llama:
 
     def forward(self, ids: Array, positions: Array) -> Array:
         """Adds tokens to the cache, and gives their last hidden states. It never asks the host."""
-        length = positions[-1:] + 1
+        xp, length = self.xp, positions[-1:] + 1
         x = self.embedding[ids][None]
         residual = xp.zeros_like(x)
-        for block, cache in zip(self.blocks, self.caches, strict=True):
+        for block, (keys, values) in zip(self.blocks, self.caches, strict=True):
             first_norm, qkv, output, second_norm, gate_up, down = block
             x, residual = self.norm(x, residual, first_norm)
             heads = qkv(x).reshape(1, len(ids), -1, self.width)
             q, k, v = xp.split(heads, [self.heads, self.heads + self.kv_heads], axis=2)
-            q = cukern.rotary_append(q, k, v, *self.tables, positions, *cache)
-            x = cukern.attention(q, *cache, length)
+            q = cukern.rotary_append(q, k, v, self.cos, self.sin, positions, keys, values)
+            x = cukern.attention(q, keys, values, length)
             x, residual = self.norm(output(x.reshape(1, len(ids), -1)), residual, second_norm)
             x = down(cukern.gated_activation(*xp.split(gate_up(x), 2, axis=2)))
         return self.norm(x, residual, self.last_norm)[0][0]
@@ -133,10 +139,10 @@ class Llama:
         """Starts a new sequence."""
         if not 0 < len(ids) <= self.slots or not 0 <= min(ids) <= max(ids) < len(self.embedding):
             raise ValueError(f"expected 1 to {self.slots} ids below {len(self.embedding)}")
-        return self.forward(xp.asarray(ids), xp.arange(len(ids)))
+        return self.forward(self.xp.asarray(ids), self.xp.arange(len(ids)))
 
     def perplexity(self, ids: Sequence[int]) -> float:
-        logits = self.head(self.read(ids)[:-1]).astype(np.float32)
+        xp, logits = self.xp, self.head(self.read(ids)[:-1]).astype(np.float32)
         logits -= logits.max(axis=1, keepdims=True)
         chosen = logits[xp.arange(len(logits)), xp.asarray(ids[1:])]
         return float(xp.exp((xp.log(xp.exp(logits).sum(axis=1)) - chosen).mean()))
@@ -153,45 +159,51 @@ class Llama:
 
         def step() -> None:
             token[...] = self.choose(self.forward(token, position))
-            position[...] += 1
+            self.xp.add(position, 1, out=position)
 
-        if device == "cpu":
+        if self.xp is np:
             return step
-        pool = xp.cuda.MemoryPool()  # has the graph's intermediate results, so must live as long
-        with xp.cuda.Stream(non_blocking=True) as stream, xp.cuda.using_allocator(pool.malloc):
+        pool = cupy.cuda.MemoryPool()  # has the graph's intermediate results, so must live as long
+        with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(pool.malloc):
             stream.begin_capture()
             step()
             graph = stream.end_capture()
-        return functools.partial(lambda keep: graph.launch(), (pool, token, position))
+        return functools.partial(lambda keep: graph.launch(), (pool, step))
 
     def generate(self, ids: Sequence[int]) -> Iterator[int]:
         """The likeliest token each time, until the cache is full."""
         token = self.choose(self.read(ids))
-        step = self.stepper(token, xp.asarray([len(ids)]))
+        step = self.stepper(token, self.xp.asarray([len(ids)]))
         yield int(token[0])
         for _ in range(len(ids), self.slots):
             step()
             yield int(token[0])
 
 
+def folder_of(name: str) -> Path:
+    files = ["*.json", "*.jinja", "model*.safetensors"]
+    return Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files))
+
+
 class Chat:
     """A model from the Hub or a folder, with its tokenizer."""
 
-    def __init__(self, name: str, slots: int = 2048, to: str | None = None) -> None:
-        if not (folder := Path(name)).is_dir():
-            files = ["*.json", "*.jinja", "model*.safetensors"]
-            folder = Path(snapshot_download(name, allow_patterns=files))
+    def __init__(
+        self, name: str, slots: int = 2048, to: str | None = None, device: str = DEVICE
+    ) -> None:
+        folder = folder_of(name)
 
         def text_of(file: str) -> str:
             return (folder / file).read_text("utf-8") if (folder / file).exists() else ""
 
         config = settled(json.loads((folder / "config.json").read_bytes()))
         self.model = Llama(config, cukern.load_checkpoint(folder, device=device), slots, to)
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        loaded: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded  # from 1.0 on
         self.settings = json.loads(text_of("tokenizer_config.json") or "{}")
         self.template = text_of("chat_template.jinja") or self.settings.get("chat_template")
         generation = {**config, **json.loads(text_of("generation_config.json") or "{}")}
-        self.ends = np.ravel(generation.get("eos_token_id"))
+        self.ends = np.ravel(generation.get("eos_token_id", []))
 
     def encode(self, prompt: str) -> list[int]:
         """As a user's turn, if the model has a chat template."""
@@ -206,11 +218,14 @@ class Chat:
 
     def answer(self, prompt: str, most: int = 200) -> Iterator[str]:
         """The text, piece by piece."""
-        pieces = DecodeStream(skip_special_tokens=True)
+        ids, shown = [], 0
         for token in itertools.islice(self.model.generate(self.encode(prompt)), most):
             if token in self.ends:
                 return
-            yield pieces.step(self.tokenizer, token) or ""
+            ids.append(token)
+            text = self.tokenizer.decode(ids).rstrip("\ufffd")  # a character may take several
+            yield text[shown:]
+            shown = len(text)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What the tests share besides cukern.testing."""
 
 import dataclasses
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -72,6 +73,12 @@ def run_python(code, **options):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def with_the_checkout():
+    """The environment for a process that imports cukern from another folder."""
+    search = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": search}
 
 
 def forbid_compiling():

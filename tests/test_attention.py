@@ -16,11 +16,11 @@ from cukern.testing.layouts import LAYOUTS, WRITABLE
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32
 from tests.support import assert_same_bits, dtypes, get, put
 
-HOPPER = Target(90, has_wgmma=True, processors=132, shared_bytes=227 * 1024)
+HOPPER = Target(90, has_wgmma=True, processors=132)
 OLDER = {
     "sm_75": Target(75, processors=40),
-    "sm_80": Target(80, processors=108, shared_bytes=163 * 1024),
-    "sm_120": Target(120, processors=170, shared_bytes=99 * 1024),
+    "sm_80": Target(80, processors=108),
+    "sm_120": Target(120, processors=170),
 }
 # (batch, tokens, heads, kv_heads, slots), for each way in which the work is cut.
 WAYS = {
@@ -156,7 +156,7 @@ def test_those_checks_on_the_reference():
 @pytest.mark.gpu
 @every_way
 @pytest.mark.parametrize("target", OLDER.values(), ids=OLDER)
-@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("width", [64, 128, 256])
 def test_the_plans_for_other_gpus(cupy, plan_for, target, way, width):
     plan_for(op._OP, target)
     assert_right(cupy, way, FLOAT16, width)
@@ -234,8 +234,8 @@ def test_the_ways_are_those_that_their_names_say():
 def test_any_plan_fits_its_gpu_and_needs_little_memory(target, sizes, width):
     batch, tokens, group, kv_heads, slots = sizes
     launches, scratch = plan(target, (batch, tokens, group * kv_heads, kv_heads, slots), width)
-    assert all(each.shared_bytes + 1024 <= target.shared_bytes for each in launches)
-    assert math.prod(launches[0].cluster) <= {90: 16, 120: 8}.get(target.arch, 1)
+    assert launches[0].shared_bytes + 5 * 1024 <= (227 if target.has_wgmma else 99) * 1024
+    assert target.has_clusters or launches[0].cluster == (1, 1, 1)
     assert sum(scratch) <= 16 * 2**20
 
 

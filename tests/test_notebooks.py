@@ -1,12 +1,11 @@
 """The notebooks run, and are stored with the outputs of a whole run on a GPU."""
 
 import json
-import os
 import re
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, with_the_checkout
 
 FOLDER = ROOT / "notebooks"
 every_notebook = pytest.mark.parametrize(
@@ -40,12 +39,7 @@ def test_the_stored_outputs(path):
 def test_it_runs(path, device):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook, stored = (nbformat.read(path, as_version=4) for _ in range(2))
-    search = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    env = (
-        os.environ
-        | {"PYTHONPATH": search}
-        | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
-    )
+    env = with_the_checkout() | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
     nbclient.NotebookClient(notebook, timeout=600).execute(cwd=FOLDER, env=env)
 
     for cell, kept in zip(code_cells(notebook)[1:], code_cells(stored)[1:], strict=True):

@@ -14,7 +14,7 @@ from cukern.runtime.layout import per_vector
 from cukern.runtime.loader import Target
 from cukern.runtime.parameters import encode_small_divisor
 from cukern.runtime.signature import Scratch, Step
-from cukern.runtime.team import WARP
+from cukern.runtime.team import WARP, usable_processors
 from cukern.runtime.tensor_map import MAX_STRIDE, TensorMap
 from cukern.values import BFLOAT16, FLOAT16, FLOATS, UINT8
 
@@ -26,6 +26,7 @@ _WARPS = 8  # in a block of any kernel, besides Hopper's producers
 _DECODE_ROWS, _PROMPT_ROWS = 8, 128
 _DECODE_KEYS = 16 * _WARPS  # that a block takes at a time
 _PARTIAL_COLUMNS, _PARTIAL_BYTES = 8, 48
+_MOST_CLUSTERS = 16  # whose results one thread merges without a long wait
 _BAND_BYTES = 16 * 2**20
 
 
@@ -69,14 +70,23 @@ class Problem(NamedTuple):
 
 
 def split_for(target: Target, jobs: int, slots: int) -> tuple[int, int]:
-    """How many clusters share a job's keys, and the blocks in each: enough to keep memory busy.
+    """How many clusters share a job's keys, and the blocks in each.
 
-    One cluster needs no scratch and no second launch, so only a long cache is worth more.
+    One cluster needs no scratch and no second launch, but may leave too many multiprocessors idle
+    to keep memory busy. The weights of that choice were measured on an H100.
     """
     steps = ceil_div(slots, _DECODE_KEYS)
-    wanted = max(min(target.processors // jobs, steps), 1)
-    blocks = min(wanted, 16 if target.arch == 90 else 8 if target.has_clusters else 1)
-    return wanted // blocks if steps >= 8 * blocks or blocks == 1 else 1, blocks
+
+    def room(size: int) -> int:
+        """The blocks that a job can have, in clusters of that size, with all running at once."""
+        return min(usable_processors(target.processors, size) // jobs, steps) // size * size
+
+    sizes = range(1, 9 if target.has_clusters else 2)
+    single = max(size for size in sizes if size == 1 or room(size))
+    size = next((size for size in sizes[1:] if room(size) <= _MOST_CLUSTERS * size), sizes[-1])
+    if room(size) > single and steps / single > 1.5 * ceil_div(steps, room(size)) + 3:
+        return room(size) // size, size
+    return 1, single
 
 
 class Work(NamedTuple):
@@ -92,7 +102,8 @@ class Work(NamedTuple):
     def plan(self, scratch: Scratch) -> list[Step]:
         if not (self.target.has_mma and _for_tensor_cores(self.q) and self.k.shape[1]):
             return [self._in_general()]
-        few = self._problem(_DECODE_ROWS)
+        cramped = self._width == 256 and not self.target.has_wgmma  # for shared memory, on some
+        few = self._problem(_DECODE_ROWS // (1 + cramped))
         if few.row_tiles == 1 or few.jobs <= self.target.processors:
             return self._decode(few, scratch)
         on_hopper = self.target.has_wgmma and self._width in _HOPPER_WIDTHS
@@ -134,9 +145,9 @@ class Work(NamedTuple):
     def _decode(self, problem: Problem, scratch: Scratch) -> list[Step]:
         clusters, blocks = split_for(self.target, problem.jobs, problem.slots)
         per_row = self._width // _PARTIAL_COLUMNS
-        items = min(problem.tokens * problem.group, _DECODE_ROWS) * per_row
+        items = min(problem.tokens * problem.group, problem.job_rows) * per_row
         inbox = ceil_div(items, blocks) * blocks * (blocks > 1)
-        shape = (problem.jobs, _DECODE_ROWS * per_row, clusters, _PARTIAL_BYTES)
+        shape = (problem.jobs, clusters, _DECODE_ROWS * per_row, _PARTIAL_BYTES)
         partials = scratch(shape, UINT8) if clusters > 1 else None
         common: dict[str, Any] = {"block": _WARPS * WARP, "problem": problem, "partials": partials}
         first = _DECODE.variant(T=self.q.dtype, kWidth=self._width).launch(
@@ -169,7 +180,11 @@ class Work(NamedTuple):
             block=(_WARPS + 4) * WARP,
             shared_bytes=2 * 3 * keys * self._width * 2,  # two rings of kStages
             problem=problem,
-            **self._arrays | {"k": mapped(self.k), "v": mapped(self.v)},
+            k=mapped(self.k),
+            v=mapped(self.v),
+            lengths=self.lengths,
+            q=self.q,
+            out=self.out,
         )
 
 

@@ -131,7 +131,14 @@ def _plan(
     interleaved: bool,
 ) -> Launch | list[Launch]:
     (batch, tokens, q_heads, width), kv_heads = q.shape, k.shape[2] if k else 0
-    arrays = {"q": q, "k": k, "v": v, "out": out, "k_cache": k_cache, "v_cache": v_cache}
+    arrays: dict[str, Any] = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "out": out,
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+    }
     aligned = all(each.aligned for each in (cos, sin, *arrays.values()) if each)
     vectors = aligned and cos.columns % per_vector(q.dtype) == 0
     per_head, heads = (

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from cukern.geometry import ceil_div
 from cukern.ops.tiles import STRIP_ROWS, TILE_COLUMNS, Tiles
+from cukern.runtime.team import usable_processors
 
 # For each number of tokens in a job, the blocks worth having: (strips, layers, steps).
 BLOCKS = {
@@ -97,9 +98,7 @@ class Schedule:
         """Roughly nanoseconds. The figures were fitted on an H100, to rank cuts and no more."""
         tokens, strips, layers, steps, split, resident = self.cut
         blocks, processors = self.jobs * split, self._processors
-        # A cluster lies within one group of multiprocessors, so large ones leave some out.
-        usable = processors if split <= 2 else max(int(0.9 * processors) // split, 1) * split
-        busiest = ceil_div(blocks, usable)
+        busiest = ceil_div(blocks, usable_processors(processors, split))
         waves, stages = ceil_div(busiest, resident), ceil_div(self.depth, split)
 
         limits = (

@@ -10,6 +10,7 @@ from cukern.tables import BITS
 @np.errstate(all="ignore")
 def dequantize(q: QuantizedArray, *, dtype: DTypeLike | None = None) -> np.ndarray:
     """The values of a host array: each step rounded to float32, and the last to `dtype`."""
+    values: np.ndarray
     codes, scales = codes_of(q), scales_of(q)
     if q.format == "int8":
         values = _scaled(codes.astype(np.float32), scales, q.block_size) * np.float32(1 / 127)

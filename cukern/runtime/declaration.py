@@ -26,7 +26,7 @@ Dim3 = tuple[int, int, int]
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
-_MAX_CLUSTER = (16, 16, 16)  # past 8 blocks, only where the GPU has them
+_MAX_CLUSTER = (8, 8, 8)
 
 
 def combinations(**choices: Iterable[Any]) -> list[dict[str, Any]]:
@@ -150,7 +150,7 @@ class Variant:
             elif isinstance(value, TensorMap):
                 maps.append((position, value))
         blocks = _dim3("grid", grid, _MAX_GRID, math.prod(_MAX_GRID))
-        clustered = _dim3("cluster", cluster, _MAX_CLUSTER, 16)
+        clustered = _dim3("cluster", cluster, _MAX_CLUSTER, 8)
         if any(map(operator.mod, blocks, clustered)):
             raise wrong_value("grid", f"whole clusters of {clustered}", blocks)
         return Launch(

@@ -14,8 +14,6 @@ from cukern.runtime.declaration import Launch, Variant
 from cukern.runtime.loader import HOPPER, load
 from cukern.runtime.tensor_map import Descriptor
 
-_PORTABLE_CLUSTER = 8
-
 _sizing_lock = threading.Lock()
 
 
@@ -46,8 +44,6 @@ class Launcher:
 
         if launch.cluster != (1, 1, 1) and not code.modern:
             raise DeviceError(f"{launch.variant} was built for a target that has no clusters")
-        if math.prod(launch.cluster) > _PORTABLE_CLUSTER:
-            _allow_large_clusters(code)
         self._config = _configure(launch, launch.variant.kernel.overlaps and code.modern)
         self._stream = 0
         pointers = (self._config.getPtr(), code.kernel.kernel.ptr, ctypes.addressof(self._table), 0)
@@ -106,12 +102,6 @@ def _make_room(launch: Launch, code: _Code) -> None:
     with _sizing_lock:  # the limit must never fall: other launches rely on it
         if launch.shared_bytes > code.kernel.max_dynamic_shared_size_bytes:
             code.kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
-
-
-def _allow_large_clusters(code: _Code) -> None:
-    names = import_extra("cuda.bindings.driver").CUfunction_attribute
-    attribute = int(names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED)
-    import_extra("cupy").cuda.driver.funcSetAttribute(code.kernel.kernel.ptr, attribute, 1)
 
 
 def _configure(launch: Launch, overlaps: bool) -> Any:

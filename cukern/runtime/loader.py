@@ -28,8 +28,6 @@ class Target:
     """Whether it was built for sm_90a."""
     processors: int = 1
     """The GPU's multiprocessors."""
-    shared_bytes: int = 64 * 1024
-    """The most shared memory that a block can have."""
 
     @property
     def has_mma(self) -> bool:
@@ -47,13 +45,8 @@ def target_of(kernel: Declaration, device: int) -> Target:
         arch = architectures.parse("arch", loaded.artifact.arch)
     else:
         arch = arch_to_compile(kernel.source, gpu_of(device))
-    attributes = import_extra("cupy").cuda.Device(device).attributes
-    return Target(
-        arch.number,
-        has_wgmma=(arch.number, arch.suffix) == (HOPPER, "a"),
-        processors=attributes["MultiProcessorCount"],
-        shared_bytes=attributes["MaxSharedMemoryPerBlockOptin"],
-    )
+    processors = import_extra("cupy").cuda.Device(device).attributes["MultiProcessorCount"]
+    return Target(arch.number, (arch.number, arch.suffix) == (HOPPER, "a"), processors)
 
 
 @functools.cache

@@ -44,6 +44,11 @@ class Team(NamedTuple):
         }
 
 
+def usable_processors(processors: int, cluster: int) -> int:
+    """A cluster lies within one group of multiprocessors, so large ones leave some out."""
+    return processors if cluster <= 2 else max(int(0.9 * processors) // cluster, 1) * cluster
+
+
 def index_for(columns: int) -> DType:
     """The `Index` of cuda_src/ragged.cuh."""
     return INDEXES[columns > 2**30]

@@ -1,0 +1,170 @@
+"""notebooks/llama.py: the ops together, on a small random model and on a real one."""
+
+import itertools
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import cukern
+from cukern.cli import main
+from cukern.testing.data import random_floats
+from cukern.values import BFLOAT16, FLOAT32
+from tests.support import ROOT, get, put, with_the_checkout
+from tests.test_interop import MODEL, TEXT
+
+for module in ("huggingface_hub", "jinja2", "tokenizers"):
+    pytest.importorskip(module)
+from notebooks import llama  # noqa: E402
+
+SMALL = {
+    "model_type": "llama",
+    "vocab_size": 300,
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 1e-5,
+}
+PROMPT = [5, 299, 17, 17, 0, 140]
+# Of the real model on TEXT, in float32 on bitsandbytes' NF4 weights. transformers agrees.
+PERPLEXITY = 23.586
+
+
+def small_weights(xp, dtype):
+    shapes = {"self_attn.q": (256, 256), "self_attn.o": (256, 256), "mlp.down": (256, 384)}
+    shapes |= dict.fromkeys(("self_attn.k", "self_attn.v"), (128, 256))
+    shapes |= dict.fromkeys(("mlp.gate", "mlp.up"), (384, 256))
+    shapes = {f"{name}_proj": shape for name, shape in shapes.items()}
+    shapes |= dict.fromkeys(("input_layernorm", "post_attention_layernorm"), (256,))
+    shapes = {f"model.layers.{i}.{name}": each for i in range(2) for name, each in shapes.items()}
+    shapes |= {"model.embed_tokens": (300, 256), "model.norm": (256,), "lm_head": (300, 256)}
+    return {
+        f"{name}.weight": put(
+            xp, (random_floats(shape, FLOAT32, seed) / 16 ** (len(shape) - 1)).astype(dtype)
+        )
+        for seed, (name, shape) in enumerate(shapes.items())
+    }
+
+
+def logits_of(model, ids):
+    return get(model.head(model.read(ids))).astype(float)
+
+
+def distance(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("to", [None, "nf4"])
+def test_token_by_token_chooses_what_a_whole_prompt_would(xp, to):
+    model = llama.Llama(SMALL, small_weights(xp, FLOAT32), slots=20, to=to)
+    generated = list(model.generate(PROMPT))
+    assert len(generated) == 20 - len(PROMPT) + 1, "the last needs no slot"
+    logits = logits_of(model, PROMPT + generated[:-1])
+    assert logits[len(PROMPT) - 1 :].argmax(axis=1).tolist() == generated
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("to", [None, "nf4", "int8"])
+def test_the_graph_on_tensor_cores_follows_the_references(cupy, to):
+    ours, exact = (llama.Llama(SMALL, small_weights(xp, BFLOAT16), 300, to) for xp in (cupy, np))
+    ids = PROMPT + list(ours.generate(PROMPT))
+    expected = logits_of(exact, ids[:-1])
+    assert distance(logits_of(ours, ids[:-1]), expected) < 0.03
+    chosen = expected[np.arange(300), ids[1:]] - expected.max(axis=1)
+    assert chosen[len(PROMPT) - 1 :].min() > -0.15, "more than a near tie"
+
+
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        ({"model_type": "gemma"}, "model_type = 'gemma'"),
+        ({"hidden_act": "relu"}, "hidden_act = 'relu'"),
+        ({"sliding_window": 4096}, "sliding_window = 4096"),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_type = 'linear'"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type = 'yarn'"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor = 0.5"),
+        ({"num_hidden_layers": 1}, "the tensor model.layers.1.input_layernorm.weight"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(change, name):
+    with pytest.raises(NotImplementedError, match=f"^{name} is not implemented"):
+        llama.Llama(SMALL | change, small_weights(np, FLOAT32))
+
+
+@pytest.mark.parametrize("ids", [[], [1] * 9, [300], [-1]])
+def test_a_prompt_that_does_not_fit_is_refused(ids):
+    with pytest.raises(ValueError, match="1 to 8 ids below 300"):
+        llama.Llama(SMALL, small_weights(np, FLOAT32), slots=8).read(ids)
+
+
+@pytest.fixture(scope="module")
+def smol_nf4(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smol") / "nf4"
+    assert main(["convert", str(llama.folder_of(MODEL)), str(folder), "-q", "--to", "nf4"]) == 0
+    return folder
+
+
+def test_a_real_model_in_nf4(smol_nf4, device, capsys):
+    chat = llama.Chat(str(smol_nf4), device=device)
+    perplexity = chat.model.perplexity(chat.tokenizer.encode(TEXT).ids)
+    answer = "".join(chat.answer("What is the capital of France?", 6))
+    with capsys.disabled():
+        print(f"\nOn {device}: perplexity {perplexity:.3f}, and {answer!r}")
+    assert perplexity == pytest.approx(PERPLEXITY, rel=0.01)
+    assert answer == "The capital of France is Paris"
+
+
+def command(*arguments):
+    script = ROOT / "notebooks" / "llama.py"
+    call = [sys.executable, script, *arguments]
+    return subprocess.run(call, capture_output=True, text=True, env=with_the_checkout())
+
+
+def test_the_command(tmp_path):
+    done = command(MODEL, "What is the capital of France?", "--tokens", "2")
+    assert done.stdout == "The capital\n", done.stderr
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
+    refused = command(tmp_path, "Hello")
+    assert (refused.returncode, refused.stdout) == (1, "")
+    assert refused.stderr.endswith(f"{tmp_path}: model_type = 'gpt2' is not implemented\n")
+
+
+LLAMA_3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+@pytest.mark.interop
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"rope_parameters": LLAMA_3_ROPE, "head_dim": 32},
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+        {"model_type": "mistral", "sliding_window": None},
+        {"model_type": "qwen2"},
+    ],
+    ids=["llama3", "biases", "mistral", "qwen2"],
+)
+def test_each_family_against_transformers(tmp_path, device, change):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**SMALL | change)
+    theirs = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    for each in theirs.parameters():
+        each.normal_(0, 1 / 16 if each.ndim > 1 else 1)
+    theirs.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_bytes())
+    ours = llama.Llama(config, cukern.load_checkpoint(tmp_path, device=device))
+    ids = list(itertools.islice(itertools.cycle(range(0, 300, 7)), 100))
+    assert distance(logits_of(ours, ids), theirs(torch.tensor([ids])).logits[0].numpy()) < 1e-4
