@@ -170,7 +170,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   Warp<T, kWidth> warp{problem, keys + 8 * t, values + 8 * g, k.token_stride, v.token_stride};
 
   // The length is seldom the work of the very last kernel, and nor is most of the cache.
-  admit_next_kernel();
   const int likely = min(lengths.data ? lengths.peek(job.batch) : problem.slots, problem.slots);
   const int ahead = min(likely, first + (likely >= 16 * step ? 4 : 1) * step);
 #pragma unroll 1
@@ -196,6 +195,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 #endif
   await_earlier_kernels<false>();
+  admit_next_kernel();  // any sooner, and its first requests would be in the way of these
 
   // The first keys are asked for together with the length, and again if that was not as guessed.
   const auto fetch = [&](int end) {

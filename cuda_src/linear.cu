@@ -43,11 +43,6 @@ __device__ void multiply_by_mmas(const Rows<const T>& weight, const Rows<const T
   const T* const rows[] = {weight.row(strip.row(0)), weight.row(strip.row(1)), token(lane / kQuad),
                            token(lane / kQuad + 8)};
   constexpr int kRows = 2 + kTokens / 8;
-
-  // The first blocks may have a while to wait.
-  if (blockIdx.x < 512 && warp < 2 && lane % kQuad == 0) {
-    prefetch_to_l2(warp ? rows[1] : rows[0], min(columns, i64(sweep)));
-  }
   await_earlier_kernels();
 
   TokenSums<kTokens> summing;

@@ -106,7 +106,6 @@ struct Block {
     Turn turn;
 #pragma unroll 1
     for (u32 i = 0; i < early; ++i, turn.advance(schedule.stages)) fetch_tiles(i, begin + i);
-    // EARLY
     await_earlier_kernels<false>();
 #pragma unroll 1
     for (u32 i = 0; i < early; ++i) fetch_x(i, begin + i);

@@ -96,16 +96,11 @@ class Llama:
             )
             for block in (f"model.layers.{i}" for i in range(config["num_hidden_layers"]))
         ]
-        self.embedding, self.last_norm = (
-            take("model.embed_tokens.weight"),
-            take("model.norm.weight"),
-        )
-        tied = config.get("tie_word_embeddings") and "lm_head.weight" not in tensors
-        self.head = (
-            functools.partial(cukern.linear, weight=self.embedding)
-            if tied
-            else projection("lm_head")
-        )
+        self.embedding = take("model.embed_tokens.weight")
+        self.last_norm = take("model.norm.weight")
+        self.head: Callable[..., Array] = functools.partial(cukern.linear, weight=self.embedding)
+        if "lm_head.weight" in tensors or not config.get("tie_word_embeddings"):
+            self.head = projection("lm_head")
         if unknown := sorted(name for name in unused if not name.endswith("inv_freq")):
             raise NotImplementedError(f"the tensor {unknown[0]} is not implemented")
 
@@ -115,9 +110,8 @@ class Llama:
         self.cos, self.sin = map(xp.asarray, rotary_tables(config, self.width, slots))
         shape = (len(self.blocks), 2, 1, slots, self.kv_heads, self.width)
         self.caches = xp.empty(shape, self.embedding.dtype)
-        self.norm = functools.partial(
-            cukern.add_rms_norm, eps=config["rms_norm_eps"], cast_before_weight=True
-        )
+        eps = config["rms_norm_eps"]
+        self.norm = functools.partial(cukern.add_rms_norm, eps=eps, cast_before_weight=True)
 
     def forward(self, ids: Array, positions: Array) -> Array:
         """Adds tokens to the cache, and gives their last hidden states. It never asks the host."""
@@ -141,11 +135,12 @@ class Llama:
             raise ValueError(f"expected 1 to {self.slots} ids below {len(self.embedding)}")
         return self.forward(self.xp.asarray(ids), self.xp.arange(len(ids)))
 
-    def perplexity(self, ids: Sequence[int]) -> float:
+    def surprises(self, ids: Sequence[int]) -> Array:
+        """-log p of each token but the first. The perplexity is exp of their mean."""
         xp, logits = self.xp, self.head(self.read(ids)[:-1]).astype(np.float32)
         logits -= logits.max(axis=1, keepdims=True)
         chosen = logits[xp.arange(len(logits)), xp.asarray(ids[1:])]
-        return float(xp.exp((xp.log(xp.exp(logits).sum(axis=1)) - chosen).mean()))
+        return xp.log(xp.exp(logits).sum(axis=1)) - chosen
 
     def choose(self, hidden: Array) -> Array:
         """argmax in two stages, since CuPy gives all of one reduction to a single block."""
@@ -168,7 +163,7 @@ class Llama:
             stream.begin_capture()
             step()
             graph = stream.end_capture()
-        return functools.partial(lambda keep: graph.launch(), (pool, step))
+        return functools.partial(lambda _kept: graph.launch(), (pool, step))
 
     def generate(self, ids: Sequence[int]) -> Iterator[int]:
         """The likeliest token each time, until the cache is full."""
@@ -240,5 +235,7 @@ if __name__ == "__main__":
         for piece in Chat(given.model, given.slots, given.to).answer(given.prompt, given.tokens):
             print(piece, end="", flush=True)
         print()
+    except KeyError as error:
+        raise SystemExit(f"{given.model} has no {error}") from None
     except (NotImplementedError, OSError, ValueError, cukern.CukernError) as error:
         raise SystemExit(f"{given.model}: {error}") from None

@@ -14,6 +14,7 @@ from tests.linear import assert_exact, exact_weight, layer_in, whole_numbers
 from tests.support import FIXTURES, assert_same_array, assert_same_bits, kernel_code, put
 
 OPS = ("rms_norm", "add_rms_norm", "patch_layout", "patchify", "quantize", "dequantize")
+OPS += ("rotary", "rotary_append", "gated_activation", "attention", "linear", "join_rows")
 
 
 @pytest.fixture(scope="module")

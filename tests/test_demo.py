@@ -17,6 +17,11 @@ OPS = (
     "patch_layout",
     "patchify",
     "quantize",
+    "rotary",
+    "gated_activation",
+    "attention",
+    "linear",
+    "join_rows",
     "dequantize",
     "QuantizedLinear",
 )

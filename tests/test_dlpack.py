@@ -54,6 +54,20 @@ def test_torch_in_and_out_after_its_own_stream(cupy, torch, dtype):
     assert_same_bits(result, expected)
 
 
+def test_a_decoder_step_on_torch_tensors_updates_their_cache(cupy, torch):
+    host = [random_floats((1, 1, heads, 64), seed=seed) for seed, heads in enumerate((4, 2, 2))]
+    host += [*random_floats((2, 9, 32), FLOAT32), np.array([4]), *random_floats((2, 1, 9, 2, 64))]
+    ours, theirs = (
+        [each(array) for array in host]
+        for each in (lambda a: put(cupy, a), lambda a: tensor(torch, a))
+    )
+    expected = cukern.attention(cukern.rotary_append(*ours), *ours[-2:], put(cupy, np.array([5])))
+    result = cukern.attention(cukern.rotary_append(*theirs), *theirs[-2:], theirs[5] + 1)
+    assert_same_bits(result, expected)
+    for cache, values in zip(theirs[-2:], ours[-2:], strict=True):
+        assert_same_bits(values_of(cache, values.dtype), values)
+
+
 def test_quantize_and_save_take_torch_tensors(cupy, torch, tmp_path):
     values = random_floats((8, 64))
     x = tensor(torch, values)

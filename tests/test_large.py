@@ -157,3 +157,48 @@ def test_linear_with_row_strides_of_two_to_the_31(cupy):
         x[row].set(values[row])
     layer_in(cupy, weight)(x, out=out)
     assert_exact(out[2], weight, None, values[2])
+
+
+def test_gated_activation_of_many_rows(cupy):
+    tail = random_floats((2, 8192))
+    fused = ending_in(cupy, (524290, 8192), tail)
+    expected = cukern.gated_activation(*cupy.split(put(cupy, tail), 2, axis=1))
+    assert_same_bits(cukern.gated_activation(*cupy.split(fused, 2, axis=1))[-2:], expected)
+
+
+def test_linear_with_a_huge_weight(cupy):
+    tail, x = whole_numbers((20, 4096), BFLOAT16), whole_numbers((3, 4096), BFLOAT16, 1)
+    result = cukern.linear(put(cupy, x), ending_in(cupy, (2**20 + 20, 4096), tail))
+    assert (get(result)[:, -20:] == reference.linear(x, tail)).all()
+
+
+def test_rotary_of_many_tokens(cupy):
+    tail, tables = random_floats((1, 2, 32, 128)), random_floats((2, 1, 64))
+    x = ending_in(cupy, (1, 2**20 + 2, 32, 128), tail)
+    cukern.rotary(x, *put(cupy, tables), cupy.zeros(x.shape[1], np.int32), out=x)
+    assert_same_bits(x[:, -2:], reference.rotary(tail, *tables, np.zeros(2, int)))
+
+
+@pytest.mark.parametrize("tokens", [1, 300])
+@pytest.mark.parametrize("width", [128, 256, 100])
+def test_a_cache_whose_slots_lie_far_apart(cupy, tokens, width):
+    slots, buffer = 400, cupy.zeros(HUGE + 2**29, BFLOAT16)
+    apart = (0, 2 * (HUGE // 360 // 8 * 8), 2 * width, 2)
+    far = [cupy.ndarray((1, slots, 2, width), BFLOAT16, buffer.data + n, apart) for n in (0, 4096)]
+    near = [cupy.zeros(each.shape, BFLOAT16) for each in far]
+    q, k, v = (put(cupy, random_floats((1, tokens, n, width), seed=n)) for n in (8, 2, 2))
+    angles = [*put(cupy, random_floats((2, slots, 16))), put(cupy, np.arange(slots)[-tokens:])]
+    results = [
+        cukern.attention(cukern.rotary_append(q, k, v, *angles, *caches), *caches)
+        for caches in (far, near)
+    ]
+    assert get(results[0])[0, -1].any()
+    assert_same_bits(*results)
+
+
+def test_join_rows_past_two_to_the_32_bytes(cupy):
+    tail = random_quantized((3, 4096), "int8")
+    rows = {"shape": (2**20, 4096), "scales": cupy.zeros(2**20, np.float32)}
+    head = dataclasses.replace(tail, codes=cupy.zeros(2**32, np.int8), **rows)
+    joined = cukern.join_rows([cukern.join_rows([head, tail.to_device()])])
+    assert_same_bits(cukern.dequantize(joined[-3:]), cukern.dequantize(tail))

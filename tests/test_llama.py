@@ -110,7 +110,7 @@ def smol_nf4(tmp_path_factory):
 
 def test_a_real_model_in_nf4(smol_nf4, device, capsys):
     chat = llama.Chat(str(smol_nf4), device=device)
-    perplexity = chat.model.perplexity(chat.tokenizer.encode(TEXT).ids)
+    perplexity = np.exp(get(chat.model.surprises(chat.tokenizer.encode(TEXT).ids)).mean())
     answer = "".join(chat.answer("What is the capital of France?", 6))
     with capsys.disabled():
         print(f"\nOn {device}: perplexity {perplexity:.3f}, and {answer!r}")

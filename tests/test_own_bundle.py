@@ -63,7 +63,26 @@ def results(cupy):
                 assert_exact(y, weight, bias, x)
                 if format != "int8":  # whose 1 / 127 each kernel rounds in its own way
                     found[f"linear {shape} {tokens} {dtype} 0"] = y
+        found |= decoder_results(cupy, dtype)
     return {name: array.get() for name, array in found.items()}
+
+
+def decoder_results(cupy, dtype):
+    """Sums have another order in older code, so those here are exact."""
+    x, tables = put(cupy, random_floats((2, 9, 3, 64), dtype)), random_floats((2, 9, 32), dtype)
+    q = random_quantized((33, 129), "nf4", nested=True).to_device()
+    found = {
+        "rotary": cukern.rotary(x, *put(cupy, tables), put(cupy, np.arange(9))),
+        "gated": cukern.gated_activation(x[0], x[1]),
+        "joined": cukern.dequantize(cukern.join_rows([q, q])),
+    }
+    weight = put(cupy, whole_numbers((40, 200), dtype))
+    found |= {f"linear {n}": cukern.linear(weight[:n], weight, weight[0, :40]) for n in (3, 12, 20)}
+    for tokens, width in itertools.product((1, 600), (64, 256)):
+        v = put(cupy, whole_numbers((1, 16384 if tokens == 1 else 256, 1, width), dtype))
+        zeros = put(cupy, np.zeros((1, tokens, 4, width), dtype))
+        found[f"attention {tokens} {width}"] = cukern.attention(zeros, v, v, causal=False)
+    return {f"{name} {dtype} 0": array for name, array in found.items()}
 
 
 @pytest.fixture(scope="module")

@@ -67,6 +67,13 @@ def test_any_product_has_a_schedule_that_covers_it(rows, columns, scales, tokens
     assert tiled.KERNEL.variant(T=BFLOAT16, kScales=scales, kTokens=cut.tokens, kSteps=cut.steps)
 
 
+@pytest.mark.parametrize("shape", [(6144, 4096), (4096, 14336), (28672, 4096)], ids=str)
+def test_a_large_layer_decodes_with_two_blocks_on_most_multiprocessors(shape):
+    schedule = choose(Tiles(*shape, 1), 1, H100)
+    assert schedule.cut.resident == 2
+    assert schedule.workers * schedule.cut.split > 1.4 * H100
+
+
 @pytest.mark.parametrize("rows", range(2048, 40000, 1536))
 @pytest.mark.parametrize("tokens", [1, 12, 48, 200, 1500])
 def test_most_of_the_gpu_has_work_at_any_size(rows, tokens):

@@ -9,7 +9,7 @@ import pytest
 import cukern
 from cukern.testing import Guarded, gpu
 from cukern.testing.data import random_floats
-from cukern.values import FLOAT32
+from cukern.values import BFLOAT16, FLOAT32
 from tests.cases import CASES, every_op
 from tests.images import QWEN2, noise
 from tests.support import assert_same_array, assert_same_bits, get, put, run_python
@@ -157,6 +157,37 @@ def test_overlapped_resizes_see_their_predecessors(cupy, stall, pillow):
     expected = chain(np)
     for _ in range(2):  # loading a kernel would wait for the stall
         assert_same_bits(chain(cupy), expected)
+
+
+@pytest.mark.parametrize(("tokens", "slots"), [(1, 600), (1, 20_000), (300, 1500)])
+def test_overlapped_decoder_steps_see_their_predecessors(cupy, stall, tokens, slots):
+    """A step's length and cache come from the very last kernels, so a guess at them is stale."""
+    steps = np.random.default_rng(0).integers(tokens, slots, (12, 1))
+    lengths, positions = put(cupy, steps), put(cupy, steps + np.arange(-tokens, 0))
+    tables = put(cupy, random_floats((2, slots, 32), FLOAT32) / 2)
+    weight = put(cupy, random_floats((1024, 512), seed=1) / BFLOAT16.type(8))
+
+    def chain(settle):
+        x, length = put(cupy, random_floats((1, tokens, 512))), put(cupy, np.zeros(1, np.int64))
+        caches = put(cupy, random_floats((2, 1, slots, 2, 64), seed=2))
+        stall()
+        for step in range(len(steps)):
+            q, k, v = cupy.split(x.reshape(1, tokens, 8, 64), [4, 6], axis=2)
+            settle(q := cukern.rotary_append(q, k, v, *tables, positions[step], *caches))
+            # Without a cast, this copies the bits, and like any op it lets the next one start.
+            source, target = (each.view(FLOAT32) for each in (lengths[step], length))
+            settle(
+                cukern.patch_layout(source[None, None], dtype=FLOAT32, out=target[None, :, None])
+            )
+            settle(y := cukern.attention(q, *caches, length))
+            settle(y := cukern.linear(y.reshape(1, tokens, 256), weight[:, :256]))
+            settle(y := cukern.gated_activation(*cupy.split(y, 2, axis=-1)))
+            settle(x := cukern.rms_norm(y))
+        return get(x)
+
+    expected = chain(lambda _: gpu.synchronize())
+    assert np.isfinite(expected).all()
+    assert_same_bits(chain(lambda _: None), expected)
 
 
 def test_eight_threads(cupy):

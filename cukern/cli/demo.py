@@ -30,8 +30,8 @@ class Example:
     op: Callable[..., Any]
     title: str
     inputs: dict[str, Any]
-    exact: bool = True
-    """Whether the kernel must give the reference's bits, rather than come within 1 ulp."""
+    ulps: int = 0
+    """How far the kernel may be from the reference."""
 
     @property
     def label(self) -> str:
@@ -44,7 +44,7 @@ class Example:
 
 
 def _label(op: Callable[..., Any], title: str) -> str:
-    return f"{op.__name__:<15} {title:<44}"
+    return f"{op.__name__:<16} {title:<44}"
 
 
 def register(commands: Any) -> None:
@@ -83,18 +83,23 @@ def patchify(frames: Any) -> Any:
     return cukern.patchify(frames, patch_size=14, mean=0.5, std=0.5, size=(728, 1316))[0]
 
 
+def join_rows(first: QuantizedArray, second: QuantizedArray) -> QuantizedArray:
+    return cukern.join_rows([first, second])
+
+
 def _examples(rows: int, layers: dict[str, QuantizedArray] | None) -> Iterator[Example]:
     shape = (rows, _COLUMNS)
     x, weight = random_floats(shape), random_floats((_COLUMNS,), seed=1)
     inputs = {"x": x, "weight": weight}
-    yield Example(cukern.rms_norm, f"{shape} bfloat16", inputs, exact=False)
+    yield Example(cukern.rms_norm, f"{shape} bfloat16", inputs, ulps=1)
     inputs = inputs | {"residual": random_floats(shape, seed=2)}
-    yield Example(cukern.add_rms_norm, f"{shape} bfloat16", inputs, exact=False)
+    yield Example(cukern.add_rms_norm, f"{shape} bfloat16", inputs, ulps=1)
     patches = random_floats((3 * rows, 3, 2, 14, 14), FLOAT32)
     yield Example(cukern.patch_layout, f"{patches.shape} float32", {"x": patches})
     clip = random_bits((max(rows // 2048, 1), 1080, 1920, 3), UINT8)
     yield Example(patchify, f"{clip.shape} to 728 x 1316", {"frames": clip})
     yield Example(cukern.quantize, f"{shape} bfloat16 to nf4", {"x": x})
+    yield from _decoder_examples(x)
     if layers is None:
         layers = {f: random_quantized(shape, f) for f in ("nf4", "fp4", "dynamic8", "int8")}
         layers["nf4, nested"] = random_quantized(shape, "nf4", nested=True)
@@ -102,10 +107,26 @@ def _examples(rows: int, layers: dict[str, QuantizedArray] | None) -> Iterator[E
         yield Example(cukern.dequantize, f"{q.shape} {name}", {"q": q})
 
 
+def _decoder_examples(x: np.ndarray) -> Iterator[Example]:
+    """Sums are of positive terms: one that cancelled could be any number of ulps off."""
+    heads, positive = x.reshape(1, len(x), -1, 128), abs(x)
+    cos, sin = random_floats((2, len(x), 64), FLOAT32)
+    inputs: dict[str, Any] = {"x": heads, "cos": cos, "sin": sin, "positions": np.arange(len(x))}
+    yield Example(cukern.rotary, f"{heads.shape} bfloat16", inputs)
+    inputs = {"gate": x, "up": positive}
+    yield Example(cukern.gated_activation, f"{x.shape} bfloat16", inputs, ulps=1)
+    inputs = {"q": heads[:, :1], "k": heads, "v": abs(heads)}
+    yield Example(cukern.attention, f"{heads.shape} bfloat16, one token", inputs, ulps=1)
+    inputs = {"x": positive[0], "weight": positive}
+    yield Example(cukern.linear, f"{x.shape} bfloat16, one token", inputs, ulps=1)
+    first, second = (cukern.quantize(each) for each in (x[:256], x[-256:]))
+    yield Example(join_rows, f"{first.shape} nf4, twice", {"first": first, "second": second})
+
+
 def _run_on_gpu(examples: Iterator[Example]) -> bool:
     runtime = import_extra("cupy").cuda.runtime
     print(f"On {runtime.getDeviceProperties(runtime.getDevice())['name'].decode()}:\n")
-    print(f"{'op':<15} {'input':<44} {'vs reference':<13} {'time':>10}  of copy speed")
+    print(f"{'op':<16} {'input':<44} {'vs reference':<13} {'time':>10}  of copy speed")
     verdicts = [*map(_check_and_time, examples), _check_and_time_linear()]
     print("\nAll results are right." if all(verdicts) else "\nSOME RESULTS ARE WRONG.")
     return all(verdicts)
@@ -119,8 +140,8 @@ def _check_and_time(example: Example) -> bool:
     pairs = list(zip(example.run(inputs), example.run(example.inputs), strict=True))
     if all(testing.same_bits(*pair) for pair in pairs):
         verdict = "same bits"
-    elif not example.exact and all(np.all(testing.ulps(*pair) <= 1) for pair in pairs):
-        verdict = "within 1 ulp"
+    elif example.ulps and all(np.all(testing.ulps(*pair) <= example.ulps) for pair in pairs):
+        verdict = f"within {example.ulps} ulp"
     else:
         print(f"{example.label} WRONG", flush=True)
         return False

@@ -121,7 +121,7 @@ class Work(NamedTuple):
         (batch, tokens, heads, width), (_, slots, kv_heads, _) = self.q.shape, self.k.shape
         group, caches = heads // kv_heads, batch * kv_heads
         cache_bytes = 2 * max(slots, 1) * width * self.k.dtype.itemsize
-        band = max(min(_BAND_BYTES // cache_bytes, caches), 1)
+        band = min(max(_BAND_BYTES // cache_bytes, 4), caches)
         sizes = (tokens, slots, width, job_rows, ceil_div(tokens * group, job_rows), caches, band)
         return Problem(group, kv_heads, *sizes, self.scale * math.log2(math.e), self.causal)
 

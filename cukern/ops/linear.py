@@ -75,9 +75,9 @@ def _plan(
 
 
 def _warps(target: Target, strips: int, columns: int) -> int:
-    """That share a strip: none idle, and the more the fewer strips there are to fill the GPU."""
-    most = 16 if strips <= 2 * target.processors else 8
-    return min(max(ceil_div(columns, 128 if most == 16 else 256), 1), most)
+    """How many share a strip: more, with fewer columns each, if the strips cannot fill the GPU."""
+    most, each = (16, 128) if strips <= 2 * target.processors else (8, 256)
+    return min(max(ceil_div(columns, each), 1), most)
 
 
 def plan_by_cublas(

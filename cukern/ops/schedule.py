@@ -31,6 +31,7 @@ _FIXED_BYTES = 2 * 1024  # of a block: what the driver keeps, and the barriers
 _TABLE_BYTES = 32 * 1024  # Decoder::kSharedBytes
 _FEWEST_STAGES, _MOST_STAGES = 3, 12  # the second is kMaxStages
 _MOST_WORKERS = 65535
+_LARGE_BYTES = 12_000_000
 
 
 class Cut(NamedTuple):
@@ -120,6 +121,17 @@ class Schedule:
         )
 
     @property
+    def cost_in_a_model(self) -> float:
+        """While decoding, blocks start wherever the last layer's have ended, which is uneven.
+
+        A cut that counts on a multiprocessor for each block then takes up to twice as long. One
+        with two blocks on most of them does not, so a large layer prefers that.
+        """
+        doubled = self.cut.resident == 2 and self.jobs * self.cut.split > 1.4 * self._processors
+        exposed = self.cut.tokens == 8 and self._tiles.nbytes > _LARGE_BYTES and not doubled
+        return self.cost * (1.3 if exposed else 1)
+
+    @property
     def _received(self) -> int:
         """The most parts that a block gets from the others of its cluster."""
         return ceil_div(self.cut.strips, self.cut.split) * (self.cut.split - 1)
@@ -149,4 +161,4 @@ def choose(tiles: Tiles, tokens: int, processors: int) -> Schedule:
 
 @functools.lru_cache(maxsize=1024)
 def _choose(tiles: Tiles, tokens: int, processors: int) -> Schedule:
-    return min(candidates(tiles, tokens, processors), key=lambda schedule: schedule.cost)
+    return min(candidates(tiles, tokens, processors), key=lambda each: each.cost_in_a_model)
