@@ -3,8 +3,7 @@
 // A job has at most 8 rows, so both products are taken transposed: K and V are the A operands, and
 // go from memory straight to the registers. The keys are split instead. Runs of 16 are dealt out
 // among the warps of gridDim.y blocks, which is even for any length, and no warp waits for another.
-// Their Partials merge in the block, then in its cluster, and of several clusters in a second
-// kernel.
+// Their Partials merge in the block, then in its cluster, and last, if need be, in attention_merge.
 #include "cluster.cuh"
 #include "mma.cuh"
 #include "partial.cuh"
@@ -149,9 +148,51 @@ struct Warp {
 };
 #endif
 
+// The blocks of a cluster, among which the items are dealt out. Before sm_90 there is only one.
+struct Cluster {
+  const SmallDivisor& blocks;
+  int items;
+  int rank = int(blockIdx.y) % blocks, owned = (items + blocks.value - 1 - rank) / blocks;
+
+  __device__ void prepare() const {
+#if __CUDA_ARCH__ >= 900
+    if (blocks.value == 1) return;
+    if (threadIdx.x == 0) {
+      delivered().init(1);
+      Barrier::publish();
+      delivered().arrive_expecting(owned * blocks.value * sizeof(Partial));
+    }
+    cluster_meet();  // no block may send before all are ready to receive
+#endif
+  }
+
+  // Thread i comes with the block's Partial of item i. If this gives an item, and not -1, it leaves
+  // with the whole cluster's Partial of that one.
+  __device__ int merge(Partial& partial, Partial* inbox, float scale) const {
+    const int i = threadIdx.x;
+#if __CUDA_ARCH__ >= 900
+    if (blocks.value > 1) {
+      const int room = (items + blocks.value - 1) / blocks;
+      send_whole(i % blocks, inbox + rank * room + i / blocks, partial, delivered());
+      if (i >= owned) return -1;
+      delivered().wait_for_cluster();
+      partial = Partial::merge(inbox + i, blocks.value, room, scale);
+    }
+#endif
+    return i * blocks.value + rank;
+  }
+
+#if __CUDA_ARCH__ >= 900
+ private:
+  __device__ static Barrier& delivered() {
+    __shared__ Barrier barrier;
+    return barrier;
+  }
+#endif
+};
+
 // A cluster is `blocks` of a job's gridDim.y. If there are several, their results go to `partials`.
-// Shared memory has [kWarps][items] Partials, and then an inbox
-// for those of other blocks.
+// Shared memory has [kWarps][items] Partials, and then an inbox for those of other blocks.
 template <class T, int kWidth>
 __global__ void __launch_bounds__(kThreads, 1)
     attention(Problem problem, SmallDivisor blocks, Indexes lengths, Heads<const T> q,
@@ -163,11 +204,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int lane = threadIdx.x % kWarpSize, g = lane / kQuad, t = lane % kQuad;
   const int first = (blockIdx.y * kWarps + threadIdx.x / kWarpSize) * kKeys;
   const int step = gridDim.y * kWarps * kKeys;
-  const T *const keys = k.at(job.batch, 0, job.kv_head), *const values =
-                                                             v.at(job.batch, 0, job.kv_head);
   const int column = 8 * t + threadIdx.x / kWarpSize * 32;
   const T* const from_q = problem.head(q, job, min(job.first_row + g, problem.rows() - 1)) + column;
+  const T* const keys = k.at(job.batch, 0, job.kv_head);
+  const T* const values = v.at(job.batch, 0, job.kv_head);
   Warp<T, kWidth> warp{problem, keys + 8 * t, values + 8 * g, k.token_stride, v.token_stride};
+  const Cluster cluster{blocks, items.count};
 
   // The length is seldom the work of the very last kernel, and nor is most of the cache.
   const int likely = min(lengths.data ? lengths.peek(job.batch) : problem.slots, problem.slots);
@@ -176,24 +218,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int key = first + lane % kKeys; key < ahead; key += step) {
     const T* head = lane < kKeys ? keys + key * k.token_stride : values + key * v.token_stride;
 #pragma unroll
-    for (int column = 0; column < kWidth; column += 64) {
-      if (column < problem.width) prefetch_line(head + column);
+    for (int at = 0; at < kWidth; at += 64) {
+      if (at < problem.width) prefetch_line(head + at);
     }
   }
-#if __CUDA_ARCH__ >= 900
-  // The items are dealt out among the cluster's blocks.
-  __shared__ Barrier delivered;
-  const int rank = int(blockIdx.y) % blocks,
-            owned = (items.count + blocks.value - 1 - rank) / blocks;
-  if (blocks.value > 1) {
-    if (threadIdx.x == 0) {
-      delivered.init(1);
-      Barrier::publish();
-      delivered.arrive_expecting(owned * blocks.value * sizeof(Partial));
-    }
-    cluster_meet();  // no block may send before all are ready to receive
-  }
-#endif
+  cluster.prepare();
   await_earlier_kernels<false>();
   admit_next_kernel();  // any sooner, and its first requests would be in the way of these
 
@@ -224,20 +253,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   warp.write(parts + threadIdx.x / kWarpSize * items.count, items.count);
   __syncthreads();
 
-  int item = threadIdx.x;
-  if (item >= items.count) return;
-  Partial merged = Partial::merge(parts + item, kWarps, items.count, problem.scale);
-#if __CUDA_ARCH__ >= 900
-  if (blocks.value > 1) {
-    Partial* const inbox = parts + kWarps * items.count;
-    const int room = (items.count + blocks.value - 1) / blocks;
-    send_whole(item % blocks, inbox + rank * room + item / blocks, merged, delivered);
-    if (item >= owned) return;
-    delivered.wait_for_cluster();
-    merged = Partial::merge(inbox + item, blocks.value, room, problem.scale);
-    item = item * blocks.value + rank;
-  }
-#endif
+  if (threadIdx.x >= items.count) return;
+  Partial merged = Partial::merge(parts + threadIdx.x, kWarps, items.count, problem.scale);
+  const int item = cluster.merge(merged, parts + kWarps * items.count, problem.scale);
+  if (item < 0) return;
   if (!partials) return items.write(item, merged, sequence, out);
   const i64 first_partial = items.first_partial(item, int(gridDim.y) / blocks);
   static_cast<Partial*>(partials)[first_partial + int(blockIdx.y) / blocks * items.kMost] = merged;

@@ -5,7 +5,7 @@
 // serves two MMAs as it lies. That takes sm_80; before it, and for float32, plain FMAs do the work.
 #include "strip.cuh"
 
-constexpr int kMostWarps = 16;
+constexpr int kMostWarps = 16, kMostThreads = kMostWarps * kWarpSize;
 constexpr int kBiasThreads = 256;
 
 template <class T, class B>
@@ -30,7 +30,8 @@ __device__ void multiply_by_fmas(const Rows<const T>& weight, const Rows<const T
 }
 
 #if __CUDA_ARCH__ >= 800
-// A warp takes kDepth steps in a row, with all their loads in flight together.
+// A warp takes four steps in a row, with all their loads in flight together if they are vectors.
+// `rows` are the lane's two of the weight, and then one of x for every eight tokens.
 template <int kTokens, bool kAligned, class T, class B>
 __device__ void multiply_by_mmas(const Rows<const T>& weight, const Rows<const T>& x, const B* bias,
                                  const Rows<T>& out) {
@@ -83,7 +84,7 @@ __device__ void multiply_by_mmas(const Rows<const T>& weight, const Rows<const T
 
 // kAligned says that the rows of the weight and of x are whole, aligned vectors. It changes no bit.
 template <class T, class B, int kTokens, bool kAligned>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize)
+__global__ void __launch_bounds__(kMostThreads)
     linear(Rows<const T> weight, Rows<const T> x, const B* bias, Rows<T> out) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (!kSame<T, float>) {

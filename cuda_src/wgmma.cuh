@@ -17,13 +17,21 @@ __device__ inline u64 swizzled_operand(u32 address, u32 panel_bytes = 0) {
   return (address & kWithinBlock) / 16 | panel_bytes / 16 << 16 | kEightRowsApart | kSwizzle128;
 }
 
+// Comes before a batch of products.
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+// Comes between plain stores to an operand in shared memory and the barrier before its products.
+__device__ inline void publish_to_wgmma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // Comes between writing Fragments and the products that read them. If the compiler left any of the
 // writing until after it, the assembler would make every product wait for the one before.
 template <int kCount>
 __device__ void wgmma_fence(Fragment (&fragments)[kCount]) {
 #pragma unroll
   for (int i = 0; i < 4 * kCount; ++i) asm volatile("" : "+r"(fragments[i / 4][i % 4]));
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  wgmma_fence();
 }
 
 // Closes a batch of products.
@@ -82,6 +90,17 @@ __device__ void wgmma(Sums<N>& sums, const Fragment& a, u64 b) {
   WGMMA(256, FIRST_120 ",%120,%121,%122,%123,%124,%125,%126,%127},"
         " {%128,%129,%130,%131}, %132, %133, 1, 1, %134;", SUMS_64(0), SUMS_64(64));
 }
+
+// The same for 64 columns, with A in shared memory too.
+template <class T, Accumulation kAccumulation>
+__device__ void wgmma_from_shared(Sums<64>& sums, u64 a, u64 b) {
+#define FROM_SHARED(type)                                                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" FIRST_30         \
+               ",%30,%31}, %32, %33, %34, 1, 1, 0, 0;"                                           \
+               : SUMS_16(0), SUMS_16(16) : "l"(a), "l"(b), "n"(int(kAccumulation)))
+  if constexpr (kSame<T, f16>) FROM_SHARED("f16");
+  if constexpr (kSame<T, bf16>) FROM_SHARED("bf16");
+}
 // clang-format on
 
 #undef TEN
@@ -95,3 +114,4 @@ __device__ void wgmma(Sums<N>& sums, const Fragment& a, u64 b) {
 #undef SUMS_64
 #undef TYPED
 #undef WGMMA
+#undef FROM_SHARED

@@ -29,7 +29,8 @@ def test_each_variant_for_hopper(variant):
         "registers spill"
     )
     stem = variant.kernel.source.code.stem
-    narrow = variant.kernel.name in NARROW or variant.template.get("kVectors") is False
+    unaligned = any(variant.template.get(name) is False for name in ("kVectors", "kAligned"))
+    narrow = variant.kernel.name in NARROW or unaligned
     if stem in ("quantized_linear", "attention_hopper"):
         assert "wgmma.mma_async" in compiled.ptx
     elif variant.kernel.name == "patchify":

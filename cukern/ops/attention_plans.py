@@ -21,7 +21,6 @@ from cukern.values import BFLOAT16, FLOAT16, FLOATS, UINT8
 MAX_WIDTH = 512
 
 _WIDTHS = (64, 128, 256)  # of the tensor-core kernels, which pad a narrower head with zeros
-_HOPPER_WIDTHS = (64, 128)  # with 256, q and the sums would leave too few registers
 _WARPS = 8  # in a block of any kernel, besides Hopper's producers
 _DECODE_ROWS, _PROMPT_ROWS = 8, 128
 _DECODE_KEYS = 16 * _WARPS  # that a block takes at a time
@@ -102,12 +101,12 @@ class Work(NamedTuple):
     def plan(self, scratch: Scratch) -> list[Step]:
         if not (self.target.has_mma and _for_tensor_cores(self.q) and self.k.shape[1]):
             return [self._in_general()]
-        cramped = self._width == 256 and not self.target.has_wgmma  # for shared memory, on some
+        # Eight rows of 256 take more shared memory than some other GPUs have.
+        cramped = self._width == 256 and not self.target.has_wgmma
         few = self._problem(_DECODE_ROWS // (1 + cramped))
         if few.row_tiles == 1 or few.jobs <= self.target.processors:
             return self._decode(few, scratch)
-        on_hopper = self.target.has_wgmma and self._width in _HOPPER_WIDTHS
-        return [self._on_hopper() if on_hopper else self._prompt()]
+        return [self._on_hopper() if self.target.has_wgmma else self._prompt()]
 
     @property
     def _width(self) -> int:
@@ -166,7 +165,7 @@ class Work(NamedTuple):
         return [first, second]
 
     def _on_hopper(self) -> Launch:
-        problem, keys = self._problem(_PROMPT_ROWS), 128  # kKeys
+        problem, keys = self._problem(_PROMPT_ROWS), 128 if self._width < 256 else 64  # kKeys
 
         def mapped(cache: Heads) -> TensorMap:
             batch, slots, heads, width = cache.shape
@@ -178,7 +177,7 @@ class Work(NamedTuple):
         return HOPPER.variant(T=self.q.dtype, kWidth=self._width).launch(
             grid=min(problem.jobs, self.target.processors),
             block=(_WARPS + 4) * WARP,
-            shared_bytes=2 * 3 * keys * self._width * 2,  # two rings of kStages
+            shared_bytes=6 * keys * self._width * 2,  # tiles: of the two rings, and any of q
             problem=problem,
             k=mapped(self.k),
             v=mapped(self.v),
@@ -239,7 +238,7 @@ HOPPER = built_in(
         "q": "Heads<const T>",
         "out": "Heads<T>",
     },
-    variants=combinations(T=_NARROW, kWidth=_HOPPER_WIDTHS),
+    variants=combinations(T=_NARROW, kWidth=_WIDTHS),
     optional=("lengths",),
     overlaps=True,
     specialized=True,
