@@ -210,6 +210,28 @@ def test_a_nan_stays_with_its_query_or_its_kv_head(xp, way):
     assert_same_bits(run(xp, q, k, v, lengths), expected)
 
 
+@pytest.mark.parametrize("tokens", [5, 400])
+def test_prompts_that_are_padded_on_the_left(xp, tokens):
+    q, k, v = (random_floats((3, tokens, n, 64), FLOAT16, n) for n in (8, 2, 2))
+    lengths, tables = (
+        np.array([tokens, 2, tokens // 2 + 1]),
+        random_floats((2, tokens, 32), FLOAT32),
+    )
+    positions = np.arange(-tokens, 0) + lengths[:, None]
+
+    def attend(xp, q, k, v, positions, lengths):
+        caches = put(xp, np.full((2, len(q), tokens, 2, 64), np.nan, FLOAT16))
+        arrays = [put(xp, each) for each in (q, k, v, *tables / 2, positions)]
+        q = cukern.rotary_append(*arrays, *caches)
+        return get(cukern.attention(q, *caches, put(xp, lengths)))
+
+    together = attend(xp, q, k, v, positions, lengths)
+    assert not together[positions < 0].any()
+    for b, n in enumerate(lengths):
+        alone = attend(np, *(x[b : b + 1, -n:] for x in (q, k, v, positions)), lengths[b : b + 1])
+        assert_close(together[b, -n:], alone[0], atol=abs(v).max() / 1024)
+
+
 def plan(target, way, width=128):
     batch, tokens, heads, kv_heads, slots = way
     q = Layout.dense((batch, tokens, heads, width), BFLOAT16)
