@@ -5,9 +5,6 @@
 // serves two MMAs as it lies. That takes sm_80; before it, and for float32, plain FMAs do the work.
 #include "strip.cuh"
 
-constexpr int kMostWarps = 16, kMostThreads = kMostWarps * kWarpSize;
-constexpr int kBiasThreads = 256;
-
 template <class T, class B>
 __device__ void multiply_by_fmas(const Rows<const T>& weight, const Rows<const T>& x, const B* bias,
                                  const Rows<T>& out) {
@@ -26,16 +23,16 @@ __device__ void multiply_by_fmas(const Rows<const T>& weight, const Rows<const T
       load_run(x.row(strip.first_token + token), column, columns, run);
     });
   }
-  strip.template finish<kMostWarps>(summing, bias);
+  strip.finish(summing, bias);
 }
 
 #if __CUDA_ARCH__ >= 800
-// A warp takes four steps in a row, with all their loads in flight together if they are vectors.
+// A warp takes eight steps in a row, with all their loads in flight together if they are vectors.
 // `rows` are the lane's two of the weight, and then one of x for every eight tokens.
 template <int kTokens, bool kAligned, class T, class B>
 __device__ void multiply_by_mmas(const Rows<const T>& weight, const Rows<const T>& x, const B* bias,
                                  const Rows<T>& out) {
-  constexpr int kDepth = kAligned ? 4 : 1, kTurn = 4 * kStep;
+  constexpr int kDepth = kAligned ? 8 : 1, kTurn = 8 * kStep;
   const Strip<T, kTokens> strip{out};
   const i64 columns = x.columns.value;
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
@@ -61,7 +58,7 @@ __device__ void multiply_by_mmas(const Rows<const T>& weight, const Rows<const T
         if constexpr (!kAligned) {
           run = Vector<T>::of([&](int j) { return at + j < left ? from[j] : T{}; });
         } else if (i % kRows < 2) {
-          load_once_if(at < left, from, run);
+          load_once_if(at < left, from, l2_policy(true), run);
         } else if (at < left) {
           run = load(from);
         }
@@ -78,13 +75,13 @@ __device__ void multiply_by_mmas(const Rows<const T>& weight, const Rows<const T
       }
     }
   }
-  strip.template finish<kMostWarps>(summing, bias);
+  strip.finish(summing, bias);
 }
 #endif
 
 // kAligned says that the rows of the weight and of x are whole, aligned vectors. It changes no bit.
 template <class T, class B, int kTokens, bool kAligned>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     linear(Rows<const T> weight, Rows<const T> x, const B* bias, Rows<T> out) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (!kSame<T, float>) {
@@ -98,13 +95,13 @@ __global__ void __launch_bounds__(kMostThreads)
 
 // After cuBLAS, which would round its sums before it added a bias. A block takes a row.
 template <class T, class B>
-__global__ void __launch_bounds__(kBiasThreads)
+__global__ void __launch_bounds__(kThreads)
     add_bias(const float* sums, const B* bias, Rows<T> out) {
   T* row = out.row(blockIdx.x);
   sums += blockIdx.x * out.columns.value;
   await_earlier_kernels();
 #pragma unroll 4
-  for (i64 i = threadIdx.x; i < out.columns.value; i += kBiasThreads) {
+  for (i64 i = threadIdx.x; i < out.columns.value; i += kThreads) {
     row[i] = convert<T>(sums[i] + convert<float>(bias[i]));
   }
 }

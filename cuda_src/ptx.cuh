@@ -78,6 +78,14 @@ __device__ inline void start_copy_or_zeros(u32 shared, const void* global, bool 
                : "r"(shared), "l"(__cvta_generic_to_global(global)), "r"(wanted ? 16 : 0)
                : "memory");
 }
+
+// For a load that takes a policy. Bytes that are read once should be the first to leave L2.
+__device__ inline u64 l2_policy(bool read_once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
 #endif
 
 // A store under a predicate. For an `if`, the compiler also branches round the work on the value.

@@ -6,8 +6,6 @@
 #include "formats.cuh"
 #include "strip.cuh"
 
-constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
-
 #if __CUDA_ARCH__ >= 800
 struct ByTensorCores : TokenSums<32> {
   static constexpr int kDepth = 4;
@@ -122,7 +120,7 @@ __device__ void multiply_strip(const Format& format, const Tiles& tiles, bool in
     }
   }
 
-  strip.template finish<kWarps>(summing, bias);
+  strip.finish(summing, bias);
 }
 
 template <class T, int kBits, class Scale>

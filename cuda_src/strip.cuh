@@ -9,6 +9,7 @@
 #include "tiles.cuh"
 #include "vector.cuh"
 
+constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;  // a block may have fewer
 constexpr int kRun = 8;
 constexpr int kStep = kQuad * kRun;  // the columns that a warp takes at a time
 
@@ -84,9 +85,9 @@ struct Strip {
     return min(first_row + threadIdx.x % kWarpSize / kQuad * 2 + r, out.columns.value - 1);
   }
 
-  template <int kMostWarps, class Summing, class B>
+  template <class Summing, class B>
   __device__ void finish(const Summing& summing, const B* bias) const {
-    __shared__ float totals[kMostWarps][kTokens][kStripRows];
+    __shared__ float totals[kWarps][kTokens][kStripRows];
     summing.write(totals[threadIdx.x / kWarpSize], threadIdx.x % kWarpSize);
     __syncthreads();
     const int r = threadIdx.x % kStripRows;
@@ -94,7 +95,7 @@ struct Strip {
     for (int token = threadIdx.x / kStripRows; token < tokens; token += blockDim.x / kStripRows) {
       float sum = 0;
 #pragma unroll
-      for (int w = 0; w < kMostWarps; ++w) {
+      for (int w = 0; w < kWarps; ++w) {
         if (w * kWarpSize < blockDim.x) sum += totals[w][token][r];
       }
       if (bias) sum += convert<float>(bias[first_row + r]);

@@ -46,14 +46,6 @@ struct alignas(64) TensorMap {
 
 #if __CUDA_ARCH__ >= 900
 
-// For copy(). Bytes that are read once should be the first to leave L2.
-__device__ inline u64 l2_policy(bool read_once) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return read_once ? first : normal;
-}
-
 // True in one lane of a whole warp. After `lane == 0`, the compiler would wrap each copy in a loop.
 __device__ inline bool elected() {
   u32 chosen;

@@ -76,16 +76,16 @@ __device__ Vector<T, N> load(const T* address) {
   return *reinterpret_cast<const Vector<T, N>*>(address);
 }
 
-// For data that is read once, and should not push what is read again out of L1. Unless it is
-// `wanted`, nothing is read, and `vector` stays as it is.
+// From sm_80 on, for data that a block reads once, and that should push nothing out of L1. L2
+// fetches the whole line, under an l2_policy(). Unless it is `wanted`, `vector` stays as it is.
 template <class T>
-__device__ void load_once_if(bool wanted, const T* address, Vector<T>& vector) {
+__device__ void load_once_if(bool wanted, const T* address, u64 policy, Vector<T>& vector) {
   auto& [a, b, c, d] = vector.words;
   asm volatile(
       "{.reg .pred p; setp.ne.u32 p, %5, 0;"
-      "@p ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];}"
+      "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %6;}"
       : "+r"(a), "+r"(b), "+r"(c), "+r"(d)
-      : "l"(__cvta_generic_to_global(address)), "r"(u32(wanted)));
+      : "l"(__cvta_generic_to_global(address)), "r"(u32(wanted)), "l"(policy));
 }
 
 // PTX, because the compiler is apt to split a plain assignment into four stores.

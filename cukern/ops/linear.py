@@ -66,18 +66,12 @@ def _plan(
     types = {"T": x.dtype, "B": bias.dtype if bias else x.dtype}
     return _LINEAR.variant(**types, kTokens=tokens, kAligned=aligned).launch(
         grid=strips * ceil_div(out.number, tokens),
-        block=_warps(target, strips, x.columns) * WARP,
+        block=min(WARP * max(ceil_div(x.columns, _WARP_COLUMNS), 1), _THREADS),
         weight=weight,
         x=x,
         bias=bias,
         out=out,
     )
-
-
-def _warps(target: Target, strips: int, columns: int) -> int:
-    """How many share a strip: more, with fewer columns each, if the strips cannot fill the GPU."""
-    most, each = (16, 128) if strips <= 2 * target.processors else (8, 256)
-    return min(max(ceil_div(columns, each), 1), most)
 
 
 def plan_by_cublas(
@@ -98,7 +92,7 @@ def plan_by_cublas(
     steps.append(cublas.Product(x, weight, sums, scratch((cublas.WORKSPACE_BYTES,), UINT8)))
     if bias:
         variant = _ADD_BIAS.variant(T=out.dtype, B=bias.dtype)
-        launch = variant.launch(grid=out.number, block=256, sums=sums, bias=bias, out=out)
+        launch = variant.launch(grid=out.number, block=_THREADS, sums=sums, bias=bias, out=out)
         steps.append(launch)
     elif not direct:
         steps.append(_copy(sums, out))
@@ -112,6 +106,7 @@ def _copy(source: Rows, target: Rows) -> Launch:
     return plan_copy(source.layout, source.slot, target.layout, target.slot)
 
 
+_THREADS, _WARP_COLUMNS = 256, 256  # kThreads, kTurn
 _TYPES = [each for each in combinations(T=FLOATS, B=FLOATS) if each["B"] in (each["T"], FLOAT32)]
 _LINEAR = built_in(
     "linear.cu",
