@@ -45,7 +45,6 @@ struct Warp {
   const T *k, *v;  // the thread's first column, in slot 0
   i64 k_stride, v_stride;
   int g = threadIdx.x % kWarpSize / kQuad, t = threadIdx.x % kQuad;
-  u64 policy = l2_policy(false);  // other jobs may read the same cache
 
   Vector<T> keys[2][kWidth / 32] = {};  // columns past the width stay zero
   Vector<T> values[4][kWidth / 64] = {};
@@ -59,7 +58,7 @@ struct Warp {
       const T* key = k + min(first + g + 8 * r, end - 1) * k_stride;
 #pragma unroll
       for (int i = 0; i < kWidth / 32; ++i) {
-        load_once_if(8 * t + 32 * i < problem.width, key + 32 * i, policy, keys[r][i]);
+        load_once_if(8 * t + 32 * i < problem.width, key + 32 * i, keys[r][i]);
       }
     }
   }
@@ -70,7 +69,7 @@ struct Warp {
       const T* value = v + min(first + 2 * t + r / 2 * 8 + r % 2, end - 1) * v_stride;
 #pragma unroll
       for (int i = 0; i < kWidth / 64; ++i) {
-        load_once_if(8 * g + 64 * i < problem.width, value + 64 * i, policy, values[r][i]);
+        load_once_if(8 * g + 64 * i < problem.width, value + 64 * i, values[r][i]);
       }
     }
   }

@@ -10,6 +10,13 @@
 
 constexpr int kThreads = 256;
 
+// The blocks that must fit a multiprocessor, to keep memory busy. sm_75 has room for only four.
+#if __CUDA_ARCH__ >= 800
+constexpr int kResident = 5;
+#else
+constexpr int kResident = 4;
+#endif
+
 // From cukern/ops/rotary.py.
 struct Rotation {
   Divisor per_head, heads, tokens;  // threads; and the heads of q, k and v together
@@ -82,7 +89,7 @@ struct Runs<T, false> {
 };
 
 template <class T, class W, bool kInterleaved, bool kVectors>
-__global__ void __launch_bounds__(kThreads, 5)
+__global__ void __launch_bounds__(kThreads, kResident)
     rotary(Rotation rotation, Indexes positions, Rows<const W> cos, Rows<const W> sin,
            Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> out, Heads<T> k_cache,
            Heads<T> v_cache) {

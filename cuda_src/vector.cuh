@@ -77,7 +77,18 @@ __device__ Vector<T, N> load(const T* address) {
 }
 
 // From sm_80 on, for data that a block reads once, and that should push nothing out of L1. L2
-// fetches the whole line, under an l2_policy(). Unless it is `wanted`, `vector` stays as it is.
+// fetches the whole line. Unless it is `wanted`, nothing is read, and `vector` stays as it is.
+template <class T>
+__device__ void load_once_if(bool wanted, const T* address, Vector<T>& vector) {
+  auto& [a, b, c, d] = vector.words;
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %5, 0;"
+      "@p ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];}"
+      : "+r"(a), "+r"(b), "+r"(c), "+r"(d)
+      : "l"(__cvta_generic_to_global(address)), "r"(u32(wanted)));
+}
+
+// The same under an l2_policy(). The normal one is no stand-in for none: it can be 8% slower.
 template <class T>
 __device__ void load_once_if(bool wanted, const T* address, u64 policy, Vector<T>& vector) {
   auto& [a, b, c, d] = vector.words;

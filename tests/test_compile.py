@@ -51,4 +51,5 @@ def test_each_kernel_for_other_gpus(kernel, arch):
     variants = kernel.variants
     for variant in {variants[0], variants[len(variants) // 2], variants[-1]}:
         compiled = compile_program(variant.program(), Arch(arch))
+        assert not compiled.warnings
         assert ("griddepcontrol" in compiled.ptx) == (kernel.overlaps and arch >= 90)
