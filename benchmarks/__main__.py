@@ -1,6 +1,7 @@
 """Measure everything, and rewrite the tables and the charts of docs/performance.md."""
 
 import argparse
+import os
 from collections.abc import Callable, Iterable
 
 from benchmarks import (
@@ -23,6 +24,7 @@ from benchmarks import (
     rotary,
 )
 from benchmarks.measure import Result, Workload, measure
+from cukern.runtime.loader import AS_GPU, OLDER_GPUS
 
 Part = Callable[[], list[str]]
 """Measures, and gives its tables."""
@@ -81,7 +83,15 @@ parser.add_argument(
     choices=[name for parts in SECTIONS.values() for name in parts],
     help="print these parts; write nothing",
 )
-only = parser.parse_args().only
+parser.add_argument(
+    "--as-gpu", choices=OLDER_GPUS, help="compile and plan as this GPU, on the one at hand"
+)
+arguments = parser.parse_args()
+only = arguments.only
+if arguments.as_gpu:
+    os.environ[AS_GPU] = arguments.as_gpu
+if os.environ.get(AS_GPU) and not only:
+    parser.error("the page has the figures of the GPU's own code: use --as-gpu with --only")
 
 for section, parts in SECTIONS.items():
     tables = [each for name, part in parts.items() if not only or name in only for each in part()]

@@ -17,7 +17,7 @@ from benchmarks import page
 from cukern.toolchain import nvrtc
 from cukern.toolchain.jobs import physical_cores
 from cukern.toolchain.nvcc import Nvcc
-from cukern.toolchain.options import NVCC_OPTIONS
+from cukern.toolchain.options import CUDA_SRC, NVCC_OPTIONS
 from cukern.toolchain.source import BUILT_IN
 
 _REPEATS, _SMALL_FILES = 3, 32
@@ -45,7 +45,7 @@ def _own_files(folder: Path) -> list[Path]:
     texts: dict[str, str] = {}
     for source in (kernel.source for kernel in BUILT_IN):
         texts.setdefault(source.file_name, f'#include "{source.code}"\n')
-        for expression, _ in source.instances:
+        for expression, *_ in source.instances:
             number = texts[source.file_name].count("\n")
             texts[source.file_name] += f"const void* kernel_{number} = (void*)&{expression};\n"
     return _write(folder, dict(sorted(texts.items(), key=lambda item: -len(item[1]))))
@@ -78,14 +78,14 @@ def _seconds(run: Callable[[], object], before: Callable[[], object] = lambda: N
 
 
 def _row(title: str, sources: Sequence[Path], files: Sequence[Path], jobs: int) -> list[str]:
-    folder, nvcc = files[0].parent, Nvcc().command
+    folder, nvcc = files[0].parent, [*Nvcc().command, *NVCC_OPTIONS, f"-I{CUDA_SRC}"]
     out = folder.with_suffix(".bundle")
     command = [sys.executable, "-m", "cukern", "build", *map(str, sources), *_TARGETS]
     build = functools.partial(subprocess.check_call, [*command, f"--out={out}", f"-j{jobs}", "-q"])
 
     def with_nvcc(calls: Sequence[Sequence[str]]) -> None:
         commands = [
-            [*nvcc, *NVCC_OPTIONS, *_for_file(file, call), str(file), "-o", f"{file}.{number}"]
+            [*nvcc, *_for_file(file, call), str(file), "-o", f"{file}.{number}"]
             for file in files
             for number, call in enumerate(calls)
         ]

@@ -1,8 +1,8 @@
 // out = activation(gate) * up. Each activation is x times a share between 0 and 1, in a form that
 // keeps its relative accuracy where the share is tiny: 1 + tanh and 1 + erf would cancel there.
-#include "ptx.cuh"
-#include "rows.cuh"
-#include "vector.cuh"
+#include "common/rows.cuh"
+#include "common/vector.cuh"
+#include "ptx/dependent_launch.cuh"
 
 constexpr int kThreads = 256;
 

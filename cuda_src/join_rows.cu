@@ -1,25 +1,20 @@
 // Puts one quantized array in its place in a joined one: its codes as they are, and its scales in
 // float32, one for each of the joined array's blocks.
-#include "formats.cuh"
-#include "vector.cuh"
+#include "common/vector.cuh"
+#include "formats/all.cuh"
+#include "ptx/dependent_launch.cuh"
 
 constexpr int kThreads = 256;  // at least as many as a table has entries
 
 // `joined_codes` and `joined_scales` are this array's share. With 4 bits it may share its first
 // byte with the array before, and leave half its last one zero. The first `vectored` bytes are
-// whole, aligned vectors on both sides. int8 has no table, and comes as blocks of one.
-template <class Scale>
+// whole, aligned vectors on both sides. A block of the weight is 2^log2_split joined blocks.
+template <class Weight>
 __global__ void __launch_bounds__(kThreads)
-    join_rows(const void* codes, const Scale* scales, const float* table,
-              const float* nested_scales, const float* nested_table, const float* nested_offset,
-              u32 log2_block_size, u32 log2_nested_block_size, u32 log2_joined_block_size,
-              const float* first_table, u32 entries, i64 bytes, i64 vectored, bool starts_mid_byte,
-              bool ends_mid_byte, Rows<u8> joined_codes, Rows<float> joined_scales,
-              float* joined_table) {
-  const auto* const from = static_cast<const u8*>(codes);
-  const Blockwise<8, Scale> format{
-      from,         scales,        table,           nested_scales,
-      nested_table, nested_offset, log2_block_size, log2_nested_block_size};
+    join_rows(Weight weight, u32 log2_split, const float* table, const float* first_table,
+              u32 entries, i64 bytes, i64 vectored, bool starts_mid_byte, bool ends_mid_byte,
+              Rows<u8> joined_codes, Rows<float> joined_scales, float* joined_table) {
+  const auto* const from = reinterpret_cast<const u8*>(weight.codes);
   const i64 thread = i64(blockIdx.x) * kThreads + threadIdx.x, threads = i64(gridDim.x) * kThreads;
   await_earlier_kernels();
 
@@ -43,7 +38,6 @@ __global__ void __launch_bounds__(kThreads)
   if (thread < entries) joined_table[thread] = entry;
 #pragma unroll 1
   for (i64 block = thread; block < joined_scales.columns.value; block += threads) {
-    joined_scales.data[block] =
-        foreign ? not_a_number() : format.scale(block << log2_joined_block_size);
+    joined_scales.data[block] = foreign ? not_a_number() : weight.block_scale(block >> log2_split);
   }
 }

@@ -3,9 +3,9 @@
 // A thread gathers one 16-byte vector of the output. Its loads are single elements, but a warp's
 // loads fall on a few runs of adjacent lines, one run a channel, and L1 serves the repeats: memory
 // sees each byte once, with no shared memory and no barrier.
-#include "ptx.cuh"
-#include "rows.cuh"
-#include "vector.cuh"
+#include "common/rows.cuh"
+#include "common/vector.cuh"
+#include "ptx/dependent_launch.cuh"
 
 constexpr int kThreads = 256;
 

@@ -1,5 +1,5 @@
 // What cukern.testing runs before the kernel under test, to bring its faults out.
-#include "numeric.cuh"
+#include "common/types.cuh"
 
 __device__ inline void spin(i64 cycles) {
   for (const i64 start = clock64(); clock64() - start < cycles;) {

@@ -2,10 +2,11 @@
 //
 // A thread takes a run of neighbouring elements, so that few shuffles tell it the scale of their
 // block, and it has whole words of codes to store.
-#include "codebooks.cuh"
-#include "pairwise.cuh"
-#include "ragged.cuh"
-#include "rows.cuh"
+#include "common/pairwise.cuh"
+#include "common/ragged.cuh"
+#include "common/rows.cuh"
+#include "formats/codebook_encoder.cuh"
+#include "ptx/dependent_launch.cuh"
 
 constexpr int kThreads = 256;
 // So a block of threads covers the largest block size. Runs of 32 float32 lose an eighth of the

@@ -1,18 +1,19 @@
 // Copies between two layouts of one shape: the way in and out for arrays that Rows cannot describe.
 // CuPy's own copy would do, but it compiles a kernel for each dtype and rank when first used.
-#include "ptx.cuh"
-#include "rows.cuh"
+#include "common/rows.cuh"
+#include "ptx/dependent_launch.cuh"
 
 // An axis has at least two elements, so no array that fits in memory has more of them than this.
 constexpr int kMaxAxes = 48;
 
+struct Axis {
+  Divisor extent;
+  i64 source_stride, target_stride;  // in bytes
+};
+
 struct Axes {
   i64 count;
-  struct {
-    Divisor extent;
-    i64 source_stride;  // in bytes
-    i64 target_stride;
-  } axis[kMaxAxes];  // the fastest first
+  Axis axis[kMaxAxes];  // the fastest first
 };
 
 template <class Word>

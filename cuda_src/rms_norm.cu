@@ -4,9 +4,9 @@
 // A team of threads shares a row, and member r sums the squares of vectors r, r + size, and so on,
 // counted from the row's first element wherever that lies in memory. The host sizes the team from
 // the width alone. So both kernels here give a row the same bits, in any batch, at any address.
-#include "ragged.cuh"
-#include "rows.cuh"
-#include "team.cuh"
+#include "common/ragged.cuh"
+#include "common/rows.cuh"
+#include "ptx/dependent_launch.cuh"
 
 template <class T>
 __device__ float sum_of_squares(Vector<T> x) {
@@ -74,7 +74,7 @@ struct Row {
     return multiply(normed, add(w, weight_shift));
   }
 
-  // The slow road, for elements above about 1e19, or all below 1e-15 with a tiny eps. Their squares
+  // The slow path, for elements above about 1e19, or all below 1e-15 with a tiny eps. Their squares
   // leave float32's range, which would turn a well-defined row into zeros or infinities.
   __device__ void write_in_float64(i64 columns) const {
     team::sync();  // with kAdd, other members wrote x

@@ -3,10 +3,10 @@
 //
 // A thread moves two runs of one head: vectors if every array allows, or else single elements.
 // Products and sums are rounded one by one, so both ways give NumPy's bits.
-#include "heads.cuh"
-#include "ptx.cuh"
-#include "rows.cuh"
-#include "vector.cuh"
+#include "common/heads.cuh"
+#include "common/rows.cuh"
+#include "common/vector.cuh"
+#include "ptx/dependent_launch.cuh"
 
 constexpr int kThreads = 256;
 

@@ -1,6 +1,7 @@
 """The dtypes, scalars and paths that cukern accepts."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -60,6 +61,12 @@ def finite(name: str, value: Any) -> float:
     if not -_FLOAT32_MAX <= value <= _FLOAT32_MAX:
         raise wrong_value(name, "a finite float32", value)
     return float(value) + 0.0  # -0.0 equals 0.0 as a cache key, so it must act like it too
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise wrong_value(name, "one of " + ", ".join(choices), repr(value))
+    return value
 
 
 def flag(name: str, value: object) -> bool:

@@ -1,3 +1,4 @@
+import collections
 import functools
 import os
 
@@ -5,8 +6,9 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from cukern import CukernError, testing
+from cukern import CukernError, build, testing
 from cukern.devices import count_gpus
+from cukern.runtime.loader import AS_GPU, OLDER_GPUS
 from cukern.testing import gpu
 from cukern.toolchain.nvcc_search import find_nvcc
 from tests.support import Project, forbid_compiling
@@ -49,6 +51,14 @@ def pytest_addoption(parser):
         action="store_true",
         help="make every compilation fail, to test the ops from CUKERN_BUNDLE",
     )
+    parser.addoption(
+        "--as-gpu", choices=OLDER_GPUS, help="compile and plan as this GPU, on the one at hand"
+    )
+    parser.addoption(
+        "--all-variants",
+        action="store_true",
+        help="compile every variant of every kernel, and not only a covering sample",
+    )
 
 
 def pytest_configure(config):
@@ -58,6 +68,20 @@ def pytest_configure(config):
         cupy.cuda.set_allocator(None)
     if config.getoption("--no-compiler"):
         forbid_compiling()
+    if older := config.getoption("--as-gpu"):
+        os.environ[AS_GPU] = older
+
+
+def pytest_collection_modifyitems(config, items):
+    """On NumPy arrays an op is its own reference. One such case is enough to try a test's code."""
+    seen, kept, dropped = collections.Counter(), [], []
+    for item in items:
+        if item.get_closest_marker("against_reference") and not item.get_closest_marker("gpu"):
+            seen[item.function] += 1
+        repeats = seen[item.function] > 1 and not item.get_closest_marker("gpu")
+        (dropped if repeats else kept).append(item)
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = kept
 
 
 @functools.cache
@@ -108,11 +132,22 @@ def device(xp):
     return "cpu" if xp is np else "cuda"
 
 
-@pytest.fixture(scope="session")
-def check(device, pytestconfig):
+@pytest.fixture
+def check(device, request):
     """testing.check, in `xp`. Guard bands would hide a stray read from compute-sanitizer."""
-    guard = 0 if pytestconfig.getoption("--exact-allocations") else None
-    return functools.partial(testing.check, device=device, guard=guard)
+    guard = 0 if request.config.getoption("--exact-allocations") else None
+    few = device == "cpu" and request.node.get_closest_marker("against_reference")
+    return functools.partial(testing.check, device=device, guard=guard, examples=5 if few else None)
+
+
+@pytest.fixture(scope="session")
+def ptx_only(tmp_path_factory):
+    """Every variant of cukern's kernels, for compute_75. pytest-xdist's workers share one build."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    built = build(out=folder / "ptx_only", arch="none", ptx="compute_75")
+    assert not built.warnings
+    return built.bundle
 
 
 @pytest.fixture(scope="session")
@@ -124,12 +159,13 @@ def cupy():
 
 
 @pytest.fixture
-def plan_for(cupy, monkeypatch):
-    """Makes an Op plan as for an older GPU, with a cache of its own. This one runs the plans."""
+def plan_for(cupy, monkeypatch, request):
+    """Makes an Op plan as for an older GPU. The one at hand runs the plans, with its own code."""
 
     def pretend(op, target):
         monkeypatch.setattr("cukern.runtime.op.target_of", lambda kernel, device: target)
-        monkeypatch.setattr(op, "_thread", type(op._thread)(op.signature))
+        op.forget_plans()
+        request.addfinalizer(op.forget_plans)
 
     return pretend
 

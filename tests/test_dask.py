@@ -9,9 +9,8 @@ import pytest
 import cukern
 from cukern.testing.data import random_floats
 from cukern.values import BFLOAT16
-from tests import planted
-from tests.linear import assert_exact, exact_weight, layer_in, whole_numbers
-from tests.support import FIXTURES, assert_same_array, assert_same_bits, kernel_code, put
+from tests.support import FIXTURES, assert_same_array, assert_same_bits, kernel_code, planted, put
+from tests.support.linear import assert_exact, exact_weight, layer_in, whole_numbers
 
 OPS = ("rms_norm", "add_rms_norm", "patch_layout", "patchify", "quantize", "dequantize")
 OPS += ("rotary", "rotary_append", "gated_activation", "attention", "linear", "join_rows")

@@ -12,8 +12,8 @@ import cukern
 from cukern.cli import main
 from cukern.testing.data import random_floats
 from cukern.values import BFLOAT16, FLOAT32
+from tests.checkpoint.test_interop import MODEL, TEXT
 from tests.support import ROOT, get, put, with_the_checkout
-from tests.test_interop import MODEL, TEXT
 
 for module in ("huggingface_hub", "jinja2", "tokenizers"):
     pytest.importorskip(module)

@@ -10,12 +10,13 @@ import numpy as np
 from cukern.checkpoint import companions, folder, layers, save
 from cukern.checkpoint.destination import Destination
 from cukern.checkpoint.load import Checkpoint
+from cukern.checkpoint.schemes import bitsandbytes
 from cukern.devices import count_gpus, download
 from cukern.errors import CheckpointError, CukernError, wrong_value
 from cukern.ops.dequantize import dequantize
-from cukern.ops.quantize import quantize, settle
-from cukern.quantized import NESTED_BLOCK_SIZE, QuantizedArray
-from cukern.tables import BITS
+from cukern.ops.quantize import quantize
+from cukern.quantized import QuantizedArray, known_block_size
+from cukern.quantized.formats import FORMATS
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, Array, DType, as_path
 
 CASTS = {"bfloat16": BFLOAT16, "float16": FLOAT16}
@@ -39,10 +40,10 @@ class Conversion:
         device: str | None = None,
     ) -> None:
         for option, given in {"--nested": nested, "--block-size": block_size is not None}.items():
-            if given and BITS.get(to) != 4:
+            if given and (to in CASTS or FORMATS[to].per_row):
                 raise wrong_value(option, "--to nf4 or fp4 with it", f"--to {to}")
-        self._to = to
-        self._options = settle("nf4", 64 if block_size is None else block_size, nested)
+        self._to, self._nested = to, nested
+        self._block_size = known_block_size("block_size", 64 if block_size is None else block_size)
         self.device = device or _best_device()
         self.source = Checkpoint(source, self.device)
         self._config = self.source.contents.config or {}
@@ -86,14 +87,14 @@ class Conversion:
             if odd:
                 self.warnings.append(f"transformers cannot load {min(odd)} if it is not linear")
             dtypes = {name: self._dtype_of(self.outlines[name]) for name in self.chosen}
-            config = companions.config_for_bitsandbytes(
-                contents.config, self.outlines, dtypes, self._to, self._options.nested
+            config = bitsandbytes.configure(
+                contents.config, self.outlines, dtypes, FORMATS[self._to], self._nested
             )
         return found | {folder.CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
 
     def _dtype_of(self, value: Array | QuantizedArray) -> DType:
         """What the layer computes in. An int8 file does not say, but the model's config may."""
-        if isinstance(value, QuantizedArray) and value.format == "int8":
+        if isinstance(value, QuantizedArray) and not bitsandbytes.stores_dtype(value):
             named = self._config.get("dtype") or self._config.get("torch_dtype")
             return CASTS.get(str(named), value.dtype)
         return value.dtype
@@ -102,7 +103,7 @@ class Conversion:
         if name not in self.chosen:
             return self.source.read_to_host(name)
         try:
-            result = self._quantized(name) if self._to in BITS else self._cast(name)
+            result = self._quantized(name) if self._to in FORMATS else self._cast(name)
         except MemoryError as error:
             cure = "" if self.device == "cpu" else ". Try --device cpu"
             raise CheckpointError(f"{self.source.path}: {name}: {error}{cure}") from error
@@ -116,8 +117,9 @@ class Conversion:
         return result
 
     def _quantized(self, name: str) -> QuantizedArray:
-        outline, (_, block_size, nested) = self.outlines[name], self._options
-        if isinstance(outline, QuantizedArray) and self._is_done(outline):
+        outline, block_size, nested = self.outlines[name], self._block_size, self._nested
+        wanted = FORMATS[self._to].spec(outline.shape, block_size, nested)
+        if isinstance(outline, QuantizedArray) and outline.spec == wanted:  # again would add error
             return dataclasses.replace(self.source.read_to_host(name), _spelling=None)
         x = self.source[name]
         if isinstance(x, QuantizedArray):
@@ -133,13 +135,6 @@ class Conversion:
                 return np.asarray(self.source.read_to_host(name), CASTS[self._to])
         values = download(dequantize(self.source[name], dtype=CASTS[self._to]))
         return values.T if self._is_transposed(name) else values
-
-    def _is_done(self, q: QuantizedArray) -> bool:
-        """Whether it has the format asked for, so that quantizing again would only add error."""
-        if q.format != self._to or q.format == "int8":
-            return q.format == self._to
-        nesting = q.nested_block_size if q.nested else NESTED_BLOCK_SIZE
-        return (q.block_size, q.nested, nesting) == (*self._options[1:], NESTED_BLOCK_SIZE)
 
     def _is_transposed(self, name: str) -> bool:
         return layers.is_transposed(name, self._config.get("model_type"))

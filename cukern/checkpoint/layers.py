@@ -8,11 +8,10 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from cukern.checkpoint.bitsandbytes import is_weight
 from cukern.errors import wrong_value
 from cukern.geometry import MAX_AXES
 from cukern.quantized import QuantizedArray
-from cukern.tables import BITS
+from cukern.quantized.formats import FORMATS
 from cukern.values import FLOATS, Shape
 
 Outlines = Mapping[str, np.ndarray | QuantizedArray]
@@ -29,6 +28,10 @@ _ROUTER = r"router|(^|\.|expert_)gate$"
 _ALWAYS_FLOAT32 = r"DenseReluDense\.wo$"  # transformers never loads this layer of T5 quantized
 _KEPT = re.compile("|".join((_EMBEDDING, _NORM, _HEAD, _ROUTER, _ALWAYS_FLOAT32)), re.IGNORECASE)
 _GPT2_FAMILY = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+
+
+def is_weight(name: str) -> bool:
+    return name.rpartition(".")[2] == "weight"
 
 
 def layer_of(name: str) -> str:
@@ -52,7 +55,7 @@ def choose(outlines: Outlines, to: str, include: Sequence[str], keep: Sequence[s
     # An empty tensor stays: its shape could ask for any number of scales, at no cost to its file.
     floats = {n: each for n, each in outlines.items() if each.dtype in FLOATS and all(each.shape)}
     quantized = {name for name, each in floats.items() if isinstance(each, QuantizedArray)}
-    axes = range(2, 3 if to in BITS else MAX_AXES + 1)
+    axes = range(2, 3 if to in FORMATS else MAX_AXES + 1)
     chosen = quantized | {
         name
         for name, each in floats.items()
@@ -62,7 +65,7 @@ def choose(outlines: Outlines, to: str, include: Sequence[str], keep: Sequence[s
     for name in sorted(kept & quantized):
         raise wrong_value("--keep", "layers that are not quantized (a model has one format)", name)
     chosen = (chosen | _matching("--include", include, floats)) - kept
-    if to not in BITS:
+    if to not in FORMATS:
         chosen |= {f"{layer_of(name)}.bias" for name in chosen} & floats.keys() - kept
     return chosen
 

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from cukern.checkpoint.bitsandbytes import gather
 from cukern.checkpoint.folder import open_contents
 from cukern.checkpoint.pinned import Uploader
+from cukern.checkpoint.schemes import gather
 from cukern.checkpoint.shard import Stored
 from cukern.checkpoint.summary import as_html, summarize
 from cukern.devices import gpu_number

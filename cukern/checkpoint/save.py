@@ -1,6 +1,5 @@
 """Writing a checkpoint, one value at a time."""
 
-import dataclasses
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -9,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from cukern.checkpoint import folder, foreign
-from cukern.checkpoint.bitsandbytes import gather, scatter
 from cukern.checkpoint.load import Checkpoint
+from cukern.checkpoint.schemes import gather, scatter
 from cukern.checkpoint.shard import DTYPES, ShardWriter
 from cukern.checkpoint.staging import staged
 from cukern.devices import download
@@ -113,7 +112,7 @@ def _tensors_for(name: object, value: Array | QuantizedArray) -> dict[str, np.nd
         return {name: _dense(label, value)}
     parts = {part: _dense(label, array) for part, array in parts_of(value).items()}
     try:
-        return scatter(name, dataclasses.replace(value, **parts))  # type: ignore[arg-type]
+        return scatter(name, value.with_parts(parts))
     except CukernError as error:
         raise type(error)(f"{label}: {error}") from error
 

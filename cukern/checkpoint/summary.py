@@ -10,7 +10,7 @@ import numpy as np
 
 from cukern import display
 from cukern.quantized import QuantizedArray
-from cukern.text import bits_text, size_text
+from cukern.quantized.formats import FORMATS
 
 if TYPE_CHECKING:
     from cukern.checkpoint.load import Checkpoint
@@ -34,7 +34,8 @@ def tensor_rows(summary: dict[str, Any]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = [("tensor", "format", "shape", "block", "size", "bits a weight")]
     for each in sorted(summary["tensors"], key=_layer_2_before_10):
         format = each["format"] + " nested" * each["nested"]
-        block = "row" if each["block_size"] and format == "int8" else str(each["block_size"] or "")
+        per_row = each["block_size"] and FORMATS[each["format"]].per_row
+        block = "row" if per_row else str(each["block_size"] or "")
         rows.append((each["name"], format, str(tuple(each["shape"])), block, *_size_cells(each)))
     return rows
 
@@ -64,7 +65,7 @@ def as_html(summary: dict[str, Any], device: str) -> str:
 
 
 def _size_cells(item: dict[str, Any]) -> tuple[str, str]:
-    return size_text(item["bytes"]), bits_text(item["bytes"], item["weights"])
+    return display.size_text(item["bytes"]), display.bits_text(item["bytes"], item["weights"])
 
 
 def _layer_2_before_10(tensor: dict[str, Any]) -> str:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import cukern
 from cukern.cli import build, convert, demo, doctor, inspect
+from cukern.display import printable
 from cukern.errors import CheckpointError
-from cukern.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -15,7 +15,7 @@ from cukern.checkpoint.load import Checkpoint
 from cukern.checkpoint.save import MAX_SHARD_SIZE
 from cukern.checkpoint.summary import summarize
 from cukern.cli.inspect import print_totals
-from cukern.text import printable
+from cukern.display import printable
 
 
 def register(commands: Any) -> None:

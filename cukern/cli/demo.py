@@ -13,9 +13,9 @@ import cukern
 from cukern import QuantizedArray, QuantizedLinear, testing
 from cukern.checkpoint.load import Checkpoint
 from cukern.devices import count_gpus, download, upload
+from cukern.display import printable
 from cukern.errors import CheckpointError, DeviceError, MissingDependencyError, import_extra
 from cukern.testing.data import random_bits, random_floats, random_quantized
-from cukern.text import printable
 from cukern.toolchain.architectures import Arch
 from cukern.toolchain.nvrtc import compile_program
 from cukern.toolchain.source import BUILT_IN

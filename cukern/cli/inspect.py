@@ -6,7 +6,7 @@ from typing import Any
 
 from cukern.checkpoint.load import Checkpoint
 from cukern.checkpoint.summary import summarize, tensor_rows, total_rows
-from cukern.text import print_table, printable
+from cukern.display import print_table, printable
 
 
 def register(commands: Any) -> None:

@@ -1,5 +1,4 @@
-"""One module an op: its own checks, and its choice of launch."""
+"""A module or a folder for each op: its own checks, and its choice of launch."""
 
-# These declare their kernels, so that a bundle of cukern's has them too.
-from cukern.ops import copy as copy
+# No op imports these kernels, but a bundle of cukern's must have them too.
 from cukern.ops import probes as probes

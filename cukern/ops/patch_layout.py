@@ -10,10 +10,9 @@ from cukern.errors import wrong_value
 from cukern.geometry import ceil_div, product
 from cukern.runtime.declaration import Launch, built_in, combinations
 from cukern.runtime.layout import Layout, Rows, per_vector
-from cukern.runtime.loader import Target
-from cukern.runtime.op import Op
-from cukern.runtime.signature import Operand, Signature
-from cukern.values import FLOATS, Array, DType, Shape, float_dtype, require_dtype
+from cukern.runtime.op import Op, Outputs
+from cukern.runtime.operands import Operand
+from cukern.values import FLOATS, Array, DType, float_dtype, require_dtype
 
 
 def patch_layout(
@@ -23,7 +22,7 @@ def patch_layout(
     return _OP.run([x, out], (dtype,), stream)[0]
 
 
-def _check(x: Layout, out: Layout | None, dtype: DType) -> list[tuple[Shape, DType]]:
+def _check(x: Layout, dtype: DType) -> Outputs:
     require_dtype("x", x.dtype, *FLOATS)
     if len(x.shape) < 3:
         raise wrong_value("x", "shape (tokens, C, T, *area)", x.shape)
@@ -31,7 +30,7 @@ def _check(x: Layout, out: Layout | None, dtype: DType) -> list[tuple[Shape, DTy
     return [((tokens, *positions, channels), dtype)]
 
 
-def _plan(target: Target, x: Rows, out: Rows, dtype: DType) -> Launch:
+def _plan(x: Rows, out: Rows, dtype: DType) -> Launch:
     _, channels, *positions = x.shape
     return _KERNEL.variant(In=x.dtype, Out=dtype).launch(
         grid=ceil_div(out.size, _THREADS * per_vector(dtype)),
@@ -48,24 +47,15 @@ _THREADS = 256  # kThreads
 _KERNEL = built_in(
     "patch_layout.cu",
     "patch_layout",
-    {
-        "x": "Rows<const In>",
-        "out": "Rows<Out>",
-        "channels": "Divisor",
-        "positions": "i64",
-        "vectored": "i64",
-    },
-    variants=combinations(In=FLOATS, Out=FLOATS),
-    overlaps=True,
+    "Rows<const In> x; Rows<Out> out; Divisor channels; i64 positions, vectored",
+    combinations(In=FLOATS, Out=FLOATS),
 )
 _OP = Op(
-    Signature(
-        kernel=_KERNEL,
-        inputs=[Operand("x", row_axis=1)],
-        outputs=[Operand("out", row_axis=1)],
-        settle=lambda dtype: float_dtype("dtype", dtype),
-        check=_check,
-        plan=_plan,
-        reference=lambda x, out, dtype: [reference.patch_layout(x, dtype=dtype)],
-    )
+    _KERNEL,
+    [Operand("x", row_axis=1)],
+    [Operand("out", row_axis=1)],
+    options={"dtype": float_dtype},
+    check=_check,
+    plan=_plan,
+    reference=reference.patch_layout,
 )

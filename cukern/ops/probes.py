@@ -1,8 +1,7 @@
-"""The kernels that cukern.testing runs before the one under test. They are no ops."""
+"""The kernels of cukern.testing: its yardstick, and those that it runs before one under test."""
 
 from cukern.runtime.declaration import built_in
 
-STALL = built_in("probes.cu", "stall", {"cycles": "i64"})
-POISON_SHARED = built_in(
-    "probes.cu", "poison_shared", {"word": "u32", "words": "u32", "cycles": "i64"}
-)
+COPY = built_in("copy.cu", "copy", "const float* source; float* target; i64 size", overlaps=False)
+STALL = built_in("probes.cu", "stall", "i64 cycles", overlaps=False)
+POISON = built_in("probes.cu", "poison_shared", "u32 word, words; i64 cycles", overlaps=False)

@@ -1,29 +1,26 @@
 """Floats to quantized arrays."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from cukern import reference
 from cukern.errors import wrong_value
 from cukern.geometry import ceil_div
-from cukern.quantized import (
-    NESTED_BLOCK_SIZE,
-    PARTS,
-    QuantizedArray,
-    known_block_size,
-    known_format,
-    parts_for,
-)
+from cukern.ops.weight import Parts, part_operands
+from cukern.quantized import QuantizedArray, known_block_size
+from cukern.quantized.formats import FORMATS, absmax_format
+from cukern.quantized.formats.absmax import Absmax
+from cukern.quantized.formats.codebook import NF4
+from cukern.quantized.formats.format import NESTED_BLOCK_SIZE
 from cukern.runtime.declaration import Declaration, Launch, built_in, combinations
 from cukern.runtime.layout import Layout, Rows
-from cukern.runtime.loader import Target
-from cukern.runtime.op import Op
+from cukern.runtime.op import Op, Outputs, Scratch
+from cukern.runtime.operands import Operand
 from cukern.runtime.placement import as_native
-from cukern.runtime.signature import Operand, Signature
+from cukern.runtime.target import Target
 from cukern.runtime.team import INDEXES, Team, index_for
-from cukern.values import FLOAT32, FLOATS, Array, DType, Shape, flag, require_dtype
+from cukern.values import FLOAT32, FLOATS, Array, flag, require_dtype
 
 
 def quantize(
@@ -40,75 +37,54 @@ def quantize(
     has a NaN or an infinity decodes to NaN throughout.
     """
     with as_native("x", x, stream) as x:
-        parts = _OP.run([x, *[None] * len(PARTS)], (format, block_size, nested), stream)
-    return QuantizedArray(
-        format=format,
-        shape=x.shape,
-        dtype=x.dtype,
-        block_size=x.shape[-1] if format == "int8" else block_size,
-        **dict(zip(PARTS, parts, strict=True)),
-    )
+        parts = _OP.run([x, *[None] * len(_PARTS)], (format, block_size, nested), stream)
+    spec = FORMATS[format].spec(x.shape, block_size, nested)
+    return QuantizedArray.assemble(spec, x.dtype, dict(zip(_PARTS, parts, strict=True)))
 
 
-class Options(NamedTuple):
-    format: str
-    block_size: int
-    nested: bool
-
-
-def settle(format: Any, block_size: Any, nested: Any) -> Options:
-    options = Options(
-        known_format(format), known_block_size("block_size", block_size), flag("nested", nested)
-    )
-    if options.format == "int8" and options.nested:
-        raise wrong_value("nested", "False for int8, which has no nested form", nested)
-    return options
-
-
-def _check(x: Layout, *arguments: Any) -> list[tuple[Shape, DType] | None]:
-    format, block_size, nested = arguments[-1]
+def _check(x: Layout, format: Absmax, block_size: int, nested: bool) -> Outputs:
+    if format.per_row and nested:
+        raise wrong_value("nested", f"False for {format.name}, which has no nested form", nested)
     require_dtype("x", x.dtype, *FLOATS)
-    if format == "int8" and not x.shape:
-        raise wrong_value("x", "at least one axis for int8", f"shape {x.shape}")
-    parts = parts_for(format, x.shape, block_size, NESTED_BLOCK_SIZE if nested else None)
-    return [parts.get(name) for name in PARTS]
+    if format.per_row and not x.shape:
+        raise wrong_value("x", f"at least one axis for {format.name}", f"shape {x.shape}")
+    parts = format.spec(x.shape, block_size, nested).parts
+    return [((parts[n].size,), parts[n].dtypes[0]) if n in parts else None for n in _PARTS]
 
 
-def _reference(x: Array, *arguments: Any) -> list[Array]:
-    q = reference.quantize(x, **arguments[-1]._asdict())
-    return [getattr(q, name) for name in PARTS]
+def _reference(x: Array, format: Absmax, block_size: int, nested: bool) -> list[Array]:
+    q = reference.quantize(x, format.name, block_size=block_size, nested=nested)
+    return [q.parts.get(name) for name in _PARTS]
 
 
 def _plan(
     target: Target,
     x: Rows,
-    codes: Rows,
-    scales: Rows,
-    table: Rows | None,
-    nested_scales: Rows | None,
-    nested_table: Rows | None,
-    nested_offset: Rows | None,
-    options: Options,
-    scratch: Callable[[Shape, DType], Rows],
+    q: Parts,
+    format: Absmax,
+    block_size: int,
+    nested: bool,
+    scratch: Scratch,
 ) -> list[Launch]:
-    if options.format == "int8":
+    codes, scales = q["codes"], q["scales"]
+    if format.per_row:
         team = Team.of(ceil_div(x.columns * x.dtype.itemsize, _ROW_BYTES_A_THREAD), target)
         variant = _ROWWISE.variant(T=x.dtype, Index=index_for(x.columns))
-        return [variant.launch(**team.geometry(x.number), x=x, codes=codes, scales=scales)]
+        return [variant.launch(**team.geometry(x.count), x=x, codes=codes, scales=scales)]
 
-    exact = scratch(scales.shape, FLOAT32) if options.nested else scales
+    exact = scratch(scales.shape, FLOAT32) if nested else scales
     launches = [
-        _BLOCKWISE.variant(T=x.dtype, Format=options.format.title()).launch(
+        _BLOCKWISE.variant(T=x.dtype, Format=format.name.title()).launch(
             **_covering(x.size),
             x=x,
             vectored=x.vectored if x.dense or x.columns % _RUN == 0 else 0,
-            log2_block_size=options.block_size.bit_length() - 1,
+            log2_block_size=block_size.bit_length() - 1,
             codes=codes,
             scales=exact,
-            table=table,
+            table=q["table"],
         )
     ]
-    if not options.nested:
+    if not nested:
         return launches
 
     sums = exact
@@ -124,9 +100,9 @@ def _plan(
         sum_count=sums.size,
         log2_block_size=NESTED_BLOCK_SIZE.bit_length() - 1,
         codes=scales,
-        nested_scales=nested_scales,
-        table=nested_table,
-        offset=nested_offset,
+        nested_scales=q["nested_scales"],
+        table=q["nested_table"],
+        offset=q["nested_offset"],
     )
     return [*launches, last]
 
@@ -136,10 +112,8 @@ def _covering(size: int) -> dict[str, Any]:
     return {"grid": max(ceil_div(size, _THREADS * _RUN), 1), "block": _THREADS}
 
 
-def _declare(name: str, parameters: dict[str, str], **variants: Any) -> Declaration:
-    return built_in(
-        "quantize.cu", name, parameters, variants=combinations(**variants), overlaps=True
-    )
+def _declare(name: str, parameters: str, **variants: Any) -> Declaration:
+    return built_in("quantize.cu", name, parameters, combinations(**variants))
 
 
 _THREADS, _RUN = 256, 16  # kThreads and kRun
@@ -148,49 +122,29 @@ _ROW_BYTES_A_THREAD = 56
 _FLOAT64 = np.dtype(np.float64)
 _BLOCKWISE = _declare(
     "quantize_blockwise",
-    {
-        "x": "Rows<const T>",
-        "vectored": "i64",
-        "log2_block_size": "u32",
-        "codes": "u8*",
-        "scales": "float*",
-        "table": "float*",
-    },
+    "Rows<const T> x; i64 vectored; u32 log2_block_size; u8* codes; float* scales; float* table",
     T=FLOATS,
     Format=("Nf4", "Fp4", "Dynamic8"),
 )
 _SUM_TILES = _declare(
-    "sum_tiles",
-    {"terms": "const Term*", "count": "i64", "sums": "double*"},
-    Term=(FLOAT32, _FLOAT64),
+    "sum_tiles", "const Term* terms; i64 count; double* sums", Term=(FLOAT32, _FLOAT64)
 )
 _QUANTIZE_SCALES = _declare(
     "quantize_scales",
-    {
-        "scales": "Rows<const float>",
-        "sums": "const double*",
-        "sum_count": "i64",
-        "log2_block_size": "u32",
-        "codes": "u8*",
-        **dict.fromkeys(("nested_scales", "table", "offset"), "float*"),
-    },
+    """Rows<const float> scales; const double* sums; i64 sum_count; u32 log2_block_size;
+    u8* codes; float* nested_scales; float* table; float* offset""",
     Format=("Dynamic8",),
 )
 _ROWWISE = _declare(
-    "quantize_rowwise",
-    {"x": "Rows<const T>", "codes": "i8*", "scales": "float*"},
-    T=FLOATS,
-    Index=INDEXES,
+    "quantize_rowwise", "Rows<const T> x; i8* codes; float* scales", T=FLOATS, Index=INDEXES
 )
+_PARTS = NF4.part_names  # the other formats have some of these
 _OP = Op(
-    Signature(
-        kernel=_BLOCKWISE,
-        inputs=[Operand("x", row_axis=-1)],
-        outputs=[Operand(part) for part in PARTS],
-        settle=settle,
-        check=_check,
-        plan=_plan,
-        reference=_reference,
-        needs_scratch=True,
-    )
+    _BLOCKWISE,
+    [Operand("x", row_axis=-1)],
+    part_operands("q", NF4),
+    options={"format": absmax_format, "block_size": known_block_size, "nested": flag},
+    check=_check,
+    plan=_plan,
+    reference=_reference,
 )

@@ -1,6 +1,7 @@
 """C++ types and template arguments, and the dtypes that they stand for."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,7 +11,7 @@ from cukern.values import BFLOAT16, FLOAT16, DType
 
 TemplateArgument: TypeAlias = DType | bool | int | str
 
-# Short names, as in cuda_src/numeric.cuh. A declaration may use them whatever its source includes.
+# Short names, as in cuda_src/common/types.cuh. Any declaration may use them.
 _SHORT = {
     "i8": "signed char",
     "u8": "unsigned char",
@@ -53,6 +54,7 @@ VECTORS: dict[str, tuple[DType, int]] = {
 """CUDA's vector types, such as float4, each with the dtype and the number of its components."""
 
 POINTER = re.compile(r"(const )?([\w ]+)\*")
+_DECLARATION = re.compile(r"\s*([^;]+?)\s((?:[\w\[\]]+,\s+)*[\w\[\]]+);")
 
 
 def tidy(kind: str) -> str:
@@ -63,9 +65,29 @@ def tidy(kind: str) -> str:
     return const + " ".join(words) + star + re.sub(r"\b(const|__restrict_*)\b|\s", "", after)
 
 
+def declarations(text: str) -> dict[str, str]:
+    """Each name's type, in order, from C++ such as "const T* x; int first, steps[2]"."""
+    types = {}
+    for kind, names in _DECLARATION.findall(text + ";"):
+        for name, bracket, length in (each.strip().partition("[") for each in names.split(",")):
+            types[name] = tidy(kind) + bracket + length
+    return types
+
+
 def in_full(text: str) -> str:
     """`text` with the short names written out."""
     return re.sub(r"(?<![\w:])\w+", lambda word: _SHORT.get(word[0], word[0]), text)
+
+
+def fill(text: str, template: Mapping[str, TemplateArgument]) -> str:
+    """`text` with its template parameters replaced by their arguments."""
+    return re.sub(r"\w+", lambda word: spell(template.get(word[0], word[0])), text)
+
+
+def split_template(kind: str) -> tuple[str, list[str]]:
+    """("Pair", ["int", "4"]) from "Pair<int, 4>"."""
+    name, _, arguments = kind.removesuffix(">").partition("<")
+    return name, [each.strip() for each in arguments.split(",") if each]
 
 
 def template_argument(name: str, value: Any) -> TemplateArgument:

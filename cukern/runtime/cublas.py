@@ -38,7 +38,7 @@ class Product(NamedTuple):
     out: Rows
     workspace: Rows
 
-    def enqueue(self, addresses: Sequence[int], stream: int) -> None:
+    def enqueue(self, addresses: Sequence[int], stream: int, scalars: object = ()) -> None:
         weight, x, out, workspace = (
             ctypes.c_void_p(addresses[each.slot])
             for each in (self.weight, self.x, self.out, self.workspace)
@@ -51,7 +51,7 @@ class Product(NamedTuple):
             _call(  # column-major, so out.T = weight @ x.T
                 "cublasGemmEx",
                 handle,
-                *(_TRANSPOSED, _PLAIN, rows, self.x.number, columns),
+                *(_TRANSPOSED, _PLAIN, rows, self.x.count, columns),
                 ctypes.byref(ctypes.c_float(1)),
                 *(weight, kind, columns),
                 *(x, kind, columns),

@@ -7,22 +7,20 @@ import functools
 import itertools
 import math
 import operator
-import re
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from cukern.errors import wrong_type, wrong_value
 from cukern.geometry import integer
-from cukern.runtime import cpp, parameters
-from cukern.runtime.heads import Heads, Indexes
-from cukern.runtime.layout import Rows
+from cukern.runtime import cpp, structs
 from cukern.runtime.tensor_map import TensorMap
 from cukern.toolchain.bundle import Bundle, BundlePath
-from cukern.toolchain.options import CUDA_SRC
+from cukern.toolchain.options import CUDA_SRC, NVCC_OPTIONS
 from cukern.toolchain.source import BUILT_IN, Instance, Program, Snapshot, Source
 
 Dim3 = tuple[int, int, int]
+Variants = Iterable[Mapping[str, cpp.TemplateArgument]]
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
@@ -49,7 +47,7 @@ class Declaration:
         name: str,
         parameters: Mapping[str, str],
         *,
-        variants: Iterable[Mapping[str, cpp.TemplateArgument]] = ({},),
+        variants: Variants = ({},),
         optional: Collection[str] = (),
         overlaps: bool = False,
         bundle: Bundle | BundlePath | None = None,
@@ -82,12 +80,22 @@ class Declaration:
             raise wrong_value(self.name, "one of its declared variants", template) from None
 
 
+def own_source(file: str, *options: str, specialized: bool = False) -> Source:
+    """A file in cuda_src, whose includes are named from there."""
+    options = (*NVCC_OPTIONS, f"-I{CUDA_SRC}", *options)
+    return Source(CUDA_SRC / file, options, specialized=specialized)
+
+
 def built_in(
-    file: str, name: str, parameters: Mapping[str, str], *, specialized: bool = False, **more: Any
+    file: str, name: str, parameters: str, variants: Variants = ({},), **more: Any
 ) -> Declaration:
-    """Declare a kernel of cukern's own, in cuda_src. The tests and the builder cover them all."""
-    source = Source(CUDA_SRC / file, specialized=specialized)
-    declaration = Declaration(source, name, parameters, **more)
+    """Declare a kernel of cukern's own, with its `parameters` in C++ and semicolons between them.
+
+    It `overlaps` unless it says otherwise. The tests and the builder cover every such kernel.
+    """
+    source = own_source(file, specialized=more.pop("specialized", False))
+    more.setdefault("overlaps", True)
+    declaration = Declaration(source, name, cpp.declarations(parameters), variants=variants, **more)
     BUILT_IN.append(declaration)
     return declaration
 
@@ -106,21 +114,18 @@ class Variant:
     @functools.cached_property
     def types(self) -> dict[str, str]:
         """Each parameter's C++ type, with the template arguments filled in."""
-
-        def fill(word: re.Match[str]) -> str:
-            return cpp.spell(self.template[word[0]]) if word[0] in self.template else word[0]
-
-        return {name: re.sub(r"\w+", fill, kind) for name, kind in self.kernel.parameters.items()}
+        return {n: cpp.fill(kind, self.template) for n, kind in self.kernel.parameters.items()}
 
     @functools.cached_property
-    def _encoders(self) -> dict[str, Callable[[Any], bytes]]:
-        return {name: parameters.encoder(name, kind) for name, kind in self.types.items()}
+    def _encoders(self) -> dict[str, structs.Encoder]:
+        return {name: structs.encoder(name, kind) for name, kind in self.types.items()}
 
-    @property
+    @functools.cached_property
     def instance(self) -> Instance:
         name, angle, arguments = str(self).partition("<")
-        types = ", ".join(self.types.values())
-        return Instance(name + angle + cpp.in_full(arguments), cpp.in_full(types))
+        types = cpp.in_full(", ".join(self.types.values()))
+        proofs = dict.fromkeys(p for kind in self.types.values() for p in structs.proofs(kind))
+        return Instance(name + angle + cpp.in_full(arguments), types, tuple(proofs))
 
     def program(self) -> Program:
         """From the source as it is now, or CuPy would cache new headers under an old digest."""
@@ -139,15 +144,14 @@ class Variant:
         """Check a launch and encode its arguments. Arrays come as `Rows`."""
         if arguments.keys() != self.types.keys():
             raise wrong_type(str(self), f"the arguments {list(self.types)}", list(arguments))
-        encoded, slots, maps = [], [], []
+        encoded, maps, holes, offset = [], [], structs.Holes(), 0
         for position, (name, encode) in enumerate(self._encoders.items()):
             value = arguments[name]
             if value is None and name not in self.kernel.optional:
                 raise wrong_type(name, f"a {self.types[name]}", None)
-            encoded.append(encode(value))
-            if isinstance(value, (Rows, Heads, Indexes, parameters.Word)):
-                slots.append((position, value.slot))
-            elif isinstance(value, TensorMap):
+            encoded.append(encode(value, offset, holes))
+            offset += len(encoded[-1]) + -len(encoded[-1]) % 8
+            if isinstance(value, TensorMap):
                 maps.append((position, value))
         blocks = _dim3("grid", grid, _MAX_GRID, math.prod(_MAX_GRID))
         clustered = _dim3("cluster", cluster, _MAX_CLUSTER, 8)
@@ -160,14 +164,14 @@ class Variant:
             clustered,
             integer("shared_bytes", shared_bytes, 0, 2**31 - 1),
             tuple(encoded),
-            tuple(slots),
+            tuple((at // 8, each.slot) for at, each in holes if type(each) is structs.Pointer),
+            tuple((at, each) for at, each in holes if type(each) is structs.Scalar),
             tuple(maps),
         )
 
 
-@dataclass(frozen=True)
-class Launch:
-    """Everything about a launch except its arrays' addresses, any `Word`s and its stream."""
+class Launch(NamedTuple):
+    """Everything about a launch except its arrays' addresses, any `Scalar`s and its stream."""
 
     variant: Variant
     grid: Dim3
@@ -176,8 +180,11 @@ class Launch:
     shared_bytes: int
     """Dynamic shared memory, for each block."""
     arguments: tuple[bytes, ...]
+    """A launch passes them from one buffer, in which each starts on an 8-byte word."""
     slots: tuple[tuple[int, int], ...]
-    """For each array and `Word`: its place among the arguments, and its slot among addresses."""
+    """For each array: the word of that buffer that takes its address, and its slot."""
+    scalars: tuple[tuple[int, structs.Scalar], ...]
+    """Each Scalar, after its offset in that buffer."""
     maps: tuple[tuple[int, TensorMap], ...]
     """Each tensor map, after its place among the arguments."""
 

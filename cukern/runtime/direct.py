@@ -1,9 +1,8 @@
 """A declared kernel as an op: its arrays go to it as they lie, and the caller shapes the launch."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -12,33 +11,13 @@ from cukern.errors import import_extra, type_name, wrong_type, wrong_value
 from cukern.runtime import cpp
 from cukern.runtime.declaration import Declaration, Launch, Variant
 from cukern.runtime.layout import Layout, Rows
-from cukern.runtime.loader import Target
-from cukern.runtime.op import Op
-from cukern.runtime.parameters import Word, word_encoder
-from cukern.runtime.signature import Layouts, Operand, Signature
-from cukern.values import BFLOAT16, DType, Shape, require_dtype
+from cukern.runtime.op import Op, Outputs
+from cukern.runtime.operands import Operand
+from cukern.values import BFLOAT16, require_dtype
 
 LAUNCH_ARGUMENTS = ("grid", "block", "cluster", "shared_bytes")
 _FLOATS = (float, np.floating, BFLOAT16.type)
-
-
-class _Options(NamedTuple):
-    template: dict[str, Any]
-    scalars: dict[str, Any]
-    """Those of the launch, and the kernel's own."""
-
-
-@dataclass(frozen=True)
-class _Signature(Signature):
-    plan: Callable[..., Any]
-    """Takes layouts in place of rows and a target, and gives None for an empty grid."""
-
-    def launches(
-        self, target: Target, layouts: Layouts, options: Any
-    ) -> tuple[list[Launch], list[int]]:
-        """Never through a dense copy: the kernel may have been told the strides of the original."""
-        launch = self.plan(*layouts, options)
-        return [launch] if launch else [], []
+_TEMPLATE, _SIGNS = "<template>", "<signs>"  # options, named unlike any parameter
 
 
 class DirectCall:
@@ -55,72 +34,62 @@ class DirectCall:
         self._outputs = [name for name in pointers if name not in inputs]
         self._elements = {name: pointers[name][2] for name in (*inputs, *self._outputs)}
         # A scalar of a fixed type may change at every call. One of a template's type is checked
-        # once the variant is known, so its value is part of the key of a prepared call.
-        template = kernel.variants[0].template
-        fixed = [n for n in names if n not in pointers and kernel.parameters[n] not in template]
-        self._words = {name: Word(slot) for slot, name in enumerate(fixed, len(pointers))}
-        self._encoders = [(names.index(n), word_encoder(n, kernel.parameters[n])) for n in fixed]
-        self._scalars = [name for name in names if name not in pointers and name not in fixed]
+        # once the variant is known, so it is an option.
+        types = {name: kind for name, kind in kernel.parameters.items() if name not in pointers}
+        fixed = {n: kind for n, kind in types.items() if kind not in kernel.variants[0].template}
+        self._options = [*LAUNCH_ARGUMENTS, *(name for name in types if name not in fixed)]
         self._needs_no_array = all(name in kernel.optional for name in pointers)
         self._array_places = [names.index(name) for name in self._elements]
-        self._scalar_places = [names.index(name) for name in self._scalars]
+        self._scalar_places = [names.index(name) for name in fixed]
+        self._option_places = [names.index(name) for name in types if name not in fixed]
 
-        def operands(group: Sequence[str]) -> list[Operand]:
-            return [Operand(n, 0, n in kernel.optional, n in in_place) for n in group]
-
-        signature = _Signature(
+        # Never through a dense copy: the kernel may have been told the strides of the original.
+        operands = [
+            Operand(n, 0, n in kernel.optional, n in in_place, view=lambda layout, slot: layout)
+            for n in self._elements
+        ]
+        self._op = Op(
             kernel,
-            operands(inputs),
-            operands(self._outputs),
-            settle=self._settle,
+            operands[: len(inputs)],
+            operands[len(inputs) :],
+            options={_TEMPLATE: _template} | dict.fromkeys([_SIGNS, *self._options], _hashable),
+            scalars=fixed,
             check=self._check,
             plan=self._plan,
             reference=self._refuse_host,
+            skips_empty=False,
         )
-        self._op = Op(signature)
 
     def run(
         self, values: Sequence[Any], template: Mapping[str, Any], shape: Sequence[Any], stream: Any
     ) -> None:
         """`values` has one for each parameter, and `shape` one for each of LAUNCH_ARGUMENTS."""
         arrays = [values[place] for place in self._array_places]
-        words = [encode(values[place]) for place, encode in self._encoders]
+        scalars = [values[place] for place in self._scalar_places]
         key = [tuple(template.items()), (), *shape]
-        if self._scalars:
-            key += (scalars := [values[place] for place in self._scalar_places])
+        if self._option_places:
+            key += (options := [values[place] for place in self._option_places])
             # As keys, -0.0 and 0.0 are one.
-            key[1] = tuple(str(each) for each in scalars if isinstance(each, _FLOATS) and not each)
+            key[1] = tuple(str(each) for each in options if isinstance(each, _FLOATS) and not each)
         device = None
         if self._needs_no_array and all(each is None for each in arrays):
             count_gpus()
             device = import_extra("cupy").cuda.runtime.getDevice()
-        self._op.run(arrays, tuple(key), stream, device, words)
+        self._op.run(arrays, tuple(key), stream, scalars, device)
 
-    def _settle(self, template: Any, _signs: object, *values: Any) -> _Options:
-        scalars = dict(zip((*LAUNCH_ARGUMENTS, *self._scalars), values, strict=True))
-        for name, value in scalars.items():
-            try:
-                hash(value)
-            except TypeError:
-                expected = "an integer or a tuple" if name in LAUNCH_ARGUMENTS else "a number"
-                raise wrong_type(name, expected, type_name(value)) from None
-        return _Options({n: cpp.template_argument(n, value) for n, value in template}, scalars)
+    def _check(self, /, **values: Any) -> Outputs:
+        self._plan(**values, **self._op.scalars)  # refuses a bad call before anything compiles
+        return [values[n] and (values[n].shape, values[n].dtype) for n in self._outputs]
 
-    def _check(self, *arguments: Any) -> list[tuple[Shape, DType] | None]:
-        self._plan(*arguments)  # so that a bad call is refused before anything compiles or loads
-        outputs = arguments[-1 - len(self._outputs) : -1]
-        return [layout and (layout.shape, layout.dtype) for layout in outputs]
-
-    def _plan(self, *arguments: Any) -> Launch | None:
-        *given, (template, scalars) = arguments
-        layouts = dict(zip(self._elements, given, strict=True))
-        rows = {n: self._rows(n, each, slot) for slot, (n, each) in enumerate(layouts.items())}
-        grid = scalars["grid"] if isinstance(scalars["grid"], tuple) else (scalars["grid"],)
-        empty = any(map(_is_zero, grid))
-        if empty:  # everything else is still checked
-            scalars = scalars | {"grid": tuple(1 if _is_zero(n) else n for n in grid), "cluster": 1}
-        launch = self._variant(layouts, template).launch(**scalars | rows | self._words)
-        return None if empty else launch
+    def _plan(self, /, **values: Any) -> list[Launch]:
+        layouts = {name: values[name] for name in self._elements}
+        given = {name: values[name] for name in (*self._options, *self._op.scalars)}
+        given |= {n: self._rows(n, each, slot) for slot, (n, each) in enumerate(layouts.items())}
+        grid = given["grid"] if isinstance(given["grid"], tuple) else (given["grid"],)
+        if empty := any(map(_is_zero, grid)):  # everything else is still checked
+            given |= {"grid": tuple(1 if _is_zero(n) else n for n in grid), "cluster": 1}
+        launch = self._variant(layouts, values[_TEMPLATE]).launch(**given)
+        return [] if empty else [launch]
 
     def _rows(self, name: str, layout: Layout | None, slot: int) -> Rows | None:
         if layout is None:
@@ -153,8 +122,8 @@ class DirectCall:
             raise wrong_type(self.kernel.name, f"the template arguments {missing}", "none for them")
         return left[0]
 
-    def _refuse_host(self, *arguments: Any) -> NoReturn:
-        name = next(n for n, a in zip(self._elements, arguments, strict=False) if a is not None)
+    def _refuse_host(self, /, **values: Any) -> NoReturn:
+        name = next(name for name in self._elements if values[name] is not None)
         raise wrong_type(
             name, "an array on a GPU, since a Kernel has no reference", "a NumPy array"
         )
@@ -173,6 +142,19 @@ def matching(kernel: Declaration, template: Mapping[str, Any]) -> list[Variant]:
             raise wrong_value(name, "a declared " + " or ".join(dict.fromkeys(choices)), spelled)
         left = [each for each, choice in zip(left, choices, strict=True) if choice == spelled]
     return left
+
+
+def _template(_: str, pairs: Sequence[tuple[str, Any]]) -> dict[str, cpp.TemplateArgument]:
+    return {name: cpp.template_argument(name, value) for name, value in pairs}
+
+
+def _hashable(name: str, value: Any) -> Any:
+    try:
+        hash(value)
+    except TypeError:
+        expected = "an integer or a tuple" if name in LAUNCH_ARGUMENTS else "a number"
+        raise wrong_type(name, expected, type_name(value)) from None
+    return value
 
 
 def _is_zero(size: object) -> bool:

@@ -6,12 +6,13 @@ import itertools
 import math
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from cukern.errors import DeviceError, import_extra, wrong_value
 from cukern.runtime import libcuda
 from cukern.runtime.declaration import Launch, Variant
-from cukern.runtime.loader import HOPPER, load
+from cukern.runtime.loader import load, target_of
+from cukern.runtime.target import HOPPER, Target
 from cukern.runtime.tensor_map import Descriptor
 
 _sizing_lock = threading.Lock()
@@ -28,33 +29,38 @@ class Launcher:
         runtime = import_extra("cupy").cuda.runtime
         device = runtime.getDevice()
         runtime.setDevice(device)  # a new thread has no context until this
-        code = _code_of(launch.variant, device)
-        _make_room(launch, code)
+        code, target = load(launch.variant, device), target_of(launch.variant.kernel, device)
+        _make_room(launch, device, target)
 
         padded = [each + bytes(-len(each) % 8) for each in launch.arguments]
         *starts, size = itertools.accumulate(map(len, padded), initial=0)
-        self._buffer = (ctypes.c_uint64 * (size // 8)).from_buffer_copy(b"".join(padded))
+        self._bytes = bytearray().join(padded)
+        self._buffer = (ctypes.c_uint64 * (size // 8)).from_buffer(self._bytes)
         first = ctypes.addressof(self._buffer)
         addresses = [first + start for start in starts]
         self._descriptors = [Descriptor(each) for _, each in launch.maps]
         for (position, _), descriptor in zip(launch.maps, self._descriptors, strict=True):
             addresses[position] = descriptor.location
         self._table = (ctypes.c_void_p * len(addresses))(*addresses)
-        self._slots = [(starts[position] // 8, slot) for position, slot in launch.slots]
+        self._slots = launch.slots
+        self._scalars = [(slice(at, at + s.dtype.itemsize), s.slot) for at, s in launch.scalars]
 
-        if launch.cluster != (1, 1, 1) and not code.modern:
+        if math.prod(launch.cluster) > target.cluster_blocks:
             raise DeviceError(f"{launch.variant} was built for a target that has no clusters")
-        self._config = _configure(launch, launch.variant.kernel.overlaps and code.modern)
+        self._config = _configure(launch, launch.variant.kernel.overlaps and target.arch >= HOPPER)
         self._stream = 0
-        pointers = (self._config.getPtr(), code.kernel.kernel.ptr, ctypes.addressof(self._table), 0)
+        pointers = (self._config.getPtr(), code.kernel.ptr, ctypes.addressof(self._table), 0)
         self._arguments = tuple(map(ctypes.c_void_p.from_param, pointers))
         self._launch = libcuda.load().cuLaunchKernelEx
         self._variant = launch.variant
 
-    def enqueue(self, addresses: Sequence[int], stream: int) -> None:
+    def enqueue(self, addresses: Sequence[int], stream: int, scalars: Sequence[bytes] = ()) -> None:
         buffer = self._buffer
         for word, slot in self._slots:
             buffer[word] = addresses[slot]
+        if scalars:
+            for place, slot in self._scalars:
+                self._bytes[place] = scalars[slot]
         for descriptor in self._descriptors:
             if addresses[descriptor.slot] != descriptor.address:
                 descriptor.point_at(addresses[descriptor.slot])
@@ -64,44 +70,26 @@ class Launcher:
             raise libcuda.refusal(f"launch {self._variant}", status)
 
 
-class _Code(NamedTuple):
-    """A loaded kernel, and the limits that depend on how it was compiled."""
-
-    kernel: Any
-    modern: bool
-    """Code built for a target before Hopper has no wait and no clusters, whichever GPU runs it."""
-    most_threads: int
-    most_shared: int
-    shared_unasked: int
+def _make_room(launch: Launch, device: int, target: Target) -> None:
+    """Check the loaded kernel's limits, and ask for shared memory past 48 KB."""
+    most_threads, static_bytes, granted_bytes = _limits_of(launch.variant, device)
+    if (threads := math.prod(launch.block)) > most_threads:
+        reason = f"{launch.variant}'s registers or __launch_bounds__"
+        raise wrong_value("block size", f"at most {most_threads}, because of {reason}", threads)
+    if launch.shared_bytes > (most := target.block_shared_bytes - static_bytes):
+        raise wrong_value("shared_bytes", f"at most {most} on this GPU", launch.shared_bytes)
+    if launch.shared_bytes > granted_bytes:
+        kernel = load(launch.variant, device)
+        with _sizing_lock:  # the limit must never fall: other launches rely on it
+            if launch.shared_bytes > kernel.max_dynamic_shared_size_bytes:
+                kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
 
 
 @functools.cache
-def _code_of(variant: Variant, device: int) -> _Code:
-    kernel, attributes = load(variant, device), import_extra("cupy").cuda.Device(device).attributes
-    return _Code(
-        kernel,
-        kernel.ptx_version >= HOPPER,
-        kernel.max_threads_per_block,
-        attributes["MaxSharedMemoryPerBlockOptin"] - kernel.shared_size_bytes,
-        kernel.max_dynamic_shared_size_bytes,
-    )
-
-
-def _make_room(launch: Launch, code: _Code) -> None:
-    """Check the code's limits, and ask for shared memory past 48 KB."""
-    if (threads := math.prod(launch.block)) > code.most_threads:
-        reason = f"{launch.variant}'s registers or __launch_bounds__"
-        raise wrong_value(
-            "block size", f"at most {code.most_threads}, because of {reason}", threads
-        )
-    if launch.shared_bytes <= code.shared_unasked:
-        return
-    if launch.shared_bytes > code.most_shared:
-        expected = f"at most {code.most_shared} on this GPU"
-        raise wrong_value("shared_bytes", expected, launch.shared_bytes)
-    with _sizing_lock:  # the limit must never fall: other launches rely on it
-        if launch.shared_bytes > code.kernel.max_dynamic_shared_size_bytes:
-            code.kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
+def _limits_of(variant: Variant, device: int) -> tuple[int, int, int]:
+    """The most threads, the static shared memory, and the dynamic that needs no asking."""
+    code = load(variant, device)
+    return code.max_threads_per_block, code.shared_size_bytes, code.max_dynamic_shared_size_bytes
 
 
 def _configure(launch: Launch, overlaps: bool) -> Any:

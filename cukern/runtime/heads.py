@@ -1,27 +1,31 @@
-"""The arrays of a decoder, with any strides: the host's side of cuda_src/heads.cuh."""
+"""The arrays of a decoder, with any strides: the host's side of cuda_src/common/heads.cuh."""
 
-import struct
 from typing import NamedTuple
 
 import numpy as np
 
 from cukern.errors import wrong_value
 from cukern.runtime.layout import Layout, per_vector
+from cukern.runtime.structs import Pointer, declare_struct
 from cukern.values import DType, Shape, require_dtype
 
 MAX_EXTENT = 2**28
 """Of any axis but the batch, so that sums of a few fit an int."""
 
+declare_struct("Heads<T>", "T* data; i64 batch_stride, token_stride, head_stride")
+declare_struct("Indexes", "const void* data; i64 outer_stride, inner_stride; bool wide")
+
 
 class Heads(NamedTuple):
     """(batch, tokens, heads, width), in which only a head is contiguous."""
 
-    slot: int
+    data: Pointer
     shape: Shape
     dtype: DType
-    phase: int
-    strides: Shape
-    """Of the first three axes, in elements; 0 for one that has no second element."""
+    batch_stride: int
+    token_stride: int
+    head_stride: int
+    """Strides count elements, and are 0 for an axis that has no second element."""
 
     @classmethod
     def of(cls, layout: Layout, slot: int) -> "Heads | None":
@@ -30,23 +34,27 @@ class Heads(NamedTuple):
             n % item for n in (layout.phase, *strides)
         ):
             return None
-        return cls(
-            slot, layout.shape, layout.dtype, layout.phase, tuple(n // item for n in strides)
-        )
+        data = Pointer(slot, layout.dtype, layout.phase)
+        return cls(data, layout.shape, layout.dtype, *(n // item for n in strides))
+
+    @property
+    def strides(self) -> Shape:
+        return self.batch_stride, self.token_stride, self.head_stride
 
     @property
     def aligned(self) -> bool:
         """Whether every head is made of whole, aligned vectors."""
         width = per_vector(self.dtype)
-        return not (self.phase or any(n % width for n in (self.shape[-1], *self.strides)))
+        return not (self.data.phase or any(n % width for n in (self.shape[-1], *self.strides)))
 
 
 class Indexes(NamedTuple):
     """Lengths or positions, on one axis or two."""
 
-    slot: int
-    strides: Shape
-    """In bytes; 0 for a missing first axis."""
+    data: Pointer
+    outer_stride: int
+    inner_stride: int
+    """Strides count bytes. The outer one is 0 if there is only one axis."""
     wide: bool
 
     @classmethod
@@ -54,10 +62,7 @@ class Indexes(NamedTuple):
         item, strides = layout.dtype.itemsize, (0, *_steps(layout))[-2:]
         if any(n % item for n in (layout.phase, *strides)):
             return None
-        return cls(slot, strides, wide=item == 8)
-
-    def __bytes__(self) -> bytes:
-        return struct.pack("8x2q?7x", *self.strides, self.wide)
+        return cls(Pointer(slot, layout.dtype, layout.phase), strides[0], strides[1], item == 8)
 
 
 def require_heads(name: str, layout: Layout, tokens: str = "tokens") -> None:

@@ -1,6 +1,7 @@
 """Where an array's elements lie, apart from its address. Plain values: nothing here needs a GPU."""
 
 import functools
+import math
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -8,9 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from cukern.geometry import product
-from cukern.values import DType, Shape
+from cukern.runtime.structs import Pointer, declare_struct
+from cukern.values import Array, DType, Shape
 
 VECTOR_BYTES = 16
+
+declare_struct("Rows<T>", "T* data; i64 count, stride, jump; Divisor columns, group")
 
 
 def per_vector(dtype: DType) -> int:
@@ -19,22 +23,26 @@ def per_vector(dtype: DType) -> int:
 
 
 class Rows(NamedTuple):
-    """An array as a kernel addresses it, with strides in elements: see cuda_src/rows.cuh."""
+    """An array as a kernel addresses it, with strides in elements: see cuda_src/common/rows.cuh."""
 
     slot: int
     """Which of the launch's addresses is this array's."""
     shape: Shape
     dtype: DType
     phase: int
-    number: int
+    count: int  # type: ignore[assignment]
     columns: int
     stride: int
     group: int
     jump: int
 
     @property
+    def data(self) -> Pointer:
+        return Pointer(self.slot, self.dtype, self.phase)
+
+    @property
     def size(self) -> int:
-        return self.number * self.columns
+        return self.count * self.columns
 
     @property
     def dense(self) -> bool:
@@ -43,7 +51,7 @@ class Rows(NamedTuple):
     @property
     def layout(self) -> "Layout":
         """The same elements, on three axes: the groups, a group's rows, and a row."""
-        shape = (self.number // self.group, self.group, self.columns)
+        shape = (self.count // self.group, self.group, self.columns)
         steps = (self.group * self.stride + self.jump, self.stride, 1)
         return Layout(shape, tuple(n * self.dtype.itemsize for n in steps), self.dtype, self.phase)
 
@@ -68,6 +76,10 @@ class Layout(NamedTuple):
     dtype: DType
     phase: int = 0
     """How many bytes the first element lies past a 16-byte boundary."""
+
+    @classmethod
+    def of(cls, array: Array) -> "Layout":
+        return cls(array.shape, array.strides, array.dtype)
 
     @classmethod
     def dense(cls, shape: Shape, dtype: DType) -> "Layout":
@@ -99,10 +111,10 @@ class Layout(NamedTuple):
             return None
         if self.phase % item or any(stride % item for _, stride in across):
             return None
-        number, columns = product(*self.shape[:axis]), product(*self.shape[axis:])
+        count, columns = math.prod(self.shape[:axis]), math.prod(self.shape[axis:])
         group, stride = across[-1] if across else (1, columns * item)
         jump = across[0][1] - group * stride if len(across) == 2 else 0
-        geometry = (number, columns, stride // item, group, jump // item)
+        geometry = (count, columns, stride // item, group, jump // item)
         return Rows(slot, self.shape, self.dtype, self.phase, *geometry)
 
     def start(self, slot: int) -> Rows:

@@ -2,11 +2,11 @@
 
 import functools
 import os
-from dataclasses import dataclass
 from typing import Any
 
 from cukern.errors import CACHE_CURE, BundleError, CompileError, DeviceError, import_extra
 from cukern.runtime.declaration import Declaration, Variant
+from cukern.runtime.target import HOPPER, LIMITS, Target
 from cukern.toolchain import architectures, nvrtc
 from cukern.toolchain.architectures import Arch, by_preference, capability
 from cukern.toolchain.bundle import Bundle, Loaded
@@ -15,27 +15,9 @@ from cukern.toolchain.files import as_file
 from cukern.toolchain.source import BUILT_IN, Source
 from cukern.toolchain.targets import nearest, with_fallback
 
-AMPERE, HOPPER = 80, 90
-
-
-@dataclass(frozen=True)
-class Target:
-    """What a plan may know about the code that will run."""
-
-    arch: int
-    """The compute capability that it was built for, which may be older than the GPU's."""
-    has_wgmma: bool = False
-    """Whether it was built for sm_90a."""
-    processors: int = 1
-    """The GPU's multiprocessors."""
-
-    @property
-    def has_mma(self) -> bool:
-        return self.arch >= AMPERE
-
-    @property
-    def has_clusters(self) -> bool:
-        return self.arch >= HOPPER
+AS_GPU = "CUKERN_AS_GPU"
+"""The variable that makes a process compile and plan as an older GPU, on the one at hand."""
+OLDER_GPUS = {f"sm_{number}": number for number in LIMITS if number < HOPPER}
 
 
 @functools.cache
@@ -45,8 +27,14 @@ def target_of(kernel: Declaration, device: int) -> Target:
         arch = architectures.parse("arch", loaded.artifact.arch)
     else:
         arch = arch_to_compile(kernel.source, gpu_of(device))
-    processors = import_extra("cupy").cuda.Device(device).attributes["MultiProcessorCount"]
-    return Target(arch.number, (arch.number, arch.suffix) == (HOPPER, "a"), processors)
+    attributes = import_extra("cupy").cuda.Device(device).attributes
+    processors = attributes["MultiProcessorCount"]
+    if older := _older_gpu():
+        limits = Target.typical(older, processors)[3:]
+    else:
+        names = ("ThreadsPerMultiProcessor", "SharedMemoryPerMultiprocessor")
+        limits = tuple(attributes[f"Max{n}"] for n in (*names, "SharedMemoryPerBlockOptin"))
+    return Target(arch.number, (arch.number, arch.suffix) == (HOPPER, "a"), processors, *limits)
 
 
 @functools.cache
@@ -82,6 +70,8 @@ def find_in_bundle(kernel: Declaration) -> tuple[Bundle, str] | None:
 def arch_to_compile(source: Source, gpu: int) -> Arch:
     """The GPU's own architecture, unless the GPU is newer than the compiler."""
     arch = nearest(gpu, _compiler_archs())
+    if older := _older_gpu():
+        arch, gpu = Arch(older, ptx=True), older
     if arch is None:
         cure = "Use an older CUDA: pip install '.[cuda12]'"
         raise DeviceError(f"NVRTC no longer supports compute capability {capability(gpu)}. {cure}")
@@ -92,6 +82,13 @@ def arch_to_compile(source: Source, gpu: int) -> Arch:
         archs = ", ".join(map(str, source.archs))
         raise DeviceError(f"{source} is declared for {archs}, and this GPU is {capability(gpu)}")
     return Arch(arch.number, by_preference(suited)[0].suffix, arch.ptx)
+
+
+@functools.cache
+def _older_gpu() -> int | None:
+    if (name := os.environ.get(AS_GPU, "")) not in ("", *OLDER_GPUS):
+        raise DeviceError(f"{AS_GPU} is {name!r}. Set it to {' or '.join(OLDER_GPUS)}, or unset it")
+    return OLDER_GPUS.get(name)
 
 
 @functools.cache

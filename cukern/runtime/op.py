@@ -1,45 +1,94 @@
 """Runs an op wherever its arrays are, and keeps the promises that all ops share."""
 
 import functools
+import inspect
+import itertools
+import operator
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cukern.errors import CukernError, wrong_type, wrong_value
-from cukern.runtime import placement, restride
+from cukern.geometry import product
+from cukern.runtime import cpp, placement, restride
 from cukern.runtime.cublas import Product
+from cukern.runtime.declaration import Declaration, Launch
 from cukern.runtime.driver import Launcher
-from cukern.runtime.layout import VECTOR_BYTES, Layout
+from cukern.runtime.layout import VECTOR_BYTES, Layout, Rows
 from cukern.runtime.loader import target_of
-from cukern.runtime.signature import Signature
-from cukern.values import Array
+from cukern.runtime.operands import Layouts, Operand, Overlaps, address_of, require_output
+from cukern.runtime.structs import Scalar, scalar_encoder
+from cukern.runtime.target import Target
+from cukern.values import Array, DType, Shape
+
+Step = Launch | Product
+Scratch = Callable[[Shape, DType], Rows]
+Outputs = Sequence[tuple[Shape, DType] | None]
+"""Each output's shape and dtype, or None for one that the call does without."""
 
 _CACHED_CALLS = 1024  # for each op, in each thread
 
 
+def unchecked(name: str, value: Any) -> Any:
+    """For an option that cukern itself has made."""
+    return value
+
+
 class Op:
-    """Checks and plans depend only on layouts and options, so a repeated call skips them: it reads
-    its arrays' addresses, allocates and launches. That path is written to be short in bytecodes.
+    """An op's arguments, and three functions of them. Only `run` needs a GPU.
+
+    `options` maps each argument that is not an array to its check, `(name, value) -> value`. A new
+    value is a new plan. `scalars` maps those that may change at no cost to their C++ types.
+    Each function is passed, by name, whichever of the operands, options and scalars it lists:
+
+    - `check` gets Layouts and no scalars. It makes the op's own checks, and gives its Outputs.
+    - `plan` gets Rows or an operand's own view, and Scalars; it may also list `target` and
+      `scratch`. It gives the launches. It is not called if every output is empty and `skips_empty`.
+    - `reference` gets NumPy arrays, and gives the outputs as new ones.
+
+    `kernel` is one of the op's kernels. Plans target the architecture that it was loaded for.
     """
 
-    def __init__(self, signature: Signature) -> None:
-        self.signature = signature
-        self._thread = _ThreadCache(signature)
+    def __init__(
+        self,
+        kernel: Declaration,
+        inputs: Sequence[Operand],
+        outputs: Sequence[Operand],
+        *,
+        options: Mapping[str, Callable[[str, Any], Any]] = {},
+        scalars: Mapping[str, str] = {},
+        check: Callable[..., Outputs],
+        plan: Callable[..., Launch | Sequence[Step]],
+        reference: Callable[..., Any] | None = None,
+        skips_empty: bool = True,
+    ) -> None:
+        self.kernel, self.operands, self.first_output = kernel, [*inputs, *outputs], len(inputs)
+        self._options, self._skips_empty = options, skips_empty
+        self.scalars = {n: Scalar(i, cpp.SCALARS[scalars[n]]) for i, n in enumerate(scalars)}
+        self._encoders = [scalar_encoder(name, kind) for name, kind in scalars.items()]
+        self._check, self._plan = _by_name(check), _by_name(plan)
+        self._reference = reference and _by_name(reference)
+        self.forget_plans()
+
+    def forget_plans(self) -> None:
+        self._thread = _ThreadCache(self)
 
     def run(
         self,
         arrays: list[Array],
-        scalars: tuple[Any, ...],
+        options: tuple[Any, ...],
         stream: Any,
+        scalars: Sequence[Any] = (),
         device: int | None = None,
-        words: Sequence[int] = (),
     ) -> Sequence[Array]:
-        """The outputs, from the caller's own arguments. `arrays` has an entry for each operand.
+        """The outputs, from the caller's own arguments, each kind in its declared order.
 
-        `device` is for a call that has no array to tell it. `words` fill the slots after the
-        operands', and may change from call to call at no cost.
+        Checks and plans depend only on layouts and options, so a repeated call skips them: it reads
+        its arrays' addresses, allocates and launches. That path is kept short in bytecodes.
+        `device` is for a call that has no array to tell it.
         """
+        encoded = list(map(operator.call, self._encoders, scalars)) if scalars else ()
         cupy: Any = sys.modules.get("cupy")
         native = getattr(cupy, "ndarray", None)
         layouts: list[Any] = []
@@ -50,83 +99,175 @@ class Op:
                 addresses.append(0)
                 continue
             if type(array) is not native:
-                return self._run_elsewhere(arrays, scalars, stream, words)
+                return self._run_elsewhere(arrays, options, stream, scalars)
             memory = array.data
             if device is None:
                 device = memory.device_id
             elif device != memory.device_id:
-                return self._run_elsewhere(arrays, scalars, stream, words)
+                return self._run_elsewhere(arrays, options, stream, scalars)
             address = memory.ptr
             layouts.append((array.shape, array.strides, array.dtype, address % VECTOR_BYTES))
             addresses.append(address)
         if device is None:
-            return self._run_elsewhere(arrays, scalars, stream, words)
+            return self._run_elsewhere(arrays, options, stream, scalars)
 
         cuda = cupy.cuda
         if device != cuda.runtime.getDevice():
             with cuda.Device(device):
-                return self.run(arrays, scalars, stream, device, words)
+                return self.run(arrays, options, stream, scalars, device)
         try:
-            call = self._thread.prepare(device, tuple(layouts), *scalars)
+            call = self._thread.prepare(device, tuple(layouts), *options)
         except TypeError as error:
             if not isinstance(error, CukernError):
-                self.signature.settle(*scalars)  # names the argument that could not be hashed
+                self.parse(*options)  # names the argument that could not be hashed
             raise
-        addresses += words
         current = cuda.get_current_stream(device)
         if stream is None or stream is current:
-            return call.run(native, arrays, addresses, current)
+            return call.run(native, arrays, addresses, encoded, current)
         with placement.cupy_stream(stream, device) as current:  # CuPy allocates on the current one
-            return call.run(native, arrays, addresses, current)
+            return call.run(native, arrays, addresses, encoded, current)
+
+    def parse(self, *options: Any) -> dict[str, Any]:
+        """The options by name, checked."""
+        pairs = zip(self._options.items(), options, strict=True)
+        return {name: check(name, value) for (name, check), value in pairs}
+
+    def complete(self, layouts: Layouts, options: Mapping[str, Any]) -> list[Layout | None]:
+        """Check the layouts, and fill in those of the outputs that the caller left out."""
+        completed = list(layouts)
+        for slot, (operand, layout) in enumerate(zip(self.operands, layouts, strict=True)):
+            needed = not operand.optional if slot < self.first_output else operand.updated
+            if layout is None and needed:
+                raise wrong_type(operand.name, "an array", None)
+        outputs = self._check(self._named(layouts, options))
+        for slot, result in enumerate(outputs, self.first_output):
+            if result and (given := layouts[slot]):
+                require_output(self.operands[slot].name, given, *result)
+            elif result:
+                completed[slot] = Layout.dense(*result)
+        return completed
+
+    def launches(
+        self, target: Target, layouts: Layouts, options: Mapping[str, Any]
+    ) -> tuple[Sequence[Step], list[int]]:
+        """The launches for completed layouts, and the sizes of the scratch buffers that they need.
+
+        The buffers take the slots after the operands'.
+        """
+        if self._skips_empty and not any(e and e.size for e in layouts[self.first_output :]):
+            return [], []
+        before, after, sizes = [], [], list[int]()
+
+        def reserve(size: int, dtype: DType) -> int:
+            sizes.append(max(size, 1) * dtype.itemsize)
+            return len(layouts) + len(sizes) - 1
+
+        def scratch(shape: Shape, dtype: DType) -> Rows:
+            count, columns = product(*shape[:-1]), shape[-1]
+            slot = reserve(product(count, columns), dtype)
+            return Rows(slot, shape, dtype, 0, count, columns, columns, group=count, jump=0)
+
+        arrays: list[Rows | None] = []
+        for slot, (operand, layout) in enumerate(zip(self.operands, layouts, strict=True)):
+            if layout and not layout.size:  # its strides mean nothing
+                layout = Layout.dense(layout.shape, layout.dtype)
+            rows = operand.addressed(layout, slot) if layout else None
+            if layout and not (rows and operand.suits(rows)):
+                dense = Layout.dense(layout.shape, layout.dtype)
+                spare = reserve(dense.size, dense.dtype)
+                rows = operand.addressed(dense, spare)
+                if dense.size and (slot < self.first_output or operand.updated):
+                    before.append(restride.plan_copy(layout, slot, dense, spare))
+                if dense.size and slot >= self.first_output:
+                    after.append(restride.plan_copy(dense, spare, layout, slot))
+            arrays.append(rows)
+        values = {"target": target, "scratch": scratch, **self.scalars}
+        planned = self._plan(values | self._named(arrays, options))
+        return [*before, *([planned] if isinstance(planned, Launch) else planned), *after], sizes
+
+    def _named(self, arrays: Sequence[Any], others: Mapping[str, Any]) -> dict[str, Any]:
+        values = dict(others)
+        for operand, array in zip(self.operands, arrays, strict=True):
+            if operand.part_of:
+                values.setdefault(operand.part_of[0], {})[operand.part_of[1]] = array
+            else:
+                values[operand.name] = array
+        return values
 
     def _run_elsewhere(
-        self, arrays: list[Array], scalars: tuple[Any, ...], stream: Any, words: Sequence[int]
+        self, arrays: list[Array], options: tuple[Any, ...], stream: Any, scalars: Sequence[Any]
     ) -> Sequence[Array]:
         """For all but plain CuPy arrays on one GPU."""
-        names = [operand.name for operand in self.signature.operands]
+        names = [operand.name for operand in self.operands]
         given = {n: array for n, array in zip(names, arrays, strict=True) if array is not None}
         device = placement.common_device(given)
         if device is None:
-            results = _run_on_host(self.signature, arrays, scalars, stream)
+            results = self._run_on_host(arrays, self.parse(*options), stream, scalars)
         else:
             with placement.borrow(given, device, stream) as views:
-                results = self.run([views.get(n) for n in names], scalars, None, device, words)
-        outs = arrays[len(self.signature.inputs) :]
-        return [new if out is None else out for new, out in zip(results, outs, strict=True)]
+                results = self.run([views.get(n) for n in names], options, None, scalars, device)
+        pairs = itertools.zip_longest(results, arrays[self.first_output :])
+        return [new if out is None else out for new, out in pairs]
+
+    def _run_on_host(
+        self, arrays: list[Array], options: dict[str, Any], stream: Any, scalars: Sequence[Any]
+    ) -> Sequence[Array]:
+        """The reference, behind the same checks as the kernel."""
+        layouts = [None if array is None else Layout.of(array) for array in arrays]
+        self.complete(layouts, options)
+        Overlaps(self.operands, self.first_output, layouts).refuse(list(map(address_of, arrays)))
+        if stream is not None:
+            raise wrong_type("stream", "None with NumPy arrays", repr(stream))
+        outs = arrays[self.first_output :]
+        for operand, out in zip(self.operands[self.first_output :], outs, strict=True):
+            if out is not None and not out.flags.writeable:
+                raise wrong_value(operand.name, "a writable array", "a read-only one")
+        assert self._reference
+        others = options | dict(zip(self.scalars, scalars, strict=True))
+        results = self._reference(self._named(arrays, others))
+        results = results if isinstance(results, tuple | list) else [results]
+        for out, result in zip(outs, results, strict=False):  # any others were updated in place
+            if out is not None:
+                out[...] = result
+        return results
+
+
+def _by_name(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
+    """Calls `function` with the values that it has parameters for: all, if it has `**`."""
+    parameters = inspect.signature(function).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return lambda values: function(**values)
+    return lambda values: function(**{name: values[name] for name in parameters})
 
 
 class _ThreadCache(threading.local):
     """Each thread prepares its own calls, so that they need no lock."""
 
-    def __init__(self, signature: Signature) -> None:
-        cached = functools.lru_cache(_CACHED_CALLS, typed=True)
-        self.prepare = cached(functools.partial(_Call, signature))
+    def __init__(self, op: Op) -> None:
+        self.prepare = functools.lru_cache(_CACHED_CALLS, typed=True)(functools.partial(_Call, op))
 
 
 class _Call:
     """All that the GPU calls with one set of layouts and options share."""
 
-    def __init__(self, signature: Signature, device: int, given: Any, *scalars: Any) -> None:
-        options = signature.settle(*scalars)
-        self._signature = signature
-        self._first_output = len(signature.inputs)
-        given = [each and Layout(*each) for each in given]
-        layouts = signature.complete(given, options)
-        self._neighbours = signature.neighbours(given)
+    def __init__(self, op: Op, device: int, given: Any, *values: Any) -> None:
+        options, given = op.parse(*values), [each and Layout(*each) for each in given]
+        layouts = op.complete(given, options)
+        self._first_output = op.first_output
+        self._overlaps = Overlaps(op.operands, op.first_output, given)
         self._new = [
             (slot, layout.shape, layout.dtype)
             for slot, layout in enumerate(layouts)
             if layout and not given[slot]
         ]
-        target = target_of(signature.kernel, device)
-        steps, self._scratch = signature.launches(target, layouts, options)
+        steps, self._scratch = op.launches(target_of(op.kernel, device), layouts, options)
         self._launchers = [each if isinstance(each, Product) else Launcher(each) for each in steps]
 
     def run(
-        self, ndarray: Any, arrays: list[Array], addresses: list[int], stream: Any
+        self, ndarray: Any, arrays: list[Array], addresses: list[int], scalars: Any, stream: Any
     ) -> list[Array]:
-        if self._neighbours:
-            self._signature.refuse_overlaps(self._neighbours, addresses)
+        if self._overlaps.pairs:
+            self._overlaps.refuse(addresses)
         if placement.on_loan:
             placement.return_loans(stream)
         for slot, shape, dtype in self._new:
@@ -136,28 +277,8 @@ class _Call:
         if self._scratch:
             with restride.scratch(self._scratch, stream) as spares:
                 for launcher in self._launchers:
-                    launcher.enqueue(addresses + spares, stream.ptr)
+                    launcher.enqueue(addresses + spares, stream.ptr, scalars)
         else:
             for launcher in self._launchers:
-                launcher.enqueue(addresses, stream.ptr)
+                launcher.enqueue(addresses, stream.ptr, scalars)
         return arrays[self._first_output :]
-
-
-def _run_on_host(
-    signature: Signature, arrays: list[Array], scalars: tuple[Any, ...], stream: Any
-) -> Sequence[Array]:
-    """The reference, behind the same checks as the kernel."""
-    options = signature.settle(*scalars)
-    signature.examine(arrays, options)
-    if stream is not None:
-        raise wrong_type("stream", "None with NumPy arrays", repr(stream))
-    outs = arrays[len(signature.inputs) :]
-    for operand, out in zip(signature.outputs, outs, strict=True):
-        if out is not None and not out.flags.writeable:
-            raise wrong_value(operand.name, "a writable array", "a read-only one")
-    assert signature.reference
-    results = signature.reference(*arrays, options)
-    for out, result in zip(outs, results, strict=True):
-        if out is not None:
-            out[...] = result
-    return results

@@ -2,42 +2,28 @@
 
 import contextlib
 import math
-import struct
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from cukern.errors import import_extra
-from cukern.geometry import ceil_div, integer, product
+from cukern.geometry import ceil_div, product
 from cukern.runtime.declaration import Launch, built_in, combinations
 from cukern.runtime.layout import Layout, merge_axes
-from cukern.runtime.parameters import encode_divisor
+from cukern.runtime.structs import declare_struct
 
 _THREADS = 256
-_MAX_AXES = 48  # kMaxAxes
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4)}
 
+declare_struct("Axis", "Divisor extent; i64 source_stride, target_stride")
+declare_struct("Axes", "i64 count; Axis axis[48]")
 _RESTRIDE = built_in(
     "restride.cu",
     "restride",
-    {"source": "const void*", "target": "void*", "axes": "Axes", "words": "i64"},
-    variants=combinations(Word=_WORDS.values()),
-    overlaps=True,
+    "const void* source; void* target; Axes axes; i64 words",
+    combinations(Word=_WORDS.values()),
 )
-
-
-@dataclass(frozen=True)
-class Axes:
-    """`Axes` in restride.cu, from (extent, source stride, target stride), the slowest first."""
-
-    axes: Sequence[tuple[int, ...]]
-
-    def __bytes__(self) -> bytes:
-        count = integer("axes", len(self.axes), 0, _MAX_AXES)
-        packed = [encode_divisor("axis", n) + struct.pack("2q", *steps) for n, *steps in self.axes]
-        return struct.pack("q", count) + b"".join(reversed(packed)).ljust(40 * _MAX_AXES, b"\0")
 
 
 def plan_copy(source: Layout, source_slot: int, target: Layout, target_slot: int) -> Launch:
@@ -47,13 +33,16 @@ def plan_copy(source: Layout, source_slot: int, target: Layout, target_slot: int
     word = math.gcd(4, item, source.phase, target.phase, *source.strides, *target.strides)
     shape = (*source.shape, item // word)
     words = product(*shape)
-
+    axes = merge_axes(shape, (*source.strides, word), (*target.strides, word))
+    fastest_first = [
+        {"extent": n, "source_stride": a, "target_stride": b} for n, a, b in axes[::-1]
+    ]
     return _RESTRIDE.variant(Word=_WORDS[word]).launch(
         grid=ceil_div(words, _THREADS),
         block=_THREADS,
         source=source.start(source_slot),
         target=target.start(target_slot),
-        axes=Axes(merge_axes(shape, (*source.strides, word), (*target.strides, word))),
+        axes={"count": len(axes), "axis": fastest_first},
         words=words,
     )
 

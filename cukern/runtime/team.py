@@ -1,18 +1,17 @@
-"""The threads that share a row: the host's side of cuda_src/team.cuh."""
+"""The threads that share a row: the host's side of cuda_src/common/team.cuh."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cukern.geometry import ceil_div
-from cukern.runtime.loader import Target
+from cukern.runtime.target import Target
 from cukern.values import DType
 
 INDEXES = (np.dtype(np.int32), np.dtype(np.int64))
 
 WARP = 32
 _MAX_THREADS = 512  # team::kMaxThreads
-_MAX_BLOCKS = 8  # team::kMaxBlocks
 # A GPU starts about one block a nanosecond, too few if each moves less than 4 KB. So narrow rows
 # share a block, and the blocks of a cluster are not made as small as they could be.
 _THREADS_IN_A_SHARED_BLOCK = 128
@@ -30,8 +29,8 @@ class Team(NamedTuple):
         if threads <= WARP:
             return cls(1 << max(threads - 1, 0).bit_length(), 1)
         blocks = 1
-        if threads > _MAX_THREADS and target.has_clusters:
-            blocks = min(ceil_div(threads, _THREADS_IN_A_CLUSTERED_BLOCK), _MAX_BLOCKS)
+        if threads > _MAX_THREADS:
+            blocks = min(ceil_div(threads, _THREADS_IN_A_CLUSTERED_BLOCK), target.cluster_blocks)
         return cls(min(WARP * ceil_div(threads, blocks * WARP), _MAX_THREADS), blocks)
 
     def geometry(self, rows: int) -> dict[str, Any]:
@@ -44,11 +43,6 @@ class Team(NamedTuple):
         }
 
 
-def usable_processors(processors: int, cluster: int) -> int:
-    """A cluster lies within one group of multiprocessors, so large ones leave some out."""
-    return processors if cluster <= 2 else max(int(0.9 * processors) // cluster, 1) * cluster
-
-
 def index_for(columns: int) -> DType:
-    """The `Index` of cuda_src/ragged.cuh."""
+    """The `Index` of cuda_src/common/ragged.cuh."""
     return INDEXES[columns > 2**30]

@@ -1,10 +1,11 @@
-"""Arrays as Hopper's copy engine takes them: `TensorMap` in cuda_src/tensor_map.cuh."""
+"""Arrays as Hopper's TMA takes them: `TensorMap` in cuda_src/ptx/tma.cuh."""
 
 import ctypes
 from typing import NamedTuple
 
 from cukern.runtime import libcuda
 from cukern.runtime.layout import VECTOR_BYTES, Rows
+from cukern.runtime.structs import declare_struct
 from cukern.values import Shape
 
 _BYTES, _ALIGNMENT = 128, 64
@@ -12,6 +13,9 @@ MAX_STRIDE = 2**40
 # From cuda.h
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}
 _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 3, 2
+
+# A launch passes a Descriptor's bytes in place of these zeros.
+declare_struct("TensorMap", "u64 opaque[16]", lambda name, value: {"opaque": ()})
 
 
 class TensorMap(NamedTuple):
@@ -25,10 +29,7 @@ class TensorMap(NamedTuple):
     box: Shape
     """What one copy moves."""
     swizzled: bool = False
-    """Whether a box's rows, of 128 bytes, are shuffled as wgmma wants them."""
-
-    def __bytes__(self) -> bytes:
-        return bytes(_BYTES)
+    """Whether a box's rows, of 128 bytes, are swizzled as wgmma wants them."""
 
 
 def can_map(rows: Rows) -> bool:

@@ -1,6 +1,5 @@
 """A function and one set of its arguments, which can be laid out in memory again and again."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -89,7 +88,7 @@ def map_arrays(name: str, value: Any, change: Callable[[str, Array], Array]) -> 
     """`value`, with `change` applied to it if it is an array, or to its parts."""
     if isinstance(value, QuantizedArray):
         parts = {n: change(f"{name}.{n}", part) for n, part in parts_of(value).items()}
-        return dataclasses.replace(value, **parts)
+        return value.with_parts(parts)
     return change(name, value) if place_of(value) else value
 
 

@@ -1,13 +1,11 @@
 """Seeded random inputs."""
 
-from typing import Any
-
 import ml_dtypes
 import numpy as np
 
-from cukern.geometry import ceil_div, product
+from cukern.geometry import product
 from cukern.quantized import QuantizedArray
-from cukern.tables import BITS
+from cukern.quantized.formats import FORMATS
 from cukern.values import BFLOAT16, DType, Shape
 
 INTEGER_KINDS = ("normal", "positive", "integers", "bits")
@@ -75,33 +73,13 @@ def random_quantized(
     seed: int = 0,
 ) -> QuantizedArray:
     """Random codes, scales and tables. int8 ignores `block_size` and `nested`."""
-    rng, size = np.random.default_rng(seed), product(*shape)
+    rng, spec = np.random.default_rng(seed), FORMATS[format].spec(shape, block_size, nested)
+    spec = spec._replace(nested_block_size=nested_block_size)
 
-    def codes(count: int) -> np.ndarray:
-        return rng.integers(0, 256, count, np.uint8)
+    def part(size: int, dtype: DType) -> np.ndarray:
+        if dtype.kind in "iu":
+            return rng.integers(0, 256, size * dtype.itemsize, np.uint8).view(dtype)
+        return rng.standard_normal(size, np.float32).astype(dtype)
 
-    def floats(count: int) -> np.ndarray:
-        return rng.standard_normal(count, np.float32)
-
-    parts: dict[str, Any]
-    if format == "int8":
-        block_size = shape[-1]
-        parts = {"codes": codes(size).view(np.int8), "scales": floats(product(*shape[:-1]))}
-    else:
-        blocks = ceil_div(size, block_size)
-        parts = {
-            "codes": codes(ceil_div(size * BITS[format], 8)),
-            "scales": codes(blocks) if nested else floats(blocks),
-            "table": floats(2 ** BITS[format]),
-        }
-        if nested:
-            parts["nested_scales"] = floats(ceil_div(blocks, nested_block_size))
-            parts["nested_table"], parts["nested_offset"] = floats(256), floats(1)
-    return QuantizedArray(
-        format=format,
-        shape=shape,
-        dtype=dtype,
-        block_size=block_size,
-        nested_block_size=nested_block_size,
-        **parts,
-    )
+    parts = {name: part(each.size, each.dtypes[0]) for name, each in spec.parts.items()}
+    return QuantizedArray.assemble(spec, dtype, parts)

@@ -8,14 +8,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cukern.errors import import_extra
-from cukern.ops.probes import POISON_SHARED, STALL
+from cukern.ops.probes import POISON, STALL
 from cukern.runtime.direct import DirectCall
+from cukern.runtime.loader import target_of
 from cukern.testing.guarded import describe_stray, guard_bytes
 
 _T = TypeVar("_T")
 _CYCLES_A_SECOND = 2e9  # about; a stall need not be exact
 _SHARED_STAY = 20e-6
-_STALL, _POISON_SHARED = DirectCall(STALL, (), ()), DirectCall(POISON_SHARED, (), ())
+_STALL, _POISON_SHARED = DirectCall(STALL, (), ()), DirectCall(POISON, (), ())
 
 
 def own_stream(purpose: str = "calls") -> Any:
@@ -47,16 +48,10 @@ def stall(seconds: float) -> None:
 
 
 def poison_shared_memory(byte: int) -> None:
-    blocks, nbytes = _multiprocessors(import_extra("cupy").cuda.runtime.getDevice())
+    target = target_of(POISON, import_extra("cupy").cuda.runtime.getDevice())
+    blocks, nbytes = target.processors, target.block_shared_bytes
     values = [byte * 0x01010101, nbytes // 4, int(_SHARED_STAY * _CYCLES_A_SECOND)]
     _POISON_SHARED.run(values, {}, (blocks, 256, 1, nbytes), None)
-
-
-@functools.cache
-def _multiprocessors(device: int) -> tuple[int, int]:
-    """Their number, and the most shared memory that a block can have."""
-    attributes = import_extra("cupy").cuda.Device(device).attributes
-    return attributes["MultiProcessorCount"], attributes["MaxSharedMemoryPerBlockOptin"]
 
 
 def capture(stream: Any, work: Callable[[], _T]) -> tuple[Any, _T]:

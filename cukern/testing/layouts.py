@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from cukern.errors import wrong_value
 from cukern.geometry import product
-from cukern.values import DType, Shape
+from cukern.values import DType, Shape, one_of
 
 
 def _dense(shape: Sequence[int]) -> list[int]:
@@ -44,10 +43,7 @@ WRITABLE = tuple(name for name in LAYOUTS if not name.startswith("broadcast"))
 
 
 def known_layout(layout: object, *, written: bool = False) -> str:
-    choices = WRITABLE if written else LAYOUTS
-    if not isinstance(layout, str) or layout not in choices:
-        raise wrong_value("layout", "one of " + ", ".join(choices), repr(layout))
-    return layout
+    return one_of("layout", layout, WRITABLE if written else LAYOUTS)
 
 
 def strides_of(layout: str, shape: Shape, dtype: DType) -> Shape:

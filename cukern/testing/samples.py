@@ -1,7 +1,6 @@
 """Recipes for a call's arrays. They are small, so they shrink quickly and print as code."""
 
 import dataclasses
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,11 @@ import numpy as np
 from cukern import reference
 from cukern.errors import wrong_type, wrong_value
 from cukern.geometry import array_shape, integer
-from cukern.quantized import QuantizedArray, known_block_size, known_format
+from cukern.quantized import QuantizedArray, known_block_size
+from cukern.quantized.formats import known_format
 from cukern.testing.data import FLOAT_KINDS, INTEGER_KINDS, random_quantized, random_values
 from cukern.testing.layouts import distinct_shape, known_layout
-from cukern.values import FLOATS, DType, Shape, dtype_or_none, finite, flag, float_dtype
+from cukern.values import FLOATS, DType, Shape, dtype_or_none, finite, flag, float_dtype, one_of
 
 MAX_SEED = 2**32 - 1
 
@@ -22,12 +22,6 @@ def numeric_dtype(value: Any) -> DType:
     if dtype is None or not (dtype.kind in "iu" or dtype in (*FLOATS, np.float64)):
         raise wrong_type("dtype", "one of floats or integers", repr(value))
     return dtype
-
-
-def known_values(value: object, kinds: Collection[str]) -> str:
-    if not isinstance(value, str) or value not in kinds:
-        raise wrong_value("values", "one of " + ", ".join(kinds), repr(value))
-    return value
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -78,7 +72,7 @@ class Sample(Recipe):
             in_place=flag("in_place", self.in_place),
         )
         known_layout(self.layout, written=self.in_place)
-        known_values(self.values, INTEGER_KINDS if self.dtype.kind in "iu" else FLOAT_KINDS)
+        one_of("values", self.values, INTEGER_KINDS if self.dtype.kind in "iu" else FLOAT_KINDS)
 
     def make(self) -> np.ndarray:
         """The values, as a new dense NumPy array."""
@@ -109,9 +103,10 @@ class QuantizedSample(Recipe):
             seed=integer("seed", self.seed, 0, MAX_SEED),
         )
         known_layout(self.layout, written=True)
-        known_values(self.values, (*FLOAT_KINDS, "codes"))
-        if known_format(self.format) == "int8" and (self.nested or not self.shape):
-            raise wrong_value("format", "another than int8, if nested or with no axes", self.format)
+        one_of("values", self.values, (*FLOAT_KINDS, "codes"))
+        if known_format("format", self.format).per_row and (self.nested or not self.shape):
+            expected = f"another than {self.format}, if nested or with no axes"
+            raise wrong_value("format", expected, self.format)
 
     def make(self) -> QuantizedArray:
         """The array, on the host."""

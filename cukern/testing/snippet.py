@@ -1,6 +1,7 @@
 """A case as Python code."""
 
 import ast
+import dataclasses
 import inspect
 import linecache
 import math
@@ -50,7 +51,8 @@ def spell(value: Any) -> str:
     if isinstance(value, Recipe):
         return f"testing.{value!r}"
     if isinstance(value, QuantizedArray):
-        fields = (f"{n}={spell(each)}" for n, each in vars(value).items() if each is not None)
+        given = ((each.name, getattr(value, each.name)) for each in dataclasses.fields(value))
+        fields = (f"{name}={spell(each)}" for name, each in given if each is not None)
         return f"cukern.QuantizedArray({', '.join(fields)})"
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         return f"np.dtype({np.dtype(value).name!r})"

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from cukern.errors import wrong_value
 from cukern.geometry import ceil_div, integer
 from cukern.quantized import BLOCK_SIZES
-from cukern.tables import BITS
+from cukern.quantized.formats import OWN, known_format
 from cukern.testing.data import INTEGER_KINDS
 from cukern.testing.layouts import VIEWS, WRITABLE
 from cukern.testing.samples import MAX_SEED, Output, QuantizedSample, Sample, numeric_dtype
@@ -25,6 +25,7 @@ _NUDGES = (*[1, 0, -1, 0, 8, -8] * 12, *(share / 37 for share in range(1, 37)))
 _MOST = 2**62
 _FLOAT_VALUES = ("normal", "positive", "special")
 _SEEDS = st.integers(0, MAX_SEED)
+_OWN_FORMATS = tuple(each.name for each in OWN)
 
 
 def sizes(low: int = 1, high: int = 4200, *, multiple_of: int = 1) -> st.SearchStrategy[int]:
@@ -122,7 +123,7 @@ def quantized(
     shape: Any,
     dtype: Any = FLOATS,
     *,
-    format: Any = tuple(BITS),
+    format: Any = _OWN_FORMATS,
     block_size: Any = BLOCK_SIZES,
     nested: Any = (False, True),
     values: Any = ("normal", "codes"),
@@ -131,7 +132,8 @@ def quantized(
     """Quantized inputs, as `QuantizedSample`s. int8 ignores `block_size` and `nested`."""
 
     def of_format(chosen: str) -> st.SearchStrategy[QuantizedSample]:
-        blocks = {} if chosen == "int8" else {"block_size": block_size, "nested": nested}
+        per_row = known_format("format", chosen).per_row
+        blocks = {} if per_row else {"block_size": block_size, "nested": nested}
         return st.builds(
             QuantizedSample,
             _shape(shape),

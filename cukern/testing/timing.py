@@ -11,7 +11,7 @@ import numpy as np
 from cukern.devices import count_gpus
 from cukern.errors import import_extra, wrong_value
 from cukern.geometry import INT64_MAX, ceil_div, integer, product
-from cukern.ops.copy import COPY
+from cukern.ops.probes import COPY
 from cukern.runtime.driver import Launcher
 from cukern.runtime.layout import VECTOR_BYTES, Layout, per_vector
 from cukern.testing import gpu

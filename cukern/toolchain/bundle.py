@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeVar
 from cukern import display
 from cukern.devices import count_gpus
 from cukern.errors import BundleError, import_extra, type_name, wrong_type
-from cukern.text import size_text
 from cukern.toolchain import architectures, manifest
 from cukern.toolchain.architectures import ArchLike, by_preference, capability
 from cukern.toolchain.compiler import Symbol
@@ -75,7 +74,7 @@ class Bundle:
                 display.code(file),
                 ", ".join(str(each.arch) for each in listing.artifacts),
                 max((len(each.symbols) for each in listing.artifacts), default=0),
-                size_text(sum(each.size for each in listing.artifacts)),
+                display.size_text(sum(each.size for each in listing.artifacts)),
             )
             for file, listing in found.kernels.items()
         ]
@@ -129,7 +128,7 @@ class Bundle:
         source, kernels = snapshot.source, self.manifest().kernels
         same = {name: each for name, each in kernels.items() if each.digest == snapshot.digest}
         for name, listing in same.items():
-            if all(listing.declared.get(each) == types for each, types in source.instances):
+            if all(listing.declared.get(each) == types for each, types, _ in source.instances):
                 return name
         if same:
             wanted = source.instances[0].expression.partition("<")[0]

@@ -81,7 +81,8 @@ class BundleWriter:
         source = unit.snapshot.source
         options = self._compiler.spell(without_paths(source.options))
         records = [self._place(_key(unit, arch)) for arch in unit.archs]
-        return Listing(source.file_name, unit.digest, options, dict(source.instances), records)
+        declared = {each.expression: each.parameters for each in source.instances}
+        return Listing(source.file_name, unit.digest, options, declared, records)
 
     def _place(self, key: str) -> Record:
         if key in self._in_place:

@@ -10,6 +10,7 @@ from typing import Any
 
 from cukern.errors import wrong_value
 from cukern.toolchain.files import files_under
+from cukern.toolchain.options import CUDA_SRC
 from cukern.toolchain.source import Declared, Inline, Source
 from cukern.values import as_path
 
@@ -53,6 +54,8 @@ def matcher(name: str, pattern: PathLike, root: Path) -> Callable[[Source], bool
 
     def matches(source: Source) -> bool:
         file = source.code if isinstance(source.code, Path) else root / source.file_name
+        if CUDA_SRC in file.parents:  # by name alone: `linear` is one file, not all its folder
+            file = CUDA_SRC / file.name
         places = [file, file.with_suffix(""), *(p for p in file.parents if root in p.parents)]
         return any(p in paths or p.name == tail or (tail != "." and p.match(tail)) for p in places)
 

@@ -22,6 +22,8 @@ class Instance(NamedTuple):
 
     expression: str
     parameters: str
+    structs: tuple[str, ...] = ()
+    """Code that compiles only if the structs among the parameters are as Python packs them."""
 
 
 class Inline(NamedTuple):
@@ -142,7 +144,8 @@ def proofs(instances: Sequence[Instance]) -> str:
         for kind, header in _TYPE_HEADERS.items()
         if any(kind in each.expression for each in instances)
     ]
-    for expression, parameters in instances:
+    lines += dict.fromkeys(proof for each in instances for proof in each.structs)
+    for expression, parameters, _ in instances:
         lines.append(f"#line 1 {_quote(f'the Python declaration of {expression}')}")
         lines.append(f"static_assert(sizeof(static_cast<void (*)({parameters})>(&{expression})));")
     return "".join(f"\n{line}" for line in lines) + "\n"

@@ -1,0 +1,78 @@
+// Vector access to a row that starts and ends anywhere. Index is i32, or i64 for rows that need it:
+// these loops are bound by their integer instructions, which 64-bit indices would double.
+#pragma once
+
+#include "common/team.cuh"
+#include "common/vector.cuh"
+
+// Reads a row N elements at a time, from the columns start, start + N and so on, whatever their
+// alignment, by loading the aligned 8-byte units that cover them. Units of 16 bytes would save a
+// load, but take more instructions to shift into place.
+template <class T, int N = kPerVector<T>>
+class RowReader {
+ public:
+  __device__ RowReader(const T* row, int start)
+      : row_(row), skew_(phase(row + start) % kPerUnit), aligned_(phase(row + start) == 0) {}
+
+  // May touch up to N - 1 more elements on either side, so these must lie in the row too.
+  template <class Index>
+  __device__ Vector<T, N> operator()(Index at) const {
+    if (aligned_) return load<T, N>(row_ + at);
+
+    constexpr int kWords = Vector<T, N>::kWords;
+    const uint2* const units = reinterpret_cast<const uint2*>(row_ - skew_ + at);
+    u32 words[kWords + 2];
+#pragma unroll
+    for (int w = 0; w <= kWords; w += 2) {
+      const uint2 unit = w < kWords || skew_ ? units[w / 2] : uint2{};
+      words[w] = unit.x;
+      words[w + 1] = unit.y;
+    }
+
+    // Registers have no run-time index, so shift by a word, and then by the remaining bytes.
+    const int bytes = skew_ * sizeof(T);
+#pragma unroll
+    for (int w = 0; w <= kWords; ++w) words[w] = bytes & 4 ? words[w + 1] : words[w];
+    Vector<T, N> vector;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      vector.words[w] = __funnelshift_r(words[w], words[w + 1], bytes % 4 * 8);
+    }
+    return vector;
+  }
+
+  // For any `at` in the row. Nothing outside it is touched: past its end, it reads as zeros.
+  template <class Index>
+  __device__ Vector<T, N> clipped(Index at, Index width) const {
+    if (at >= skew_ && at <= width - N - (skew_ ? kPerUnit - skew_ : 0)) return (*this)(at);
+    const T* const first = row_ + at;
+    const Index left = width - at;
+    return Vector<T, N>::of([&](int i) { return i < left ? first[i] : T{}; });
+  }
+
+ private:
+  static constexpr int kPerUnit = sizeof(uint2) / sizeof(T);
+
+  const T* row_;
+  int skew_;
+  bool aligned_;
+};
+
+// Has a team fill a row: with aligned stores of vector(at), and near the ends with element(at).
+// Those ends are long enough for `vector` to call a RowReader that starts at -phase(row).
+template <class T, class Index, class MakeVector, class MakeElement>
+__device__ void write_row(T* row, Index width, MakeVector vector, MakeElement element) {
+  constexpr int N = kPerVector<T>;
+  constexpr int kSectorBytes = 32;  // starting on one, no two warps write parts of the same sector
+  const int head = N - 1 + -reinterpret_cast<u64>(row + N - 1) % kSectorBytes / sizeof(T);
+  const Index body = max(width - head - (N - 1), Index(0)) / N * N;
+#pragma unroll 1
+  for (Index at = head + team::rank() * N; at < head + body; at += team::size() * N) {
+    store(row + at, vector(at));
+  }
+#pragma unroll 1
+  for (int i = team::rank(); i < int(width - body); i += team::size()) {
+    const Index at = i < head ? i : i + body;
+    row[at] = element(at);
+  }
+}

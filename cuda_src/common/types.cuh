@@ -1,0 +1,25 @@
+// The scalar types, and the size of a warp.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+// NVRTC has no <cstdint>.
+using i8 = signed char;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned int;
+using i64 = long long;
+using u64 = unsigned long long;
+using f16 = __half;
+using bf16 = __nv_bfloat16;
+
+// Nor has it <type_traits>.
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+constexpr int kWarpSize = 32;
+constexpr u32 kWholeWarp = 0xffffffff;

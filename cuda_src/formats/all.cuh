@@ -1,0 +1,5 @@
+// cukern's own formats. The header of one that is registered later is included before the file.
+#pragma once
+
+#include "formats/codebook.cuh"
+#include "formats/int8.cuh"

@@ -1,0 +1,34 @@
+// A weight of any format is one struct, which its Format in cukern/quantized/formats declares and
+// fills. Kernels take it as the template parameter Weight. An index counts elements in row-major
+// order. `dequantize` and the general matmul use only these members:
+//
+//   value(index)            one element, as a float
+//   fetch<N>(first)         the codes and scales of N = 4 or 8 elements, in a type of its choice.
+//                           Kernels call it only where Format.can_fetch() allows.
+//   decoder()               the function from what fetch() gave, and a place in it, to a float.
+//                           It may stage a table: a whole block of 256 threads calls decoder(),
+//                           and whole warps call the function.
+//   prefetch(first, count)  may ask L2 for the parts of those elements
+//   kTileBits               the bits of a code in linear/tiles.cuh, or 0 if it is never tiled
+//
+// A weight that is tiled also has scale(index), and fetches a Group. One that join_rows takes has
+// block_scale(block).
+#pragma once
+
+#include "common/numeric.cuh"
+#include "common/rows.cuh"
+#include "ptx/memory.cuh"
+
+// Up to eight neighbouring codes, the first in the lowest byte, and the scale that they share.
+struct Group {
+  u64 bytes;
+  float scale;
+};
+
+template <int kBytes>
+__device__ u64 load_bytes(const void* address) {
+  if constexpr (kBytes == 8) return *static_cast<const u64*>(address);
+  if constexpr (kBytes == 4) return *static_cast<const u32*>(address);
+  if constexpr (kBytes == 2) return *static_cast<const u16*>(address);
+  if constexpr (kBytes <= 1) return *static_cast<const u8*>(address);
+}

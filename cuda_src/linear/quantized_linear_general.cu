@@ -1,0 +1,125 @@
+// out = x @ W.T + bias for any GPU, shape, dtype and format, from a weight as it is stored.
+//
+// A block takes a strip (strip.cuh) and 8 or 32 tokens. Its lanes decode their runs exactly as
+// dequantize does. For 16-bit x they then go through the tensor cores as TF32, which has float16's
+// precision and bfloat16's range. That takes sm_80; before it, and for float32, plain FMAs do.
+#include "formats/all.cuh"
+#include "linear/strip.cuh"
+
+#if __CUDA_ARCH__ >= 800
+struct Tf32Accumulator : MmaAccumulator<32> {
+  static constexpr int kDepth = 4;
+
+  // The tensor cores cut off the last 13 bits, of which x has none. Adding about half a last place
+  // first makes that a rounding. cvt.rna would take four instructions.
+  __device__ static u32 rounded(float value) { return __float_as_uint(value * (1 + 0.7f / 2048)); }
+
+  // An MMA takes 8 columns, two from each lane of a quad. Any 8 will do, if x's are the same.
+  template <class X>
+  __device__ void add(const Run (&weights)[2], int tokens, X x) {
+#pragma unroll
+    for (int eight = 0; eight < kTokens / 8; ++eight) {
+      if (8 * eight >= tokens) break;
+      Run run;
+      x(min(8 * eight + int(threadIdx.x % kWarpSize / kQuad), tokens - 1), run);
+#pragma unroll
+      for (int i = 0; i < kRun; i += 2) {
+        const Fragment a = {rounded(weights[0][i]), rounded(weights[1][i]),
+                            rounded(weights[0][i + 1]), rounded(weights[1][i + 1])};
+        mma_tf32(acc + 4 * eight, a, __float_as_uint(run[i]), __float_as_uint(run[i + 1]));
+      }
+    }
+  }
+};
+#else
+using Tf32Accumulator = FmaAccumulator;
+#endif
+
+template <class T>
+struct AccumulatorFor : Tf32Accumulator {};
+template <>
+struct AccumulatorFor<float> : FmaAccumulator {};
+
+// Gathers a run's codes from tiles, for a tiled layer that is called with float32.
+template <int kBits>
+__device__ u64 gather_codes(const u8* tiled, const Tiles& tiles, i64 row, u32 column) {
+  u64 bytes = 0;
+#pragma unroll
+  for (int i = 0; i < kBits; ++i) {
+    bytes |= u64(tiled[tiles.code(row, column + i * 8 / kBits)]) << 8 * i;
+  }
+  return bytes;
+}
+
+// `in_runs` says that the weight can fetch every run whole. With no bound on blocks (0), the
+// compiler aims for three, which only 4-bit codes reach without spilling.
+template <class T, class Weight>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits == 4 ? 0 : 2)
+    quantized_linear_general(Weight weight, Tiles tiles, bool in_runs, Rows<const T> x,
+                             const float* bias, Rows<T> out) {
+  constexpr int kTokens = AccumulatorFor<T>::kTokens, kTileBits = Weight::kTileBits;
+  const Strip<T, kTokens> strip{out};
+  const i64 columns = x.columns.value;
+  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+
+  __shared__ i64 x_starts[kTokens];
+  if (threadIdx.x < strip.tokens) {
+    x_starts[threadIdx.x] = x.row(strip.first_token + threadIdx.x) - x.data;
+  }
+  await_earlier_kernels();
+  const auto decode = weight.decoder();
+  __syncthreads();
+
+  // Past the end, a lane reads the last run again. x is zero there.
+  const auto fetch = [&](int r, i64 column) {
+    column = min(column, columns - kRun);
+    const i64 row = strip.row(r), index = row * columns + column;
+    if constexpr (kSame<T, float> && kTileBits) {
+      if (tiles.per_strip) {
+        const auto* tiled = reinterpret_cast<const u8*>(weight.codes);
+        return Group{gather_codes<kTileBits>(tiled, tiles, row, column), weight.scale(index)};
+      }
+    }
+    return weight.template fetch<kRun>(index);
+  };
+
+  AccumulatorFor<T> accumulator;
+  const auto add = [&](i64 column, auto value) {
+    Run weights[2];
+#pragma unroll
+    for (int i = 0; i < 2 * kRun; ++i) weights[i / kRun][i % kRun] = value(i / kRun, i % kRun);
+    accumulator.add(weights, strip.tokens, [&](int token, Run& run) {
+      load_run(x.data + x_starts[token], column, columns, run);
+    });
+  };
+
+  // A warp takes kDepth steps in a row. Both loops add the same terms in the same order.
+  constexpr int kDepth = AccumulatorFor<T>::kDepth;
+  const int offset = lane % kQuad * kRun;
+  for (i64 start = warp * kDepth * kStep; start < columns; start += kWarps * kDepth * kStep) {
+    const int steps = min((columns - start + kStep - 1) / kStep, i64(kDepth));
+    if (in_runs) {
+      decltype(fetch(0, 0)) groups[kDepth][2];  // all loaded before any is needed
+#pragma unroll
+      for (int i = 0; i < 2 * kDepth; ++i) {
+        groups[i / 2][i % 2] = fetch(i % 2, start + i / 2 * kStep + offset);
+      }
+#pragma unroll
+      for (int step = 0; step < kDepth; ++step) {
+        if (step >= steps) break;
+        add(start + step * kStep + offset,
+            [&](int r, int i) { return decode(groups[step][r], i); });
+      }
+    } else {
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step) {
+        const i64 column = start + step * kStep + offset;
+        add(column, [&](int r, int i) {
+          return column + i < columns ? weight.value(strip.row(r) * columns + column + i) : 0.0f;
+        });
+      }
+    }
+  }
+
+  strip.epilogue(accumulator, bias);
+}

@@ -1,0 +1,121 @@
+"""A linear layer with a quantized weight."""
+
+from typing import Any
+
+import numpy as np
+
+from cukern.devices import download, place_of
+from cukern.errors import import_extra, type_name, wrong_type, wrong_value
+from cukern.geometry import require
+from cukern.ops.patch_layout import patch_layout
+from cukern.ops.quantized_linear import general, tiled
+from cukern.ops.quantized_linear.tiles import Tiles, tile, tiles_for, untile
+from cukern.quantized import QuantizedArray
+from cukern.runtime.loader import target_of
+from cukern.runtime.placement import as_native, common_device
+from cukern.values import FLOAT32, FLOATS, Array, Shape, require_dtype
+
+
+class QuantizedLinear:
+    """x @ W.T + bias, for a weight of shape (N, K) and x of shape (..., K), summed in float32.
+
+    The layer lives where its weight does. On Hopper it reorders the codes once, and keeps only
+    those. Making one waits for the GPU; calling one does not.
+    """
+
+    def __init__(self, weight: QuantizedArray, bias: Array | None = None) -> None:
+        device = _check(weight, bias)
+        self._spec, self._dtype, self._parts = weight.spec, weight.dtype, [*weight.parts.values()]
+        self._tiles: Tiles | None = None
+        self._factors: Array | None = None
+        if device is None:
+            self._bias = None if bias is None else bias.astype(FLOAT32)
+            return
+        cuda = import_extra("cupy").cuda
+        with cuda.Device(device):
+            stream = cuda.get_current_stream()
+            if stream.is_capturing():
+                raise wrong_value("QuantizedLinear", "to be made before a capture", "a capture")
+            self._bias = None if bias is None else _as_float32(bias)
+            if target_of(tiled.KERNEL, device).has_wgmma:
+                self._tile(weight)
+            stream.synchronize()  # any stream may call the layer, and reads its tiles early
+
+    def __call__(self, x: Array, *, out: Array | None = None, stream: Any = None) -> Array:
+        """The result has shape (..., N), and x's dtype."""
+        if self._tiles:
+            try:
+                narrow = x.dtype.itemsize == 2
+            except AttributeError:
+                with as_native("x", x, stream) as view:
+                    return self(view, out=out, stream=stream)
+            if narrow:
+                arrays = [self._parts[0], self._factors, self._bias, x, out]
+                return tiled.OP.run(arrays, self._tiled_options, stream)[0]
+        arrays = [*self._parts, self._bias, x, out]
+        return general.op(self._spec.format).run(arrays, (self._spec, self._tiles), stream)[0]
+
+    @property
+    def shape(self) -> Shape:
+        """The weight's: (N, K)."""
+        return self._spec.shape
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all that the layer holds."""
+        held = {id(each): each for each in (*self._parts, self._factors, self._bias)}
+        return sum(each.nbytes for each in held.values() if each is not None)
+
+    @property
+    def weight(self) -> QuantizedArray:
+        """The weight that the layer was made from, byte for byte. Reordered codes are copied."""
+        parts = dict(zip(self._spec.format.part_names, self._parts, strict=True))
+        if self._tiles:
+            parts["codes"] = untile(parts["codes"], self._tiles)
+        return QuantizedArray.assemble(self._spec, self._dtype, parts)
+
+    @property
+    def bias(self) -> Array | None:
+        """In float32."""
+        return self._bias
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In the checkpoint's order, since another GPU may want another."""
+        return type(self), (self.weight, self._bias)
+
+    def __repr__(self) -> str:
+        return (
+            f"QuantizedLinear(format={self._spec.format.name!r}, shape={self.shape}, "
+            f"bias={self._bias is not None}, tiled={self._tiles is not None}, "
+            f"nbytes={self.nbytes:_}, device={place_of(self._parts[0])!r})"
+        )
+
+    def _tile(self, weight: QuantizedArray) -> None:
+        if not (tiles := tiles_for(weight)):
+            return
+        table = np.empty(0) if weight.table is None else download(_as_float32(weight.table))
+        if np.isfinite(table).all():  # or padding, which is code 0 times 0, would not be zero
+            self._parts[0], self._factors = tile(weight, tiles)
+            self._tiles = tiles
+            self._tiled_options = (tiles, table.tobytes(), weight.spec.format.gain)
+
+
+def _check(weight: QuantizedArray, bias: Array | None) -> int | None:
+    """Gives the number of their GPU, or None for the host."""
+    if not isinstance(weight, QuantizedArray):
+        raise wrong_type("weight", "a QuantizedArray", type_name(weight))
+    if len(weight.shape) != 2:
+        raise wrong_value("weight", "two axes, (N, K)", f"shape {weight.shape}")
+    if bias is None:
+        return common_device({"weight": weight.codes})
+    device = common_device({"weight": weight.codes, "bias": bias})
+    with as_native("bias", bias, None) as bias:
+        require_dtype("bias", bias.dtype, *FLOATS)
+        require("bias", weight.shape[:1], bias.shape)
+    return device
+
+
+def _as_float32(vector: Array) -> Array:
+    """A dense copy. CuPy's own cast would need a compiler, which a machine with a bundle lacks."""
+    with as_native("bias", vector, None) as vector:
+        return patch_layout(vector[None, None, None], dtype=FLOAT32).reshape(-1)

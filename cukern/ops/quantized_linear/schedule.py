@@ -1,0 +1,172 @@
+"""The tiled kernel's tile sizes, split-K and pipeline depth. This is pure, and needs no GPU.
+
+cuda_src/linear/quantized_linear.cu explains the words. Of the configurations that fit, the one with
+the least estimated time is taken. `python -m benchmarks.schedules` shows how well that works.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cukern.geometry import ceil_div
+from cukern.ops.linear import STRIP_ROWS
+from cukern.ops.quantized_linear.tiles import TILE_COLUMNS, Tiles
+from cukern.runtime.structs import declare_struct
+from cukern.runtime.target import Target
+
+# For each number of tokens in a job, the blocks worth having: (strips, warp_splits, steps).
+BLOCKS = {
+    8: [(4, 2, 2), (4, 2, 4), (4, 3, 2), (8, 1, 2), (8, 1, 4), (12, 1, 2)],
+    16: [(4, 2, 2), (8, 1, 2), (8, 1, 4), (12, 1, 2)],
+    32: [(4, 2, 2), (4, 3, 1), (4, 3, 2), (8, 1, 2), (12, 1, 1), (12, 1, 2), (16, 1, 2)],
+    64: [(4, 2, 1), (4, 2, 2), (4, 4, 1), (8, 1, 1), (8, 1, 2), (8, 2, 2), (12, 1, 2), (16, 1, 2)],
+    96: [(8, 1, 2), (12, 1, 2)],
+    128: [(8, 1, 2), (12, 1, 2)],
+    192: [(8, 1, 1)],
+    256: [(8, 1, 1)],
+}
+_SPLITS = (1, 2, 3, 4, 6, 8)
+
+_FIXED_BYTES = 2 * 1024  # of a block: what the driver keeps, and the barriers
+_FEWEST_STAGES, _MOST_STAGES = 3, 12  # the second is kMaxStages
+_MOST_WORKERS = 65535
+_LARGE_BYTES = 12_000_000
+
+declare_struct(
+    "Schedule",
+    """u32 strips, warp_splits, row_blocks, token_blocks, k_blocks, stages, stage_bytes,
+    prefetch_stages""",
+)
+
+
+class Config(NamedTuple):
+    tokens: int
+    strips: int
+    warp_splits: int
+    """Split-K among a block's warps."""
+    steps: int
+    block_splits: int
+    """Split-K among the blocks of a cluster."""
+    resident: int
+    """The blocks that fit a multiprocessor. A second may be the next kernel's, starting early."""
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.strips * self.warp_splits + (128 if self.tokens == 256 else 32)
+
+    @property
+    def most_threads(self) -> int:
+        """most_threads() in the kernel: as many as a multiprocessor has registers for."""
+        if self.tokens > 64:
+            return 384 if self.tokens > 128 else 512
+        return 896 if self.tokens <= 16 or self.tokens * self.steps <= 32 else 640
+
+
+class Schedule:
+    """All that follows from a configuration."""
+
+    def __init__(self, config: Config, tiles: Tiles, tokens: int, target: Target) -> None:
+        self.config, self._tiles, self._target = config, tiles, target
+        self.strips, self.warp_splits = config.strips, config.warp_splits
+        self.tiles_deep = config.warp_splits * config.steps
+        self.row_blocks = ceil_div(tiles.strips, config.strips)
+        self.token_blocks = ceil_div(tokens, config.tokens)
+        self.k_blocks = ceil_div(tiles.per_strip, self.tiles_deep)
+        self.jobs = self.row_blocks * self.token_blocks
+        # A split-K reduction overwrites the table and the stages, so it is a block's only one.
+        self.persistent = config.block_splits == config.warp_splits == 1
+        room = target.processors * config.resident
+        self.workers = min(self.jobs, room) if self.persistent else self.jobs
+
+        x_bytes, tile_bytes = 2 * config.tokens * TILE_COLUMNS, config.strips * tiles.tile_bytes
+        self.stage_bytes = 1024 * ceil_div(self.tiles_deep * (x_bytes + tile_bytes), 1024)
+        # All of its share, or two of the kernel's blocks might crowd one multiprocessor.
+        self.shared_bytes = target.processor_shared_bytes // config.resident - _FIXED_BYTES
+        pipeline_bytes = self.shared_bytes - tiles.decoder.shared_bytes
+        self.stages = min(pipeline_bytes // self.stage_bytes, _MOST_STAGES)
+        # A prefetch helps only if memory is the limit.
+        self.prefetch_stages = 2 if 2 * x_bytes <= tile_bytes else 0
+
+    @property
+    def fits(self) -> bool:
+        config, target = self.config, self._target
+        partials = config.strips * (config.warp_splits - 1) + self._received
+        return (
+            config.threads * config.resident <= min(config.most_threads, target.processor_threads)
+            and self.stages >= _FEWEST_STAGES
+            and config.block_splits <= min(self.k_blocks, target.cluster_blocks)
+            and self.workers <= _MOST_WORKERS
+            and partials * config.tokens * STRIP_ROWS * 4 <= self.shared_bytes
+        )
+
+    @property
+    def cost(self) -> float:
+        """Roughly nanoseconds. The figures were fitted on an H100, only to rank schedules."""
+        tokens, strips, warp_splits, steps, split, resident = self.config
+        blocks, processors = self.jobs * split, self._target.processors
+        busiest = ceil_div(blocks, self._target.usable_processors(split))
+        waves, stages = ceil_div(busiest, resident), ceil_div(self.k_blocks, split)
+
+        limits = (
+            busiest * stages * self.tiles_deep * strips * (19 + 0.17 * tokens),  # shared memory
+            waves * stages * (steps * (140 + 0.54 * tokens) + 100),  # a warp's chain of waits
+            waves * stages * 890 / (self.stages - 1),  # the latency that the pipeline hides
+            self._tiles.nbytes / processors / 47,  # memory
+        )
+        reduction = (split > 1) * 100 + tokens * (4.1 * self._received + 5.9 * (warp_splits - 1))
+        crowding = min(max(2 - resident * processors / blocks, 0), 1)  # of the next kernel
+        return float(
+            sum(limit**4 for limit in limits) ** 0.25
+            + 1000 * (1 if self.persistent else waves)
+            + 260 * blocks / processors
+            + 570 * crowding
+            + 220 * (resident == 1)
+            + waves * reduction
+            + 0.28 * busiest * tokens * strips  # the epilogue
+        )
+
+    @property
+    def cost_in_a_model(self) -> float:
+        """While decoding, blocks start wherever the last kernel's have ended, which is uneven.
+
+        A schedule that counts on a multiprocessor for each block then takes up to twice as long.
+        One with two blocks on most of them does not, so a large layer prefers that.
+        """
+        blocks = self.jobs * self.config.block_splits
+        doubled = self.config.resident == 2 and blocks > 1.4 * self._target.processors
+        exposed = self.config.tokens == 8 and self._tiles.nbytes > _LARGE_BYTES and not doubled
+        return self.cost * (1.3 if exposed else 1)
+
+    @property
+    def _received(self) -> int:
+        """The most partial sums that a block gets from the others of its cluster."""
+        splits = self.config.block_splits
+        return ceil_div(self.strips, splits) * (splits - 1)
+
+
+def candidates(tiles: Tiles, tokens: int, target: Target) -> Iterator[Schedule]:
+    """Those that fit, and that are not plainly too wide, too narrow or too finely split."""
+    processors = target.processors
+    widest = next((each for each in BLOCKS if each >= tokens), max(BLOCKS))
+    for width in (each for each in BLOCKS if min(widest, 32) <= each <= widest):
+        for strips, warp_splits, steps in BLOCKS[width]:
+            jobs = ceil_div(tiles.strips, strips) * ceil_div(tokens, width)
+            if width < min(widest, 128) and jobs > 4 * processors:
+                continue
+            for resident in (2, 1):
+                for split in _SPLITS:
+                    if split > 1 and jobs * split > processors * (2.5 if split == 2 else resident):
+                        break
+                    config = Config(width, strips, warp_splits, steps, split, resident)
+                    if (schedule := Schedule(config, tiles, tokens, target)).fits:
+                        yield schedule
+
+
+def choose(tiles: Tiles, tokens: int, target: Target) -> Schedule:
+    grain = 8 if tokens <= 32 else 32  # no schedule tells closer numbers apart
+    return _choose(tiles, grain * ceil_div(tokens, grain), target)
+
+
+@functools.lru_cache(maxsize=1024)
+def _choose(tiles: Tiles, tokens: int, target: Target) -> Schedule:
+    return min(candidates(tiles, tokens, target), key=lambda each: each.cost_in_a_model)

@@ -1,0 +1,50 @@
+"""What a plan may know about its GPU, and about the code that will run there."""
+
+from typing import NamedTuple
+
+AMPERE, HOPPER = 80, 90
+LIMITS = {
+    # compute capability: a multiprocessor's threads; the KB of shared memory in it, and in a block
+    75: (1024, 64, 64),
+    80: (2048, 164, 163),
+    86: (1536, 100, 99),
+    89: (1536, 100, 99),
+    90: (2048, 228, 227),
+    100: (2048, 228, 227),
+    120: (1536, 100, 99),
+}
+"""For planning as a GPU that is not at hand. The driver gives those of one that is."""
+
+
+class Target(NamedTuple):
+    arch: int
+    """The compute capability that the code was built for, which may be older than the GPU's."""
+    has_wgmma: bool
+    """Whether the code was built for sm_90a."""
+    processors: int
+    """The GPU's multiprocessors."""
+    processor_threads: int
+    processor_shared_bytes: int
+    block_shared_bytes: int
+    """Static and dynamic together."""
+
+    @classmethod
+    def typical(cls, arch: int, processors: int) -> "Target":
+        """A GPU of that compute capability, running its own code."""
+        threads, shared, block_shared = LIMITS[arch]
+        return cls(arch, arch == HOPPER, processors, threads, 1024 * shared, 1024 * block_shared)
+
+    @property
+    def has_mma(self) -> bool:
+        return self.arch >= AMPERE
+
+    @property
+    def cluster_blocks(self) -> int:
+        """The largest portable cluster. Code from before Hopper has none, on any GPU."""
+        return 8 if self.arch >= HOPPER else 1
+
+    def usable_processors(self, cluster: int) -> int:
+        """A cluster lies within one group of multiprocessors, so large ones leave some out."""
+        if cluster <= 2:
+            return self.processors
+        return max(int(0.9 * self.processors) // cluster, 1) * cluster

@@ -1,0 +1,69 @@
+import re
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import cukern
+from cukern.cli import demo, main
+from cukern.errors import DeviceError
+from tests.support import FIXTURES
+
+LAYERS = str(FIXTURES / "bitsandbytes_layers.safetensors")
+OPS = (
+    "rms_norm",
+    "add_rms_norm",
+    "patch_layout",
+    "patchify",
+    "quantize",
+    "rotary",
+    "gated_activation",
+    "attention",
+    "linear",
+    "join_rows",
+    "dequantize",
+    "QuantizedLinear",
+)
+
+
+def test_without_a_gpu_it_compiles_and_runs_the_references(monkeypatch, capsys):
+    def no_gpu():
+        raise DeviceError("no usable GPU")
+
+    monkeypatch.setattr(demo, "count_gpus", no_gpu)
+    assert main(["demo", LAYERS]) == 0
+    printed = capsys.readouterr().out
+    assert "No kernel will run: no usable GPU" in printed
+    assert re.search(r"rms_norm_held<.*> +\d+ registers", printed)
+    assert "(2, 33, 128) experts.weight" in printed
+    assert all(re.search(rf"  {op} .* ms", printed) for op in OPS)
+
+
+def test_without_cupy_it_names_the_install_command(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    assert main(["demo"]) == 0
+    printed = capsys.readouterr().out
+    assert "pip install '.[cuda13]'" in printed
+    assert all(re.search(rf"  {op} .* ms", printed) for op in OPS)
+
+
+def test_a_file_that_is_of_no_use(tmp_path, capsys):
+    save_file({"w": np.ones(2)}, tmp_path / "plain")
+    assert main(["demo", str(tmp_path / "plain")]) == 1
+    assert "none of its 1 tensors is a quantized layer" in capsys.readouterr().err
+    assert main(["demo", str(tmp_path / "absent")]) == 1
+    assert "no such file" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_on_the_gpu_it_checks_and_times(monkeypatch, capsys):
+    monkeypatch.setattr(demo, "_GPU_ROWS", 256)
+    assert main(["demo"]) == 0
+    printed = capsys.readouterr().out
+    assert all(re.search(rf"\n{op} .*(same bits|1 ulp|error 0).* us +\d+%", printed) for op in OPS)
+
+    right = cukern.reference.patch_layout
+    monkeypatch.setattr("cukern.ops.patch_layout._OP._reference", lambda given: -right(given["x"]))
+    assert main(["demo"]) == 1
+    assert re.search(r"patch_layout .* WRONG", capsys.readouterr().out)

@@ -1,0 +1,117 @@
+"""cukern's own kernels, through the compilers. This needs no GPU, and computes nothing.
+
+Each file is compiled once for each architecture, with a covering sample of its variants, or with
+--all-variants, all of them.
+"""
+
+import dataclasses
+import re
+
+import pytest
+
+from cukern.toolchain.architectures import Arch
+from cukern.toolchain.nvcc import Nvcc
+from cukern.toolchain.nvrtc import compile_program
+from cukern.toolchain.options import CUDA_SRC
+from cukern.toolchain.source import BUILT_IN
+
+NARROW = ("add_bias", "attention_general", "bicubic_weights", "resize_across", "patchify_elements")
+# The compiler may spill a register pair by choice, to fit one more block on a multiprocessor.
+SPILLED_BY_CHOICE = 8
+
+every_file = pytest.mark.parametrize(
+    "file", sorted({kernel.source.code for kernel in BUILT_IN}), ids=lambda file: file.stem
+)
+
+
+def covering_sample(variants):
+    """With every template argument, and every combination of those that are sizes or flags."""
+
+    def traits(variant):
+        sizes = tuple(value for value in variant.template.values() if isinstance(value, int))
+        return {sizes, *((name, str(value)) for name, value in variant.template.items())}
+
+    left = set().union(*map(traits, variants))
+    while left:
+        yield (best := max(variants, key=lambda variant: len(traits(variant) & left)))
+        left -= traits(best)
+
+
+@pytest.fixture
+def variants(file, pytestconfig):
+    choose = list if pytestconfig.getoption("--all-variants") else covering_sample
+    return [v for kernel in BUILT_IN if kernel.source.code == file for v in choose(kernel.variants)]
+
+
+def compile_for(arch, variants):
+    """Each variant, with its resources and its own PTX."""
+    source = variants[0].kernel.source
+    program = source.read().program([variant.instance for variant in variants])
+    compiled = compile_program(program, source.best_for(Arch(arch)))
+    assert not compiled.warnings, "such as that each wgmma waits for the last"
+    entries = dict(each.split("(", 1) for each in compiled.ptx.split(".entry ")[1:])
+    symbols = [compiled.symbols[variant.instance.expression] for variant in variants]
+    return [(v, s.resources, entries[s.lowered]) for v, s in zip(variants, symbols, strict=True)]
+
+
+def test_every_kernel_in_the_sources_is_declared():
+    pattern = r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\("
+    found = {
+        (f, name) for f in CUDA_SRC.rglob("*.cu") for name in re.findall(pattern, f.read_text())
+    }
+    assert found == {(kernel.source.code, kernel.name) for kernel in BUILT_IN}
+
+
+@every_file
+def test_for_hopper(file, variants):
+    for variant, resources, ptx in compile_for(90, variants):
+        assert resources.stack_bytes == 0, f"{variant} spills registers"
+        unaligned = any(variant.template.get(name) is False for name in ("kVectors", "kAligned"))
+        narrow = variant.kernel.name in NARROW or unaligned
+        if file.stem in ("quantized_linear", "attention_hopper"):
+            assert "wgmma.mma_async" in ptx
+        elif variant.kernel.name == "patchify":
+            assert re.search(r"st\.global\.v[24]", ptx)
+        elif file.stem not in ("restride", "probes", "tiles") and not narrow:
+            wide = "ld" if file.stem.startswith(("quantize", "linear")) else "st"  # most bytes
+            assert re.search(rf"{wide}\.global\.(v4|v2\.[buf]64)", ptx), "no 16-byte access"
+        if variant.kernel.overlaps:
+            before, wait, _ = ptx.partition("griddepcontrol.wait")
+            assert wait
+            assert not re.search(r"\b(ld|st)\.global|cp\.async\.cg", before)
+            assert "ld.global.nc" not in ptx, "such a load may move above the wait"
+
+
+@every_file
+@pytest.mark.parametrize("arch", [80, 86, 100, 120])
+def test_for_other_gpus(variants, arch, pytestconfig):
+    """sm_80 compiles the same code as sm_86, and sm_100 as sm_120. The latter have less room."""
+    if arch in (80, 100) and not pytestconfig.getoption("--all-variants"):
+        variants = variants[-1:]
+    for variant, resources, ptx in compile_for(arch, variants):
+        assert ("griddepcontrol" in ptx) == (variant.kernel.overlaps and arch >= 90)
+        if arch in (86, 120):
+            assert resources.stack_bytes <= SPILLED_BY_CHOICE, f"{variant} spills registers"
+
+
+@every_file
+def test_for_the_oldest_gpu(file, ptx_only):
+    assert "griddepcontrol" not in ptx_only.select(file.stem, "sm_75").path.read_text()
+
+
+@pytest.fixture(scope="module")
+def nvcc():
+    return Nvcc()
+
+
+@pytest.mark.nvcc
+@every_file
+def test_the_sources_pass_the_host_compiler_too(nvcc, variants, pytestconfig):
+    """It sees some of the device code, such as member initialisers, and NVRTC has no such pass."""
+    if not pytestconfig.getoption("--all-variants"):
+        variants = [*{variant.kernel: variant for variant in variants}.values()]
+    instances = tuple(variant.instance for variant in variants)
+    source = dataclasses.replace(variants[0].kernel.source, instances=instances)
+    code, warnings = nvcc.compile_object(source.read(), [Arch(75, ptx=True)])
+    assert not warnings
+    assert all(variant.kernel.name.encode() in code for variant in variants)

@@ -1,0 +1,96 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+import cukern
+from cukern import reference, testing
+from cukern.ops.gated_activation import ACTIVATIONS
+from cukern.testing import assert_close
+from cukern.testing.data import random_floats
+from cukern.testing.layouts import LAYOUTS, WRITABLE
+from cukern.values import BFLOAT16, FLOAT16, FLOAT32, FLOATS
+from tests.support import assert_same_bits, get, put
+
+every_activation = pytest.mark.parametrize("activation", ACTIVATIONS)
+FLUSHED = 1e-35  # where the activation is smaller than this, it may be zero
+
+
+@pytest.mark.parametrize("x", [-3.0, -0.5, 0.0, 0.25, 1.0, 4.0])
+def test_reference_against_the_usual_formulas(x):
+    inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)
+    usual = {
+        "silu": x / (1 + math.exp(-x)),
+        "gelu": x * (1 + math.erf(x / math.sqrt(2))) / 2,
+        "gelu_tanh": x * (1 + math.tanh(inner)) / 2,
+    }
+    for name, value in usual.items():
+        result = reference.gated_activation(np.array([x]), np.array([-3.0]), activation=name)
+        assert result[0] == pytest.approx(-3 * value, rel=1e-12)
+
+
+@pytest.mark.against_reference
+def test_matches_the_reference(check):
+    def float32_error(**call):
+        exact = reference.gated_activation(**call)
+        return 2e-5 * abs(exact) if exact.dtype == FLOAT32 else 0
+
+    arguments = {
+        "gate": testing.arrays(testing.shapes((0, 1, 2, 3), max_elements=2**15), layouts=LAYOUTS),
+        "up": lambda gate: testing.arrays(gate.shape, gate.dtype, layouts=LAYOUTS),
+        "activation": st.sampled_from(list(ACTIVATIONS)),
+        "out": lambda gate: testing.outputs(gate.shape, gate.dtype, layouts=WRITABLE),
+    }
+    check(
+        cukern.gated_activation, reference.gated_activation, arguments, ulps=1, atol=float32_error
+    )
+
+
+@every_activation
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
+def test_every_16_bit_gate(xp, activation, dtype):
+    gate = np.arange(2**16, dtype=np.uint16).view(dtype)
+    up = np.full_like(gate, 1.25)
+    result = cukern.gated_activation(put(xp, gate), put(xp, up), activation=activation)
+    expected = reference.gated_activation(gate, up, activation=activation)
+    with np.errstate(invalid="ignore"):
+        assert_close(result, expected, ulps=1, atol=FLUSHED * (gate < -1))
+
+
+@every_activation
+def test_float32_keeps_its_relative_accuracy_in_the_tail(xp, activation):
+    gate = np.linspace(-100, 20, 200_001, dtype=FLOAT32)
+    up = np.ones_like(gate)
+    result = cukern.gated_activation(put(xp, gate), put(xp, up), activation=activation)
+    exact = reference.gated_activation(gate.astype(float), up, activation=activation)
+    assert_close(
+        result, exact, atol=np.maximum(abs(exact) * np.where(gate > -2, 1e-6, 2e-5), FLUSHED)
+    )
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("width", [1536, 769])
+@pytest.mark.parametrize("half", [0, 1])
+def test_the_halves_of_a_fused_projection_in_place(xp, dtype, width, half):
+    host = np.split(random_floats((3, 5, 2 * width), dtype), 2, axis=-1)
+    fused = put(xp, np.concatenate(host, axis=-1))
+    halves = xp.split(fused, 2, axis=-1)
+    cukern.gated_activation(*halves, out=halves[half])
+    host[half] = get(cukern.gated_activation(*(put(xp, each) for each in host)))
+    assert_same_bits(fused, np.concatenate(host, axis=-1))
+
+
+@pytest.mark.parametrize(
+    ("gate", "up", "options", "error", "message"),
+    [
+        (np.ones(4), np.ones(4), {}, TypeError, "gate: .*float64"),
+        (np.ones(4, FLOAT16), np.ones(4, FLOAT32), {}, TypeError, "up: .*float16, got float32"),
+        (np.ones((2, 4), FLOAT16), np.ones(4, FLOAT16), {}, ValueError, r"up: .*\(2, 4\)"),
+        (*np.ones((2, 4), FLOAT16), {"activation": "relu"}, ValueError, "activation: .*gelu_tanh"),
+        (*np.ones((2, 4), FLOAT16), {"activation": []}, ValueError, "activation: "),
+    ],
+)
+def test_bad_arguments(xp, gate, up, options, error, message):
+    with pytest.raises(error, match=f"^{message}"):
+        cukern.gated_activation(put(xp, gate), put(xp, up), **options)

@@ -1,0 +1,194 @@
+"""cukern's own ops from CUKERN_BUNDLE. Each process reads it once, so these start new ones."""
+
+import itertools
+import os
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+
+import cukern
+from cukern.quantized import parts_of
+from cukern.testing import Guarded
+from cukern.testing.compare import ulps
+from cukern.testing.data import random_floats, random_quantized
+from cukern.toolchain.discovery import find_sources
+from cukern.toolchain.options import CUDA_SRC
+from cukern.toolchain.source import BUILT_IN
+from cukern.values import FLOAT32, FLOATS
+from tests.support import ROOT, assert_same_bits, put, run_python
+from tests.support.images import CLIP, noise
+from tests.support.linear import assert_exact, exact_weight, layer_in, whole_numbers
+
+WIDEST_WITHOUT_CLUSTERS = 32768  # bytes
+
+
+def results(cupy):
+    """The results of calls that between them use every op, dtype and kind of kernel."""
+    found = {}
+    for dtype in FLOATS:
+        for width in (1, 46, 128, 769, 4096, 4099, 8192, 20000, 131072):
+            x, weight = random_floats((5, width), dtype), random_floats((width,), dtype, 1)
+            for layout in ("dense", "offset", "transposed"):
+                name = f"{dtype} {layout} {width * dtype.itemsize}"
+                placed = Guarded(cupy, x, layout)
+                found[f"rms_norm {name}"] = cukern.rms_norm(placed.array, put(cupy, weight))
+                added = cukern.add_rms_norm(
+                    placed.array, put(cupy, x), put(cupy, weight.astype(FLOAT32))
+                )
+                found[f"add_rms_norm {name}"] = added[0]
+        patches = put(cupy, random_floats((9, 3, 2, 14, 14), dtype))
+        found |= {
+            f"patches {dtype} {to} 0": cukern.patch_layout(patches, dtype=to) for to in FLOATS
+        }
+        for size, side in [((40, 60), 5), ((56, 84), 14), ((20, 60), 2), ((28, 28), 14)]:
+            options = {"patch_size": side, "size": size, "dtype": dtype, "pillow": "13", **CLIP}
+            clip = noise(3, 40, 60, 3)
+            found[f"patchify {dtype} {size} 0"] = rows = cukern.patchify(
+                put(cupy, clip), **options
+            )[0]
+            assert_same_bits(rows, cukern.patchify(clip, **options)[0])
+        for format in ("nf4", "fp4", "dynamic8", "int8"):
+            for nested in {False, format != "int8"}:
+                q = random_quantized((33, 129), format, nested=nested).to_device()
+                found[f"{format} {nested} {dtype} 0"] = cukern.dequantize(q, dtype=dtype)
+                x = put(cupy, random_floats((33, 129), dtype))
+                for part, array in parts_of(cukern.quantize(x, format, nested=nested)).items():
+                    found[f"quantize {format} {nested} {dtype} {part} 0"] = array
+        for format, shape in itertools.product(("nf4", "int8"), [(95, 576), (37, 203)]):
+            weight, bias = exact_weight(shape, format, nested=True), whole_numbers(shape[:1])
+            for tokens in (1, 20, 70):
+                x = whole_numbers((tokens, shape[1]), dtype)
+                y = layer_in(cupy, weight, bias)(put(cupy, x))
+                assert_exact(y, weight, bias, x)
+                if format != "int8":  # whose 1 / 127 each kernel rounds in its own way
+                    found[f"linear {shape} {tokens} {dtype} 0"] = y
+        found |= decoder_results(cupy, dtype)
+    return {name: array.get() for name, array in found.items()}
+
+
+def decoder_results(cupy, dtype):
+    """Sums have another order in older code, so those here are exact."""
+    x, tables = put(cupy, random_floats((2, 9, 3, 64), dtype)), random_floats((2, 9, 32), dtype)
+    q = random_quantized((33, 129), "nf4", nested=True).to_device()
+    found = {
+        "rotary": cukern.rotary(x, *put(cupy, tables), put(cupy, np.arange(9))),
+        "gated": cukern.gated_activation(x[0], x[1]),
+        "joined": cukern.dequantize(cukern.join_rows([q, q])),
+    }
+    weight = put(cupy, whole_numbers((40, 200), dtype))
+    found |= {f"linear {n}": cukern.linear(weight[:n], weight, weight[0, :40]) for n in (3, 12, 20)}
+    for tokens, width in itertools.product((1, 600), (64, 256)):
+        v = put(cupy, whole_numbers((1, 16384 if tokens == 1 else 256, 1, width), dtype))
+        zeros = put(cupy, np.zeros((1, tokens, 4, width), dtype))
+        found[f"attention {tokens} {width}"] = cukern.attention(zeros, v, v, causal=False)
+    return {f"{name} {dtype} 0": array for name, array in found.items()}
+
+
+def with_bundle(path, code):
+    return run_python(code, env=os.environ | {"CUKERN_BUNDLE": str(path)})
+
+
+def test_every_variant_is_built(ptx_only):
+    assert list(ptx_only) == sorted(path.stem for path in CUDA_SRC.rglob("*.cu"))
+    for kernel in BUILT_IN:
+        symbols = ptx_only.select(ptx_only.name_of(kernel.snapshot), "sm_75").symbols
+        assert {variant.instance.expression for variant in kernel.variants} <= symbols.keys()
+
+
+def test_a_pattern_picks_their_files_by_name_and_not_by_folder():
+    _, named = find_sources(BUILT_IN, ["attention", "linear", "patchify"], ())
+    assert {path.stem for path in CUDA_SRC.rglob("*.cu")} - named.keys() == {
+        "attention",
+        "linear",
+        "patchify",
+    }
+
+
+FIND = """
+import cukern
+from cukern.runtime.loader import find_in_bundle
+from cukern.toolchain.source import BUILT_IN
+for kernel in BUILT_IN:
+    try:
+        find_in_bundle(kernel)
+    except cukern.CukernError as error:
+        print(error)
+"""
+
+
+def test_a_bundle_from_other_sources_is_refused_by_name(ptx_only, tmp_path):
+    for folder in ("cukern", "cuda_src"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    elsewhere = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{FIND}"
+    assert with_bundle(ptx_only.path, elsewhere) == ""
+    with (tmp_path / "cuda_src" / "formats" / "codebook_encoder.cuh").open("a") as header:
+        header.write("// edited\n")
+    (message,) = set(with_bundle(ptx_only.path, elsewhere).splitlines())
+    assert message.startswith(f"CUKERN_BUNDLE is {ptx_only.path}: ")
+    assert "built from another quantize.cu" in message
+
+
+def test_a_bundle_of_something_else_is_refused(project):
+    project.write("k.cu")
+    assert "does not have rms_norm.cu" in with_bundle(project.build().bundle.path, FIND)
+    assert "there is no manifest.json" in with_bundle(project.src, FIND)
+
+
+def from_bundle(bundle, tmp_path):
+    saved = tmp_path / "results.pickle"
+    code = f"""
+import cupy, pickle
+from tests.support import forbid_compiling
+from tests.ops.test_own_bundle import results
+forbid_compiling()
+pickle.dump(results(cupy), open({str(saved)!r}, "wb"))
+"""
+    with_bundle(bundle.path, code)
+    return pickle.loads(saved.read_bytes())
+
+
+@pytest.mark.gpu
+def test_a_bundle_gives_the_bits_of_the_default_route(cupy, compiler, tmp_path):
+    gpu = cupy.cuda.Device().compute_capability
+    bundle = cukern.build(out=tmp_path / "bundle", arch=gpu, ptx="none", compiler=compiler).bundle
+    actual = from_bundle(bundle, tmp_path)
+    for name, expected in results(cupy).items():
+        assert_same_bits(actual[name], expected)
+
+
+@pytest.mark.gpu
+def test_so_does_older_ptx_but_for_rows_that_would_have_a_cluster(cupy, ptx_only, tmp_path):
+    actual = from_bundle(ptx_only, tmp_path)
+    for name, expected in results(cupy).items():
+        if int(name.split()[-1]) <= WIDEST_WITHOUT_CLUSTERS:
+            assert_same_bits(actual[name], expected)
+        else:
+            assert np.all(ulps(actual[name], expected) <= (4 if "float32" in name else 1)), name
+
+
+@pytest.mark.gpu
+def test_a_gpu_newer_than_the_compiler_runs_older_ptx(cupy):
+    code = """
+import cupy, cukern
+from cukern.runtime import loader
+loader._compiler_archs = lambda: [75]
+print(cukern.rms_norm(cupy.ones((2, 131072), "bfloat16")).get().min())
+"""
+    assert run_python(code) == "1"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "shared_kb"), [("sm_75", 64), ("sm_80", 163), ("sm_86", 99)])
+def test_a_process_can_compile_and_plan_as_an_older_gpu(name, shared_kb):
+    code = """
+import cupy, cukern
+from cukern.ops.rms_norm import _HELD
+from cukern.runtime import loader
+target = loader.target_of(_HELD, 0)
+print(target.arch, loader.load(_HELD.variants[0], 0).ptx_version, target.block_shared_bytes // 1024)
+print(cukern.rms_norm(cupy.ones((2, 131072), "bfloat16")).get().min())
+"""
+    printed = run_python(code, env=os.environ | {"CUKERN_AS_GPU": name})
+    assert printed.split() == [name[3:], name[3:], str(shared_kb), "1"]

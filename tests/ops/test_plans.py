@@ -1,0 +1,106 @@
+"""Every op's launches, planned for every kind of GPU and held to its limits. This needs no GPU."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import cukern
+from cukern.ops.join_rows import join_by_kernel
+from cukern.runtime import cublas
+from cukern.runtime.op import Op
+from cukern.testing import Guarded
+from cukern.testing.data import random_quantized
+from cukern.testing.layouts import WRITABLE
+from cukern.toolchain.source import BUILT_IN
+from cukern.values import FLOATS, UINT8
+from tests.support import KINDS
+from tests.support.cases import every_op
+from tests.support.plans import TARGETS, Planner, assert_fits
+
+HOPPERS = {
+    "attention_hopper",
+    "quantized_linear_tiled",
+    "tile_codes",
+    "tile_scales",
+    "untile_codes",
+}
+ON_TENSOR_CORES = {"attention", "attention_merge", "attention_prompt"}
+NO_OPS = {"copy", "stall", "poison_shared"}
+
+
+@pytest.fixture(params=TARGETS.values(), ids=lambda target: f"sm_{target.arch}")
+def planner(request, monkeypatch):
+    planner = Planner(request.param)
+    monkeypatch.setattr(Op, "run", lambda op, *arguments: planner.run(op, *arguments))
+    monkeypatch.setattr(cukern, "join_rows", lambda arrays: join_by_kernel(arrays, np.zeros))
+    monkeypatch.setattr(cublas, "_library", object)  # as if it were installed
+    return planner
+
+
+@every_op
+def test_each_case_in_each_layout(planner, case):
+    for rows in (6, 5000):
+        case(**case.make(rows, 0))
+    assert planner.launches
+    for layout in WRITABLE:
+        case(**{name: Guarded(np, each, layout).array for name, each in case.make(6, 0).items()})
+
+
+def call_row_ops(dtype):
+    for width in (1, 46, 576, 4096, 4099, 131072, 300_001):
+        x = np.empty((3, width), dtype)
+        cukern.rms_norm(x.T)
+        cukern.add_rms_norm(x, x, x[0])
+        cukern.gated_activation(x, x)
+        cukern.patch_layout(x[None])
+        for format, nested in KINDS:
+            q = cukern.quantize(x, format, nested=nested)
+            cukern.dequantize(cukern.join_rows([q, q]))
+
+
+def call_layers(dtype, target):
+    for (format, nested), shape in itertools.product(KINDS, [(1536, 576), (64, 1056), (37, 203)]):
+        weight = random_quantized(shape, format, nested=nested)
+        layer = cukern.QuantizedLinear(weight, np.zeros(shape[0], dtype))
+        if target.has_wgmma:
+            layer._tile(weight)
+        for tokens in (1, 16, 64, 300):
+            x = np.empty((tokens, shape[1]), dtype)
+            layer(x)
+            cukern.linear(x, np.empty(shape, dtype), layer.bias)
+
+
+def call_decoder_ops(dtype):
+    sizes = itertools.product((1, 7, 2000), (30, 17000), (64, 80, 128, 256, 512))
+    for tokens, slots, width in sizes:
+        q, cache = np.empty((1, tokens, 16, width), dtype), np.empty((2, 1, slots, 2, width), dtype)
+        angles, positions = np.empty((slots, width // 2), dtype), np.arange(tokens)
+        cukern.rotary_append(q, q[:, :, :2], q[:, :, :2], angles, angles, positions, *cache)
+        cukern.attention(q, *cache, positions[:1])
+
+
+def call_patchify(dtype):
+    for shape, size in itertools.product([(480, 640, 3), (3000, 20, 3)], [(476, 644), (28, 28)]):
+        for side in (14, 1):
+            options = {"patch_size": side, "size": size, "dtype": dtype, "pillow": "13"}
+            cukern.patchify(np.empty(shape, UINT8), mean=0, std=1, **options)
+
+
+def test_every_kernel_is_planned_and_fits_with_its_static_shared_memory(planner, ptx_only):
+    target = planner.target
+    for dtype in FLOATS:
+        call_row_ops(dtype)
+        call_layers(dtype, target)
+        call_decoder_ops(dtype)
+        call_patchify(dtype)
+
+    unused = NO_OPS | ({"attention_prompt"} if target.has_wgmma else HOPPERS)
+    unused |= set() if target.has_mma else ON_TENSOR_CORES
+    planned = {launch.variant.kernel.name for launch in planner.launches}
+    assert planned == {kernel.name for kernel in BUILT_IN} - unused
+
+    symbols = {n: s for f in ptx_only for n, s in ptx_only.select(f, "sm_75").symbols.items()}
+    for launch in planner.launches:
+        static_bytes = symbols[launch.variant.instance.expression].resources.shared_bytes
+        assert_fits(launch, target, static_bytes)

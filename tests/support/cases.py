@@ -1,0 +1,169 @@
+"""One small call of each op, for the tests of what all ops promise. A new op adds one here."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable
+
+import numpy as np
+import pytest
+
+import cukern
+from cukern.quantized import parts_of
+from cukern.testing.data import random_floats, random_quantized
+from cukern.values import BFLOAT16, FLOAT32
+from tests.support import put
+from tests.support.images import CLIP, noise
+from tests.support.linear import exact_weight, layer_in, whole_numbers
+
+
+@dataclasses.dataclass
+class Case:
+    name: str
+    function: Callable
+    make: Callable
+    """From a number of rows and a seed to the array arguments, on the host."""
+    outputs: tuple = ("out",)
+    prepare: Callable = lambda xp: None
+    """What must come before a call, since it waits for the GPU."""
+
+    def inputs(self, xp, rows=6, seed=0):
+        self.prepare(xp)
+        return {name: put(xp, array) for name, array in self.make(rows, seed).items()}
+
+    def __call__(self, **arguments):
+        """The outputs, always as a list."""
+        result = self.function(**arguments)
+        return list(result) if isinstance(result, tuple) else [result]
+
+
+def _norm_inputs(rows, seed):
+    return {"x": random_floats((rows, 64), seed=seed), "weight": random_floats((64,), seed=seed)}
+
+
+def _int8_array(codes, scales):
+    return cukern.QuantizedArray(
+        format="int8",
+        shape=(len(scales), 64),
+        dtype="bfloat16",
+        block_size=64,
+        codes=codes,
+        scales=scales,
+    )
+
+
+def _dequantize(codes, scales, **options):
+    return cukern.dequantize(_int8_array(codes, scales), **options)
+
+
+def _int8_parts(rows, seed):
+    q = random_quantized((rows, 64), "int8", seed=seed)
+    return {"codes": q.codes, "scales": q.scales}
+
+
+def _quantizer(format, **fixed):
+    return lambda x, **options: tuple(
+        parts_of(cukern.quantize(x, format, **fixed, **options)).values()
+    )
+
+
+def _weights(rows, seed):
+    return {"x": random_floats((rows, 64), seed=seed)}
+
+
+def _linear(name, shape):
+    @functools.cache
+    def layer(xp):
+        return layer_in(xp, exact_weight(shape), whole_numbers(shape[:1]))
+
+    def call(x, **options):
+        return layer(np if isinstance(x, np.ndarray) else sys.modules["cupy"])(x, **options)
+
+    def make(rows, seed):
+        return {"x": whole_numbers((rows, shape[1]), BFLOAT16, seed)}
+
+    return Case(name, call, make, prepare=layer)
+
+
+def _patchifier(size=None, several=False):
+    """A frame gives one row."""
+    options = {"patch_size": 4, "temporal_patch_size": 1, "merge_size": 1, "size": size, **CLIP}
+
+    def call(frames, **more):
+        return cukern.patchify([frames[:2], frames[2:]] if several else frames, **options, **more)[
+            0
+        ]
+
+    return call
+
+
+def _frames(*sides):
+    return lambda rows, seed: {"frames": noise(rows, *sides, 3, seed=seed)}
+
+
+def _rotary_inputs(rows, seed):
+    cos, sin = random_floats((2, 9, 8), FLOAT32, seed)
+    positions = np.random.default_rng(seed).integers(0, 9, (rows, 2), np.int32)
+    x = random_floats((rows, 2, 2, 16), seed=seed)
+    return {"x": x, "cos": cos, "sin": sin, "positions": positions}
+
+
+def _gated_inputs(rows, seed):
+    return dict(zip(("gate", "up"), random_floats((2, rows, 64), seed=seed), strict=True))
+
+
+def _attention(name, tokens, dtype):
+    """A sequence is a row. Its weights are equal, so that the result is exact."""
+
+    def make(rows, seed):
+        q, k = (random_floats((rows, n, 1, 8), dtype, seed) for n in (tokens, 2))
+        v = whole_numbers(k.shape, dtype, seed)
+        return {"q": 0 * q, "k": k, "v": v, "lengths": (np.arange(rows) + seed) % 3}
+
+    return Case(name, cukern.attention, make)
+
+
+def _dense_inputs(rows, seed):
+    shapes = {"x": (rows, 40), "weight": (24, 40), "bias": (24,)}
+    return {name: whole_numbers(shape, BFLOAT16, seed) for name, shape in shapes.items()}
+
+
+def _join(codes, scales, **options):
+    q = _int8_array(codes, scales)
+    joined = cukern.join_rows([q, q[:2]], **options)
+    return joined.codes, joined.scales
+
+
+CASES = [
+    Case("rms_norm", cukern.rms_norm, _norm_inputs),
+    Case(
+        "add_rms_norm",
+        cukern.add_rms_norm,
+        lambda rows, seed: _norm_inputs(rows, seed) | {"residual": random_floats((rows, 64))},
+        ("out", "residual_out"),
+    ),
+    Case(
+        "patch_layout",
+        cukern.patch_layout,
+        lambda rows, seed: {"x": random_floats((rows, 3, 2, 8), FLOAT32, seed)},
+    ),
+    Case("patchify", _patchifier(), _frames(4, 4)),
+    Case("patchify_several", _patchifier(several=True), _frames(4, 4)),
+    Case("patchify_resized", _patchifier((4, 4)), _frames(3, 5)),
+    Case("dequantize", _dequantize, _int8_parts),
+    Case("quantize", _quantizer("nf4"), _weights, ()),
+    Case("quantize_nested", _quantizer("dynamic8", nested=True), _weights, ()),
+    Case("quantize_int8", _quantizer("int8"), _weights, ()),
+    _linear("linear_tiled", (32, 256)),
+    _linear("linear_general", (21, 40)),
+    Case("linear", cukern.linear, _dense_inputs),
+    Case("join_rows", _join, _int8_parts, ()),
+    Case("rotary", cukern.rotary, _rotary_inputs),
+    Case("gated_activation", cukern.gated_activation, _gated_inputs),
+    _attention("attention_decode", 1, BFLOAT16),
+    _attention("attention_general", 2, FLOAT32),
+]
+every_op = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+every_op_with_out = pytest.mark.parametrize(
+    "case", [case for case in CASES if case.outputs], ids=lambda case: case.name
+)
