@@ -42,7 +42,8 @@ struct AccumulatorFor<float> : FmaAccumulator {};
 
 // Gathers a run's codes from tiles, for a tiled layer that is called with float32.
 template <int kBits>
-__device__ u64 gather_codes(const u8* tiled, const Tiles& tiles, i64 row, u32 column) {
+__device__ u64 gather_codes(const u8* tiled, Tiles tiles, i64 row, u32 column) {
+  tiles.bits = kBits;  // as it was, but now a constant
   u64 bytes = 0;
 #pragma unroll
   for (int i = 0; i < kBits; ++i) {
@@ -52,9 +53,9 @@ __device__ u64 gather_codes(const u8* tiled, const Tiles& tiles, i64 row, u32 co
 }
 
 // `in_runs` says that the weight can fetch every run whole. With no bound on blocks (0), the
-// compiler aims for three, which only 4-bit codes reach without spilling.
+// compiler fits three by spilling, for 16-bit x and 8-bit codes.
 template <class T, class Weight>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits == 4 ? 0 : 2)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits != 4 ? 2 : 0)
     quantized_linear_general(Weight weight, Tiles tiles, bool in_runs, Rows<const T> x,
                              const float* bias, Rows<T> out) {
   constexpr int kTokens = AccumulatorFor<T>::kTokens, kTileBits = Weight::kTileBits;

@@ -63,9 +63,8 @@ def _check_rotation(name: str, q: Layout, cos: Layout, sin: Layout, positions: L
     batch, tokens, _, width = q.shape
     require_dtype("cos", cos.dtype, FLOAT32, q.dtype)
     if len(cos.shape) != 2 or not 0 < 2 * cos.shape[1] <= width:
-        raise wrong_value(
-            "cos", f"shape (positions, pairs), with 1 to {width // 2} pairs", cos.shape
-        )
+        expected = f"shape (positions, pairs), with 1 to {width // 2} pairs"
+        raise wrong_value("cos", expected, cos.shape)
     require_dtype("sin", sin.dtype, cos.dtype)
     require("sin", cos.shape, sin.shape)
     require_indexes("positions", positions, (batch, tokens), (tokens,))

@@ -4,13 +4,13 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from cukern import display
 from cukern.devices import download, place_of, upload
 from cukern.errors import type_name, wrong_type, wrong_value
 from cukern.geometry import INT64_MAX, array_shape, integer, product, require
-from cukern.quantized.formats import FORMATS, known_format
+from cukern.quantized.formats import known_format
 from cukern.quantized.formats.format import NESTED_BLOCK_SIZE, Spec
 from cukern.quantized.indexing import locate
 from cukern.values import Array, DType, Shape, float_dtype, require_dtype
@@ -45,43 +45,39 @@ class QuantizedArray:
     """Those of a format's parts that have no member above, such as zero points."""
     _spelling: dict[str, Any] | None = None
     """What its file had where a file has a choice, so that it saves back to the same bytes."""
+    if TYPE_CHECKING:  # these follow from the fields
+        spec: Spec = dataclasses.field(init=False)
+        parts: MappingProxyType[str, Array | None] = dataclasses.field(init=False)
+        """Every part that its format may have, in order, with None for those that it lacks."""
 
     def __post_init__(self) -> None:
-        checked = {
-            "format": known_format("format", self.format).name,
-            "shape": array_shape("shape", self.shape),
-            "dtype": float_dtype("dtype", self.dtype),
-            "block_size": integer("block_size", self.block_size, 0, INT64_MAX),
-            "nested_block_size": known_block_size("nested_block_size", self.nested_block_size),
-        }
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
-        self._check_parts()
+        format, given = known_format("format", self.format), parts_of(self)
+        vars(self).update(
+            shape=array_shape("shape", self.shape),
+            dtype=float_dtype("dtype", self.dtype),
+            block_size=integer("block_size", self.block_size, 0, INT64_MAX),
+            nested_block_size=known_block_size("nested_block_size", self.nested_block_size),
+        )
+        spec = Spec(format, self.shape, self.block_size, self.nested, self.nested_block_size)
+        parts = MappingProxyType(dict.fromkeys(format.part_names) | given)
+        vars(self).update(spec=spec, parts=parts)
+        self._check_parts(given)
 
     @classmethod
     def assemble(cls, spec: Spec, dtype: DType, parts: Mapping[str, Array], **more: Any) -> Self:
         """The array that has this `spec` and these `parts`."""
+        members = {**parts}
+        others = {name: members.pop(name) for name in parts if name not in _MEMBERS}
         return cls(
             format=spec.format.name,
             shape=spec.shape,
             dtype=dtype,
             block_size=spec.block_size,
             nested_block_size=spec.nested_block_size,
-            other_parts={n: part for n, part in parts.items() if n not in _MEMBERS} or None,
-            **{name: part for name, part in parts.items() if name in _MEMBERS},
+            other_parts=others or None,
+            **members,
             **more,
         )
-
-    @functools.cached_property
-    def spec(self) -> Spec:
-        sizes = (self.block_size, self.nested, self.nested_block_size)
-        return Spec(FORMATS[self.format], self.shape, *sizes)
-
-    @functools.cached_property
-    def parts(self) -> MappingProxyType[str, Array | None]:
-        """Every part that its format may have, in order, with None for those that it lacks."""
-        given = parts_of(self)
-        return MappingProxyType({name: given.get(name) for name in self.spec.format.part_names})
 
     @property
     def nested(self) -> bool:
@@ -121,8 +117,7 @@ class QuantizedArray:
         """Through the checks again; and from a GPU, to the current one of the new process."""
         if place_of(self.codes) != "cpu":
             return type(self).to_device, (self.to_host(),)
-        fields = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
-        return functools.partial(type(self), **fields), ()
+        return functools.partial(type(self), **arguments_of(self)), ()
 
     def __repr__(self) -> str:
         return (
@@ -148,12 +143,12 @@ class QuantizedArray:
         parts = display.table([("part", "dtype", "elements", "size"), *rows], left=2)
         return display.card("QuantizedArray", facts, parts)
 
-    def _check_parts(self) -> None:
+    def _check_parts(self, given: Mapping[str, Array]) -> None:
         expected, home = self.spec.parts, place_of(self.codes)
-        for name in parts_of(self).keys() - expected.keys():
+        for name in given.keys() - expected.keys():
             raise wrong_value(name, f"None for this {self.format} array", "an array")
         for name, (size, dtypes, optional) in expected.items():
-            if (part := self.parts[name]) is None and optional:
+            if (part := given.get(name)) is None and optional:
                 continue
             if part is None or (place := place_of(part)) is None:
                 raise wrong_type(name, "a NumPy or CuPy array", type_name(part))
@@ -163,10 +158,16 @@ class QuantizedArray:
             require(name, (size,), part.shape)
 
 
+def arguments_of(q: QuantizedArray) -> dict[str, Any]:
+    return {each.name: getattr(q, each.name) for each in dataclasses.fields(q)}
+
+
 def parts_of(q: QuantizedArray) -> dict[str, Array]:
     """The parts that it has."""
-    parts = {name: getattr(q, name) for name in _MEMBERS} | dict(q.other_parts or {})
-    return {name: part for name, part in parts.items() if part is not None}
+    parts = {name: part for name in _MEMBERS if (part := getattr(q, name)) is not None}
+    if q.other_parts:
+        parts |= {name: part for name, part in q.other_parts.items() if part is not None}
+    return parts
 
 
 def known_block_size(name: str, value: object) -> int:

@@ -30,9 +30,8 @@ class Heads(NamedTuple):
     @classmethod
     def of(cls, layout: Layout, slot: int) -> "Heads | None":
         item, (*strides, last) = layout.dtype.itemsize, _steps(layout)
-        if (last != item and layout.shape[-1] > 1) or any(
-            n % item for n in (layout.phase, *strides)
-        ):
+        contiguous = last == item or layout.shape[-1] <= 1
+        if not contiguous or any(n % item for n in (layout.phase, *strides)):
             return None
         data = Pointer(slot, layout.dtype, layout.phase)
         return cls(data, layout.shape, layout.dtype, *(n // item for n in strides))

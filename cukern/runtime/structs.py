@@ -58,8 +58,8 @@ def declare_struct(
 ) -> None:
     """Declare a struct that kernels take, as in ("Span<T>", "T* data; int first, steps[2]").
 
-    Its value is a dictionary of the members, or an object that has them as attributes, or what
-    `convert` makes one of those from. None is all zeros, and so is the rest of a short array.
+    Its value is a dictionary of the members or an object that has them; or a hashable value that
+    `convert` makes plain numbers of. None is all zeros, and so is the rest of a short array.
     """
     name, template = cpp.split_template(name)
     declared = _Struct(template, cpp.declarations(members), convert)
@@ -177,7 +177,8 @@ def _struct_encoder(name: str, kind: str) -> Encoder:
             data = data.ljust(at, b"\0") + encode_member(each, offset + at, holes)
         return data.ljust(size, b"\0")
 
-    return encode
+    recent = functools.lru_cache(8, typed=True)(lambda value: encode(value, 0, []))
+    return (lambda value, offset, holes: recent(value)) if convert else encode
 
 
 def _array_encoder(name: str, kind: str) -> Encoder:
@@ -211,7 +212,6 @@ def _pointer(name: str, element: str, value: Any, offset: int, holes: Holes) -> 
     return bytes(8)
 
 
-@functools.lru_cache(maxsize=256, typed=True)
 def _divisor(bits: int, name: str, value: int) -> dict[str, int]:
     """The magic number of cuda_src/common/rows.cuh. An empty array has 0, and divides nothing."""
     value = integer(name, value, 0, 2 ** (bits - 1) - 1)

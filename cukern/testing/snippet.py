@@ -1,7 +1,6 @@
 """A case as Python code."""
 
 import ast
-import dataclasses
 import inspect
 import linecache
 import math
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cukern.devices import download, place_of
-from cukern.quantized import QuantizedArray
+from cukern.quantized import QuantizedArray, arguments_of
 from cukern.testing.checks import check_case
 from cukern.testing.samples import Recipe
 
@@ -51,8 +50,7 @@ def spell(value: Any) -> str:
     if isinstance(value, Recipe):
         return f"testing.{value!r}"
     if isinstance(value, QuantizedArray):
-        given = ((each.name, getattr(value, each.name)) for each in dataclasses.fields(value))
-        fields = (f"{name}={spell(each)}" for name, each in given if each is not None)
+        fields = (f"{n}={spell(v)}" for n, v in arguments_of(value).items() if v is not None)
         return f"cukern.QuantizedArray({', '.join(fields)})"
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         return f"np.dtype({np.dtype(value).name!r})"

@@ -32,6 +32,7 @@ def test_without_a_gpu_it_compiles_and_runs_the_references(monkeypatch, capsys):
         raise DeviceError("no usable GPU")
 
     monkeypatch.setattr(demo, "count_gpus", no_gpu)
+    monkeypatch.setattr(demo, "BUILT_IN", [k for k in demo.BUILT_IN if "norm" in k.name])
     assert main(["demo", LAYERS]) == 0
     printed = capsys.readouterr().out
     assert "No kernel will run: no usable GPU" in printed

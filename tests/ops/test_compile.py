@@ -1,7 +1,7 @@
 """cukern's own kernels, through the compilers. This needs no GPU, and computes nothing.
 
-Each file is compiled once for each architecture, with a covering sample of its variants, or with
---all-variants, all of them.
+Each file is compiled once for each architecture, with a covering sample of its variants. The sample
+leaves out sm_80 and sm_100, whose code is that of sm_86 and sm_120. --all-variants has it all.
 """
 
 import dataclasses
@@ -18,10 +18,20 @@ from cukern.toolchain.source import BUILT_IN
 NARROW = ("add_bias", "attention_general", "bicubic_weights", "resize_across", "patchify_elements")
 # The compiler may spill a register pair by choice, to fit one more block on a multiprocessor.
 SPILLED_BY_CHOICE = 8
-
-every_file = pytest.mark.parametrize(
-    "file", sorted({kernel.source.code for kernel in BUILT_IN}), ids=lambda file: file.stem
+# Between them, these have the headers and structs that a host compiler is most apt to refuse.
+FOR_THE_HOST = (
+    "attention",
+    "attention_hopper",
+    "quantize",
+    "quantized_linear",
+    "quantized_linear_general",
 )
+FILES = sorted({kernel.source.code for kernel in BUILT_IN})
+
+beyond_the_sample = pytest.mark.skipif(
+    "not config.getoption('all_variants')", reason="needs --all-variants"
+)
+every_file = pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 
 
 def covering_sample(variants):
@@ -83,11 +93,10 @@ def test_for_hopper(file, variants):
 
 
 @every_file
-@pytest.mark.parametrize("arch", [80, 86, 100, 120])
-def test_for_other_gpus(variants, arch, pytestconfig):
-    """sm_80 compiles the same code as sm_86, and sm_100 as sm_120. The latter have less room."""
-    if arch in (80, 100) and not pytestconfig.getoption("--all-variants"):
-        variants = variants[-1:]
+@pytest.mark.parametrize(
+    "arch", [86, 120, *(pytest.param(n, marks=beyond_the_sample) for n in (80, 100))]
+)
+def test_for_other_gpus(variants, arch):
     for variant, resources, ptx in compile_for(arch, variants):
         assert ("griddepcontrol" in ptx) == (variant.kernel.overlaps and arch >= 90)
         if arch in (86, 120):
@@ -105,7 +114,13 @@ def nvcc():
 
 
 @pytest.mark.nvcc
-@every_file
+@pytest.mark.parametrize(
+    "file",
+    [
+        pytest.param(f, id=f.stem, marks=[beyond_the_sample] * (f.stem not in FOR_THE_HOST))
+        for f in FILES
+    ],
+)
 def test_the_sources_pass_the_host_compiler_too(nvcc, variants, pytestconfig):
     """It sees some of the device code, such as member initialisers, and NVRTC has no such pass."""
     if not pytestconfig.getoption("--all-variants"):

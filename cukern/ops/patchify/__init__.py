@@ -146,9 +146,8 @@ def _options(_: str, given: Key) -> Options:
     (side, depth, merge, mean, std, order, dtype, pillow, *size), _types = given
     if not isinstance(order, str) or order not in ("cthw", "thwc"):
         raise wrong_value("order", '"cthw" or "thwc"', repr(order))
-    if pillow is not None and not (
-        isinstance(pillow, str) and re.match(r"[0-9]{1,4}(\.|$)", pillow)
-    ):
+    is_release = isinstance(pillow, str) and re.match(r"[0-9]{1,4}(\.|$)", pillow)
+    if pillow is not None and not is_release:
         raise wrong_value("pillow", 'a release such as "12.3", or None', repr(pillow))
     return Options(
         integer("patch_size", side, 1, MAX_SIDE),
@@ -184,9 +183,8 @@ def _result_shape(name: str, frames: Layout, options: Options) -> Shape:
     channels, where = shape[-1], f"the last axis of {name}, whose shape is {shape}"
     for label, values in (("mean", options.mean), ("std", options.std)):
         if isinstance(values, tuple) and len(values) != channels:
-            raise wrong_value(
-                label, f"a value for each of the {channels} channels on {where}", len(values)
-            )
+            expected = f"a value for each of the {channels} channels on {where}"
+            raise wrong_value(label, expected, len(values))
     if not 1 <= channels <= MAX_CHANNELS:
         raise wrong_value(name, f"1 to {MAX_CHANNELS} channels on the last axis", f"shape {shape}")
     if max(shape) > MAX_SIDE:

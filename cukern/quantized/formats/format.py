@@ -1,6 +1,7 @@
 """What a format tells the rest of cukern. docs/development.md says how to add one."""
 
 import abc
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,7 +27,8 @@ class Spec(NamedTuple):
     nested_block_size: int = NESTED_BLOCK_SIZE
 
     @property
-    def parts(self) -> dict[str, "Part"]:
+    @functools.lru_cache(maxsize=256)  # noqa: B019
+    def parts(self) -> Mapping[str, "Part"]:
         return self.format.parts(self)
 
 
