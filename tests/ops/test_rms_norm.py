@@ -67,6 +67,7 @@ def test_reference_against_exact_arithmetic(values):
     assert_close(reference.rms_norm(np.array(values, FLOAT16), eps=0.25), expected)
 
 
+@pytest.mark.against_reference
 def test_matches_float64(check):
     def weight(x):
         return st.none() | testing.arrays(x.shape[-1:], [x.dtype, FLOAT32], layouts=LAYOUTS)
@@ -81,6 +82,7 @@ def test_matches_float64(check):
     check(cukern.rms_norm, in_float64, arguments, ulps=ULPS)
 
 
+@pytest.mark.against_reference
 def test_add_matches_float64(check):
     def in_two_steps(x, residual):
         summed = (x.astype(np.float64) + residual.astype(np.float64)).astype(x.dtype)
@@ -136,6 +138,7 @@ def test_a_row_has_the_same_bits_in_any_batch(xp, dtype, width, rows, seed):
         assert_same_bits(cukern.rms_norm(put(xp, x[row])), together[row])
 
 
+@pytest.mark.against_reference
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(
     "width", [1, 46, 769, 3584, 4099, 16384, 18432, 40000, 131072, 131073, 262144, 600_008]
