@@ -83,13 +83,14 @@ class Layout(NamedTuple):
 
     @classmethod
     def dense(cls, shape: Shape, dtype: DType) -> "Layout":
-        """The layout of a new array."""
-        strides = (product(dtype.itemsize, *shape[axis + 1 :]) for axis in range(len(shape)))
+        """The layout of a new array, if its bytes fit an int64."""
+        product(*shape, dtype.itemsize)
+        strides = (dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(shape, tuple(strides), dtype)
 
     @property
     def size(self) -> int:
-        return product(*self.shape)
+        return math.prod(self.shape)
 
     @property
     def span(self) -> tuple[int, int]:
