@@ -161,6 +161,8 @@ def cupy():
 @pytest.fixture
 def plan_for(cupy, monkeypatch, request):
     """Makes an Op plan as for an older GPU. The one at hand runs the plans, with its own code."""
+    if os.environ.get(AS_GPU):
+        pytest.skip("the code of an older GPU cannot run the plans of others")
 
     def pretend(op, target):
         monkeypatch.setattr("cukern.runtime.op.target_of", lambda kernel, device: target)

@@ -10,7 +10,7 @@ from typing import Any
 
 from cukern.errors import DeviceError, import_extra, wrong_value
 from cukern.runtime import libcuda
-from cukern.runtime.declaration import Launch, Variant
+from cukern.runtime.declaration import Dim3, Launch, Variant
 from cukern.runtime.loader import load, target_of
 from cukern.runtime.target import HOPPER, Target
 from cukern.runtime.tensor_map import Descriptor
@@ -47,9 +47,15 @@ class Launcher:
 
         if math.prod(launch.cluster) > target.cluster_blocks:
             raise DeviceError(f"{launch.variant} was built for a target that has no clusters")
-        self._config = _configure(launch, launch.variant.kernel.overlaps and target.arch >= HOPPER)
-        self._stream = 0
-        pointers = (self._config.getPtr(), code.kernel.ptr, ctypes.addressof(self._table), 0)
+        overlaps = launch.variant.kernel.overlaps and target.arch >= HOPPER
+        attributes = _attributes(overlaps, launch.cluster)
+        config = import_extra("cuda.bindings.driver").CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
+        config.sharedMemBytes = launch.shared_bytes
+        config.attrs, config.numAttrs = attributes, len(attributes)
+        self._config, self._stream = config, 0
+        pointers = (config.getPtr(), code.kernel.ptr, ctypes.addressof(self._table), 0)
         self._arguments = tuple(map(ctypes.c_void_p.from_param, pointers))
         self._launch = libcuda.load().cuLaunchKernelEx
         self._variant = launch.variant
@@ -92,7 +98,8 @@ def _limits_of(variant: Variant, device: int) -> tuple[int, int, int]:
     return code.max_threads_per_block, code.shared_size_bytes, code.max_dynamic_shared_size_bytes
 
 
-def _configure(launch: Launch, overlaps: bool) -> Any:
+@functools.cache
+def _attributes(overlaps: bool, blocks: Dim3) -> list[Any]:
     driver = import_extra("cuda.bindings.driver")
     ids, attributes = driver.CUlaunchAttributeID, []
     if overlaps:
@@ -100,15 +107,10 @@ def _configure(launch: Launch, overlaps: bool) -> Any:
         overlap.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
         attributes.append(overlap)
-    if launch.cluster != (1, 1, 1):
+    if blocks != (1, 1, 1):
         cluster = driver.CUlaunchAttribute()
         cluster.id = ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         dims = cluster.value.clusterDim
-        dims.x, dims.y, dims.z = launch.cluster
+        dims.x, dims.y, dims.z = blocks
         attributes.append(cluster)
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
-    config.sharedMemBytes = launch.shared_bytes
-    config.attrs, config.numAttrs = attributes, len(attributes)
-    return config
+    return attributes
