@@ -103,8 +103,7 @@ struct Query {
   }
 };
 
-// At this width the accumulator leaves no registers for q. It lies in shared memory, as a tile
-// does.
+// At this width the accumulator leaves no registers for q, so q is a tile in shared memory.
 template <class T>
 struct Query<T, 256> {
   using Tiles = Pipeline<T, 256>;

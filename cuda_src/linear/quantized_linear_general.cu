@@ -52,8 +52,8 @@ __device__ u64 gather_codes(const u8* tiled, Tiles tiles, i64 row, u32 column) {
   return bytes;
 }
 
-// `in_runs` says that the weight can fetch every run whole. With no bound on blocks (0), the
-// compiler fits three by spilling, for 16-bit x and 8-bit codes.
+// `in_runs` says that the weight can fetch every run whole. 16-bit x with 8-bit codes is bound to
+// two blocks a multiprocessor: unbound (0), the compiler would spill to fit three.
 template <class T, class Weight>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits != 4 ? 2 : 0)
     quantized_linear_general(Weight weight, Tiles tiles, bool in_runs, Rows<const T> x,

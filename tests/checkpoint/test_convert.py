@@ -321,3 +321,10 @@ def test_names_cannot_drive_the_terminal(tmp_path, capsys):
     for printed in capsys.readouterr():
         assert "\\x1b[2J" in printed
         assert "\x1b" not in printed
+
+
+def test_a_scalar_cannot_become_int8(tmp_path, capsys):
+    cukern.save_checkpoint(tmp_path / "old", {"gain.weight": np.ones((), np.float32)})
+    command = ["convert", str(tmp_path / "old"), str(tmp_path / "new"), "--to", "int8"]
+    assert main([*command, "--include", "gain"]) == 1
+    assert "at least one axis for int8" in capsys.readouterr().err

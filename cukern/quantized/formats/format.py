@@ -79,7 +79,7 @@ class Format(abc.ABC):
     def spec(self, shape: Shape, block_size: int, nested: bool = False) -> Spec:
         """That of a new array. A format with a scale a row ignores `block_size` and `nested`."""
         if self.per_row:
-            return Spec(self, shape, shape[-1])
+            return Spec(self, shape, shape[-1] if shape else 0)
         return Spec(self, shape, block_size, nested)
 
     def can_fetch(self, spec: Spec, count: int) -> bool:
