@@ -324,7 +324,7 @@ def test_names_cannot_drive_the_terminal(tmp_path, capsys):
 
 
 def test_a_scalar_cannot_become_int8(tmp_path, capsys):
-    cukern.save_checkpoint(tmp_path / "old", {"gain.weight": np.ones((), np.float32)})
+    save_checkpoint(tmp_path / "old", {"gain.weight": np.ones((), np.float32)})
     command = ["convert", str(tmp_path / "old"), str(tmp_path / "new"), "--to", "int8"]
     assert main([*command, "--include", "gain"]) == 1
     assert "at least one axis for int8" in capsys.readouterr().err
