@@ -155,7 +155,7 @@ def test_a_fault_that_shows_only_once_is_reported():
         out[...] = 7 if next(calls) == 62 else x
 
     with pytest.raises(CheckFailure, match="a race") as caught:
-        check(racy, same, VECTORS)
+        check(racy, same, VECTORS, examples=100)  # enough to reach that call in any profile
     assert caught.value.fault == "repeat"
 
 
