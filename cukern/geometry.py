@@ -61,3 +61,7 @@ def require(operand: str, expected: object, actual: object) -> None:
 
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
+
+
+def log2(power_of_two: int) -> int:
+    return power_of_two.bit_length() - 1

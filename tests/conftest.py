@@ -1,4 +1,3 @@
-import collections
 import functools
 import os
 
@@ -74,12 +73,13 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     """On NumPy arrays an op is its own reference. One such case is enough to try a test's code."""
-    seen, kept, dropped = collections.Counter(), [], []
+    seen, kept, dropped = set(), [], []
     for item in items:
-        if item.get_closest_marker("against_reference") and not item.get_closest_marker("gpu"):
-            seen[item.function] += 1
-        repeats = seen[item.function] > 1 and not item.get_closest_marker("gpu")
-        (dropped if repeats else kept).append(item)
+        markers = {marker.name for marker in item.iter_markers()}
+        on_numpy = "against_reference" in markers and "gpu" not in markers
+        (dropped if on_numpy and item.function in seen else kept).append(item)
+        if on_numpy:
+            seen.add(item.function)
     config.hook.pytest_deselected(items=dropped)
     items[:] = kept
 

@@ -35,7 +35,7 @@ def dequantize(
     return _op(q.spec.format).run([*q.parts.values(), out], (q.spec, dtype), stream)[0]
 
 
-def _dtype_or_none(name: str, value: Any) -> DType | None:
+def _optional_float_dtype(name: str, value: Any) -> DType | None:
     return None if value is None else float_dtype(name, value)
 
 
@@ -60,7 +60,7 @@ def _op(format: Format) -> Op:
         _KERNEL.declaration(format),
         part_operands("q", format),
         [Operand("out", row_axis=-1)],
-        options={"spec": unchecked, "dtype": _dtype_or_none},
+        options={"spec": unchecked, "dtype": _optional_float_dtype},
         check=_check,
         plan=plan,
         reference=_reference,

@@ -7,7 +7,7 @@ from typing import Any
 
 from cukern import reference
 from cukern.errors import import_extra, type_name, wrong_type, wrong_value
-from cukern.geometry import ceil_div
+from cukern.geometry import ceil_div, log2
 from cukern.ops.weight import Parts, WeightKernel, part_operands
 from cukern.quantized import QuantizedArray
 from cukern.quantized.formats import absmax_format
@@ -96,7 +96,7 @@ def _plan(
         q,
         grid=max(ceil_div(codes.size, _THREADS * VECTOR_BYTES), 1),
         block=_THREADS,
-        log2_split=split.bit_length() - 1,
+        log2_split=log2(split),
         table=q.get("table"),
         first_table=first_table,
         entries=table.size if table else 0,

@@ -6,7 +6,7 @@ import numpy as np
 
 from cukern import reference
 from cukern.errors import wrong_value
-from cukern.geometry import ceil_div
+from cukern.geometry import ceil_div, log2
 from cukern.ops.weight import Parts, part_operands
 from cukern.quantized import QuantizedArray, known_block_size
 from cukern.quantized.formats import FORMATS, absmax_format
@@ -78,7 +78,7 @@ def _plan(
             **_covering(x.size),
             x=x,
             vectored=x.vectored if x.dense or x.columns % _RUN == 0 else 0,
-            log2_block_size=block_size.bit_length() - 1,
+            log2_block_size=log2(block_size),
             codes=codes,
             scales=exact,
             table=q["table"],
@@ -98,7 +98,7 @@ def _plan(
         scales=exact,
         sums=sums,
         sum_count=sums.size,
-        log2_block_size=NESTED_BLOCK_SIZE.bit_length() - 1,
+        log2_block_size=log2(NESTED_BLOCK_SIZE),
         codes=scales,
         nested_scales=q["nested_scales"],
         table=q["nested_table"],

@@ -29,12 +29,12 @@ def target_of(kernel: Declaration, device: int) -> Target:
         arch = arch_to_compile(kernel.source, gpu_of(device))
     attributes = import_extra("cupy").cuda.Device(device).attributes
     processors = attributes["MultiProcessorCount"]
+    wgmma = (arch.number, arch.suffix) == (HOPPER, "a")
     if older := _older_gpu():
-        limits = Target.typical(older, processors)[3:]
-    else:
-        names = ("ThreadsPerMultiProcessor", "SharedMemoryPerMultiprocessor")
-        limits = tuple(attributes[f"Max{n}"] for n in (*names, "SharedMemoryPerBlockOptin"))
-    return Target(arch.number, (arch.number, arch.suffix) == (HOPPER, "a"), processors, *limits)
+        return Target.typical(older, processors)._replace(arch=arch.number, has_wgmma=wgmma)
+    names = ("ThreadsPerMultiProcessor", "SharedMemoryPerMultiprocessor")
+    limits = (attributes[f"Max{name}"] for name in (*names, "SharedMemoryPerBlockOptin"))
+    return Target(arch.number, wgmma, processors, *limits)
 
 
 @functools.cache

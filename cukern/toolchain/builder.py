@@ -164,7 +164,7 @@ def _units(
         source = dataclasses.replace(own, options=extend(own.options, extra))
         snapshot = source.read(scanner)
         everything = source.read(scanner, tool.include_folders).digest
-        declared = [(*each[:2], *each.structs) for each in source.instances]
+        declared = [(each.expression, each.parameters, *each.structs) for each in source.instances]
         key = fingerprint(snapshot.digest, everything, declared, made_by, watched)
         units.append(Unit(name, snapshot, archs[name], own.read(scanner).digest, key))
     return units

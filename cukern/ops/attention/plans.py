@@ -107,15 +107,15 @@ def plan(
     width = next(width for width in _WIDTHS if width >= q.shape[-1])
     # Each warp has Partials for every row. The cluster's inbox and q take less than two more.
     row_bytes = (_WARPS + 2) * width // _PARTIAL_COLUMNS * _PARTIAL_BYTES
-    cramped = _DECODE_ROWS * row_bytes > target.block_shared_bytes
-    few = problem(_DECODE_ROWS // (1 + cramped))
-    if few.row_tiles == 1 or few.jobs <= target.processors:
-        return _decode(target, few, width, arrays, scratch)
-    many = problem(_PREFILL_ROWS)
+    rows_fit = _DECODE_ROWS * row_bytes <= target.block_shared_bytes
+    decode = problem(_DECODE_ROWS if rows_fit else _DECODE_ROWS // 2)
+    if decode.row_tiles == 1 or decode.jobs <= target.processors:
+        return _decode(target, decode, width, arrays, scratch)
+    prefill, block = problem(_PREFILL_ROWS), _WARPS * WARP
     if target.has_wgmma:
-        return _prefill_on_hopper(target, many, width, arrays)
+        return _prefill_on_hopper(target, prefill, width, arrays)
     return _PREFILL.variant(T=q.dtype, kWidth=width).launch(
-        grid=many.jobs, block=_WARPS * WARP, shared_bytes=2 * _STAGE_BYTES, problem=many, **arrays
+        grid=prefill.jobs, block=block, shared_bytes=2 * _STAGE_BYTES, problem=prefill, **arrays
     )
 
 

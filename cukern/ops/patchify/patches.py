@@ -50,7 +50,8 @@ class Strip(NamedTuple):
         """For patches of `units` stores each. None if not even one fits shared memory."""
         team = ceil_div(units, ceil_div(units, _MOST_THREADS))
         teams = max(_THREADS // team, 1)
-        frames, (t, h, w) = min(patches.depth, image.frames), patches[-3:]
+        frames = min(patches.depth, image.frames)
+        t, h, w = patches.steps, patches.down, patches.across
         # A long strip spreads the cost of a block's start; but every multiprocessor needs work.
         longest = min(
             _STRIP_BYTES // (frames * image.planes * patches.side**2 * image.step),
@@ -88,7 +89,7 @@ def plan(
     if resize.down.size and not (strip and resize.image.in_vectors):
         resize.finish()
         strip = fit()
-    image, (t, h, w) = resize.image, patches[-3:]
+    image, t, h, w = resize.image, patches.steps, patches.down, patches.across
     if strip:
         variant = _STRIPS.variant(T=out.dtype, N=width, kResize=resize.down.size > 0)
         tiling = Tiling(ceil_div(w, strip.patches), h)

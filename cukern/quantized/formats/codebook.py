@@ -8,7 +8,7 @@ import numpy as np
 
 from cukern.devices import download, upload
 from cukern.errors import wrong_value
-from cukern.geometry import ceil_div, product
+from cukern.geometry import ceil_div, log2, product
 from cukern.quantized.formats.absmax import Absmax, normalize, scaled
 from cukern.quantized.formats.format import Part, Spec
 from cukern.values import FLOAT32, UINT8, Array, DType, Shape
@@ -28,7 +28,7 @@ class Codebook(Absmax):
 
     def __init__(self, name: str, table: np.ndarray) -> None:
         """`table` is the one that `encode` uses. An array is decoded with its own."""
-        self.name, self.table, self.bits = name, table, _log2(table.size)
+        self.name, self.table, self.bits = name, table, log2(table.size)
         self.variants = [{"kBits": self.bits, "Scale": dtype} for dtype in (FLOAT32, UINT8)]
         self.tile_decoder = "TableDecoder" if self.bits == 4 else None
 
@@ -52,8 +52,8 @@ class Codebook(Absmax):
         return {
             "kBits": self.bits,
             "Scale": dtypes["scales"],
-            "log2_block_size": _log2(spec.block_size),
-            "log2_nested_block_size": _log2(spec.nested_block_size),
+            "log2_block_size": log2(spec.block_size),
+            "log2_nested_block_size": log2(spec.nested_block_size),
         }
 
     def can_fetch(self, spec: Spec, count: int) -> bool:
@@ -138,10 +138,6 @@ def _scales_of(q: "QuantizedArray") -> np.ndarray:
         return np.asarray(q.scales)
     scales = scaled(q.nested_table[q.scales], q.nested_scales, q.nested_block_size)
     return np.asarray(scales + q.nested_offset)
-
-
-def _log2(size: int) -> int:
-    return size.bit_length() - 1
 
 
 def _beside(neighbour: Array, array: np.ndarray) -> Array:
