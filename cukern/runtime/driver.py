@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import itertools
 import math
 import threading
 from collections.abc import Sequence
@@ -32,9 +31,10 @@ class Launcher:
         code, target = load(launch.variant, device), target_of(launch.variant.kernel, device)
         _make_room(launch, device, target)
 
-        padded = [each + bytes(-len(each) % 8) for each in launch.arguments]
-        *starts, size = itertools.accumulate(map(len, padded), initial=0)
-        self._bytes = bytearray().join(padded)
+        *starts, size = launch.offsets
+        self._bytes = bytearray(size)
+        for start, argument in zip(starts, launch.arguments, strict=True):
+            self._bytes[start : start + len(argument)] = argument
         self._buffer = (ctypes.c_uint64 * (size // 8)).from_buffer(self._bytes)
         first = ctypes.addressof(self._buffer)
         addresses = [first + start for start in starts]
