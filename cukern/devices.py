@@ -1,13 +1,26 @@
-"""Where an array is, and moving it between the host and a GPU."""
+"""Where an array is, working on its GPU, and moving it between the host and a GPU."""
 
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
-from cukern.errors import DeviceError, import_extra, type_name, wrong_type, wrong_value
+from cukern.errors import (
+    DeviceError,
+    DeviceMemoryError,
+    import_extra,
+    type_name,
+    wrong_type,
+    wrong_value,
+)
 from cukern.geometry import integer
+from cukern.interrupts import with_cleanup
 from cukern.values import Array
+
+OUT_OF_MEMORY = 2  # as a status of the driver and of the runtime
+
+_T = TypeVar("_T")
 
 
 def place_of(array: Any) -> str | None:
@@ -39,18 +52,56 @@ def gpu_number(device: object) -> int | None:
     return integer("device", number, 0, last)
 
 
+def on_device(device: int, work: Callable[[], _T]) -> _T:
+    """The result of `work`, run with `device` current."""
+    runtime = import_extra("cupy").cuda.runtime
+    if device == (previous := runtime.getDevice()):
+        return work()
+
+    def run() -> _T:
+        runtime.setDevice(device)
+        return work()
+
+    return with_cleanup(run, lambda: runtime.setDevice(previous))
+
+
+def with_room(work: Callable[[], _T]) -> _T:
+    """The result of `work`, for which the driver may need memory that CuPy's pool has spare.
+
+    Only the default pool is emptied. The spare blocks of another may be those that a graph uses.
+    """
+    try:
+        return work()
+    except RuntimeError as error:
+        if not _is_out_of_memory(error):
+            raise
+    import_extra("cupy").get_default_memory_pool().free_all_blocks()
+    try:
+        return work()
+    except RuntimeError as error:
+        if not _is_out_of_memory(error):
+            raise
+        cure = "Drop some arrays, or free the spare memory of other pools, such as PyTorch's"
+        raise DeviceMemoryError(f"the GPU's memory is full ({error}). {cure}") from error
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, DeviceMemoryError) or getattr(error, "status", 0) == OUT_OF_MEMORY
+
+
 def upload(array: Array, device: int | None) -> Array:
     """`array` on a GPU. The copy is complete on return, so that any stream may read it."""
     cupy, count = import_extra("cupy"), count_gpus()
-    if device is not None:
-        device = integer("device", device, 0, count - 1)
-    with cupy.cuda.Device(device):
-        if not isinstance(array, np.ndarray):
-            if array.device.id == cupy.cuda.runtime.getDevice():
-                return array
-            array = array.get()
-        # Given no axes, asarray would compile a kernel, which a machine with a bundle cannot.
-        return cupy.asarray(np.atleast_1d(array), blocking=True).reshape(array.shape)
+    if device is None:
+        device = cupy.cuda.runtime.getDevice()
+    device = integer("device", device, 0, count - 1)
+    if not isinstance(array, np.ndarray):
+        if array.device.id == device:
+            return array
+        array = array.get()
+    # Given no axes, asarray would compile a kernel, which a machine with a bundle cannot.
+    copy = on_device(device, lambda: cupy.asarray(np.atleast_1d(array), blocking=True))
+    return copy.reshape(array.shape)
 
 
 def download(array: Array) -> np.ndarray:

@@ -49,6 +49,10 @@ class DeviceError(CukernError, RuntimeError):
     """There is no usable GPU, or the driver refused a launch."""
 
 
+class DeviceMemoryError(DeviceError, MemoryError):
+    """The driver or cuBLAS found no room on the GPU."""
+
+
 class MissingDependencyError(CukernError, ImportError):
     """A package from one of the extras is not installed."""
 

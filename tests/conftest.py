@@ -159,6 +159,14 @@ def cupy():
 
 
 @pytest.fixture
+def used_stream(cupy):
+    """A stream that `use()` has made current."""
+    previous = cupy.cuda.get_current_stream()
+    yield cupy.cuda.Stream(non_blocking=True).use()
+    previous.use()
+
+
+@pytest.fixture
 def plan_for(cupy, monkeypatch, request):
     """Makes an Op plan as for an older GPU. The one at hand runs the plans, with its own code."""
     if os.environ.get(AS_GPU):

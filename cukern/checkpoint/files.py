@@ -10,7 +10,8 @@ from typing import Any
 
 from cukern.errors import CheckpointError
 
-MAX_JSON_BYTES = 64 * 2**20
+MAX_JSON_BYTES = 512 * 2**20
+"""An index of four million tensors. A trillion weights in quantized experts are half a million."""
 
 
 class File:

@@ -45,16 +45,14 @@ def usual_file(folder: Path) -> Path | None:
 def open_contents(path: Path) -> Contents:
     """Reads headers only. Links are followed as files are opened, but never to find others."""
     entry = _entry_in(path) if os.path.isdir(path) else path
-    if not os.path.lexists(entry) and os.path.lexists(index_of(entry)):
-        entry = index_of(entry)
+    if not os.path.lexists(entry):  # saving to either name gives a file or an index, by its size
+        other = Path(str(entry).removesuffix(INDEX)) if is_index(entry.name) else index_of(entry)
+        entry = other if os.path.lexists(other) else entry
     sharded = entry.suffix == ".json"
     homes = read_index(entry) if sharded else {}
 
-    config = None
-    of_a_model = sharded or entry != path or entry.name in USUAL_NAMES
-    if of_a_model and os.path.lexists(entry.parent / CONFIG):
-        config = read_object(entry.parent / CONFIG)
-        foreign.refuse_config(entry.parent / CONFIG, config)
+    of_a_model = sharded or os.path.isdir(path) or entry.name in USUAL_NAMES
+    config = read_config(entry.parent) if of_a_model else None
 
     files = sorted(set(homes.values())) if sharded else [entry]
     for file, name in {file: name for name, file in reversed(homes.items())}.items():
@@ -65,6 +63,14 @@ def open_contents(path: Path) -> Contents:
         if name not in tensors or tensors[name].file.path != file:
             raise CheckpointError(f"{file}: {name}: {entry.name} puts it here, but it is missing")
     return Contents(entry, files, tensors, metadata, of_a_model, config)
+
+
+def read_config(folder: Path) -> dict[str, Any] | None:
+    if not os.path.lexists(folder / CONFIG):
+        return None
+    config = read_object(folder / CONFIG)
+    foreign.refuse_config(folder / CONFIG, config)
+    return config
 
 
 def open_shards(files: list[Path]) -> tuple[dict[str, Stored], dict[str, str]]:

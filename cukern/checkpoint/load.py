@@ -10,8 +10,7 @@ from cukern.checkpoint.pinned import Uploader
 from cukern.checkpoint.schemes import gather
 from cukern.checkpoint.shard import Stored
 from cukern.checkpoint.summary import as_html, summarize
-from cukern.devices import gpu_number
-from cukern.errors import import_extra
+from cukern.devices import gpu_number, on_device
 from cukern.quantized import QuantizedArray
 from cukern.values import Array, as_path
 
@@ -40,8 +39,7 @@ class Checkpoint(Mapping[str, Array | QuantizedArray]):
     def __getitem__(self, name: str) -> Array | QuantizedArray:
         if self._gpu is None:
             return self.read_to_host(name)
-        with import_extra("cupy").cuda.Device(self._gpu):
-            return self.entries[name].filled(self._uploader.upload(name))
+        return self.entries[name].filled(on_device(self._gpu, lambda: self._uploader.upload(name)))
 
     def read_to_host(self, name: str) -> Array | QuantizedArray:
         entry = self.entries[name]

@@ -1,51 +1,68 @@
 """From files to a GPU. Threads read into pinned memory while what they read before is uploaded."""
 
 import collections
-import threading
-from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cukern.checkpoint.readers import Read
 from cukern.checkpoint.shard import Stored, bytes_of
 from cukern.errors import import_extra
-from cukern.geometry import ceil_div
 from cukern.values import Array
 
-# One thread copies from the page cache at a fraction of the bus's speed. Pieces of a megabyte or
-# two would spend their time being handed from thread to thread.
-_READERS = 8
-PIECE_BYTES = 2**22
+PIECE_BYTES = 2**22  # a megabyte or two would spend its time being handed from thread to thread
 _PIECES_AHEAD = 12
-_ALIGNMENT = 256  # as cudaMalloc's
 
 Sources = Mapping[str, Stored | np.ndarray]
 
 
 class _Block(NamedTuple):
-    """The parts of one value as they will lie in one allocation, so that one copy takes several."""
+    """The parts of one value end to end, so that small ones share a piece of pinned memory."""
 
-    parts: dict[str, tuple[int, Stored | np.ndarray]]
+    sources: Sources
     nbytes: int
 
-    @classmethod
-    def of(cls, sources: Sources) -> "_Block":
-        parts, end = {}, 0
-        for name, source in sources.items():
-            start = ceil_div(end, _ALIGNMENT) * _ALIGNMENT
-            parts[name], end = (start, source), start + source.nbytes
-        return cls(parts, end)
+    def spans(self, at: int, size: int) -> Iterator[tuple[str, int, slice]]:
+        """For each part in the piece at `at`: its name, its first byte there, and its place."""
+        start = -at
+        for name, source in self.sources.items():
+            first, last = max(start, 0), min(start + source.nbytes, size)
+            if first < last:
+                yield name, first - start, slice(first, last)
+            start += source.nbytes
 
     def read_into(self, piece: memoryview, at: int) -> None:
-        for start, source in self.parts.values():
-            first, last = max(start, at), min(start + source.nbytes, at + len(piece))
-            if first >= last:
-                continue
-            if isinstance(source, Stored):
-                source.file.read_into(piece[first - at : last - at], source.offset + first - start)
+        for name, offset, place in self.spans(at, len(piece)):
+            if isinstance(source := self.sources[name], Stored):
+                source.file.read_into(piece[place], source.offset + offset)
             else:
-                piece[first - at : last - at] = bytes_of(source)[first - start : last - start]
+                piece[place] = bytes_of(source)[offset : offset + place.stop - place.start]
+
+
+class _ReadAhead:
+    """The pieces of the blocks from number `first` on, in order."""
+
+    def __init__(self, blocks: Sequence[_Block], first: int) -> None:
+        self._blocks = blocks
+        self._started = collections.deque[tuple[Read, Any]]()
+        self._unread = (first, 0)  # a block's number, and a byte in it
+
+    def next_piece(self, cuda: Any, horizon: int) -> Any:
+        """Also starts on later ones, of the blocks before number `horizon`."""
+        number, at = self._unread
+        while number < horizon and len(self._started) < _PIECES_AHEAD:
+            block = self._blocks[number]
+            if size := min(PIECE_BYTES, block.nbytes - at):
+                piece = cuda.alloc_pinned_memory(size)
+                view = memoryview(piece).cast("B")[:size]  # keeps the piece while it is read into
+                self._started.append((Read(functools.partial(block.read_into, view, at)), piece))
+            number, at = (number, at + size) if at + size < block.nbytes else (number + 1, 0)
+        self._unread = (number, at)
+        read, piece = self._started.popleft()
+        read.wait()
+        return piece
 
 
 class Uploader:
@@ -53,55 +70,32 @@ class Uploader:
 
     def __init__(self, values: Mapping[str, Sources]) -> None:
         self._numbers = {name: number for number, name in enumerate(values)}
-        self._blocks = [_Block.of(sources) for sources in values.values()]
-        self._readers = ThreadPoolExecutor(_READERS)
-        self._lock = threading.Lock()
-        self._expected: int | None = None
-        self._ahead: collections.deque[tuple[Future[None], Any]] = collections.deque()
-        self._unread = (0, 0)  # a block's number, and a byte in it
+        self._blocks = [
+            _Block(sources, sum(each.nbytes for each in sources.values()))
+            for sources in values.values()
+        ]
+        # A lookup takes the read-ahead for itself, and puts it back only when it has succeeded. So
+        # threads need no lock, and an interrupt leaves nothing half done.
+        self._expected: dict[int, _ReadAhead] = {}
 
     def upload(self, name: str) -> dict[str, Array]:
-        """The parts on the current GPU, complete on return."""
-        cupy = import_extra("cupy")
-        number = self._numbers[name]
-        block = self._blocks[number]
-        memory = cupy.cuda.alloc(block.nbytes)
-        with self._lock:
-            in_order, self._expected = number == self._expected, None
-            if not in_order:
-                self._ahead.clear()
-                self._unread = (number, 0)
-            self._send(cupy.cuda, memory, block, len(self._blocks) if in_order else number + 1)
-            self._expected = number + 1
-        return {
-            part: cupy.ndarray(source.shape, source.dtype, memory + start)
-            for part, (start, source) in block.parts.items()
-        }
-
-    def _send(self, cuda: Any, memory: Any, block: _Block, horizon: int) -> None:
+        """The parts on the current GPU, complete on return. Each can be freed by itself."""
+        cupy, number = import_extra("cupy"), self._numbers[name]
+        block, pieces = self._blocks[number], self._expected.pop(number, None)
+        horizon = len(self._blocks) if pieces else number + 1
+        pieces = pieces or _ReadAhead(self._blocks, number)
+        parts = {part: cupy.empty(each.shape, each.dtype) for part, each in block.sources.items()}
         # On the current stream, because earlier work there may still be using this very memory.
-        stream = cuda.get_current_stream()
+        stream = cupy.cuda.get_current_stream()
         sending = None  # must not go back to CuPy's pool before it has been copied
-        try:
-            for at in range(0, block.nbytes, PIECE_BYTES):
-                self._read_ahead(cuda, horizon)
-                read, piece = self._ahead.popleft()
-                read.result()
-                if sending is not None:
-                    stream.synchronize()
-                sending, size = piece, min(PIECE_BYTES, block.nbytes - at)
-                (memory + at).copy_from_host_async(sending.ptr, size, stream)
-        finally:
-            stream.synchronize()
-
-    def _read_ahead(self, cuda: Any, horizon: int) -> None:
-        """Start on more pieces, of the blocks before number `horizon`."""
-        number, at = self._unread
-        while number < horizon and len(self._ahead) < _PIECES_AHEAD:
-            block = self._blocks[number]
-            if size := min(PIECE_BYTES, block.nbytes - at):
-                piece = cuda.alloc_pinned_memory(size)
-                view = memoryview(piece).cast("B")[:size]  # keeps the piece while it is read into
-                self._ahead.append((self._readers.submit(block.read_into, view, at), piece))
-            number, at = (number, at + size) if at + size < block.nbytes else (number + 1, 0)
-        self._unread = (number, at)
+        for at in range(0, block.nbytes, PIECE_BYTES):
+            piece = pieces.next_piece(cupy.cuda, horizon)
+            if sending is not None:
+                stream.synchronize()
+            sending = piece
+            for part, offset, place in block.spans(at, PIECE_BYTES):
+                target, size = parts[part].data + offset, place.stop - place.start
+                target.copy_from_host_async(sending.ptr + place.start, size, stream)
+        stream.synchronize()
+        self._expected = {number + 1: pieces}
+        return parts

@@ -9,14 +9,14 @@ import numpy as np
 
 from cukern.checkpoint import folder, foreign
 from cukern.checkpoint.load import Checkpoint
-from cukern.checkpoint.schemes import gather, scatter
+from cukern.checkpoint.schemes import scatter
 from cukern.checkpoint.shard import DTYPES, ShardWriter
-from cukern.checkpoint.staging import staged
+from cukern.checkpoint.staging import Stage
 from cukern.devices import download
-from cukern.errors import CheckpointError, CukernError, type_name, wrong_type, wrong_value
+from cukern.errors import CukernError, type_name, wrong_type, wrong_value
 from cukern.geometry import INT64_MAX, integer
 from cukern.quantized import QuantizedArray, parts_of
-from cukern.runtime.placement import as_native
+from cukern.runtime.placement import with_native
 from cukern.values import Array, as_path
 
 MAX_SHARD_SIZE = 5 * 10**9
@@ -61,18 +61,7 @@ def write(
     """`others` are files to go beside the checkpoint."""
     limit = integer("max_shard_size", max_shard_size, 1, INT64_MAX)
     metadata = {"format": "pt", **metadata}  # transformers asks for a format
-    with staged(file) as stage:
-        shards = _write_shards(stage.path, values, limit, metadata)
-        try:
-            stored = folder.open_shards(shards)[0]
-            gather(stored)
-        except CheckpointError as error:
-            cause = str(error).removeprefix(str(stage.path)).partition(": ")[2]
-            raise CheckpointError(f"{file}: not written, as it would not load: {cause}") from error
-        homes = {name: each.file.path for name, each in stored.items()}
-        nbytes = sum(each.nbytes for each in stored.values())
-        del stored  # closes the files, since Windows does not rename open ones
-        stage.publish(shards, homes, nbytes, others)
+    Stage(file, others).publish(lambda stage: _write_shards(stage, values, limit, metadata))
 
 
 def _write_shards(
@@ -95,7 +84,7 @@ def _write_shards(
             for taken in sorted(names & tensors.keys()):
                 raise wrong_value(f"tensors[{name!r}]", "a name of its own", f"a second {taken}")
             names.update(tensors)
-            if len(writer) and writer.nbytes + sum(t.nbytes for t in tensors.values()) > limit:
+            if len(writer) and not writer.has_room(tensors, limit):
                 finish()
             while tensors:
                 writer.add(*tensors.popitem())
@@ -118,8 +107,10 @@ def _tensors_for(name: object, value: Array | QuantizedArray) -> dict[str, np.nd
 
 
 def _dense(label: str, array: Array) -> np.ndarray:
-    with as_native(label, array, None) as native:
+    def read(native: Array) -> np.ndarray:
         dtype = native.dtype if native.dtype.isnative else native.dtype.newbyteorder()
         if dtype not in DTYPES.values():
             raise wrong_type(label, "a dtype that safetensors and NumPy share", native.dtype)
         return np.asarray(download(native), dtype, order="C")
+
+    return with_native(label, array, None, read)

@@ -31,6 +31,8 @@ DTYPES: dict[str, DType] = {
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<Q")
 _COPIED_BYTES = 2**23
+MAX_ENTRY_BYTES = 90 * 10**6
+"""Of a header's entries together. safetensors reads no header above 100 MB."""
 
 
 class Stored(NamedTuple):
@@ -121,15 +123,21 @@ class ShardWriter:
     def __init__(self, spool: BinaryIO) -> None:
         self._spool = spool
         self._waiting: dict[str, tuple[DType, Shape, int, int]] = {}
-        self.nbytes = 0
+        self._nbytes = self._entry_bytes = 0
 
     def __len__(self) -> int:
         return len(self._waiting)
 
+    def has_room(self, tensors: Mapping[str, np.ndarray], most_bytes: int) -> bool:
+        nbytes = self._nbytes + sum(each.nbytes for each in tensors.values())
+        entry_bytes = self._entry_bytes + sum(map(_entry_bytes, tensors, tensors.values()))
+        return nbytes <= most_bytes and entry_bytes <= MAX_ENTRY_BYTES
+
     def add(self, name: str, dense: np.ndarray) -> None:
-        self._waiting[name] = (dense.dtype, dense.shape, self.nbytes, dense.nbytes)
+        self._waiting[name] = (dense.dtype, dense.shape, self._nbytes, dense.nbytes)
         self._spool.write(bytes_of(dense))
-        self.nbytes += dense.nbytes
+        self._nbytes += dense.nbytes
+        self._entry_bytes += _entry_bytes(name, dense)
 
     def finish(self, path: Path, metadata: Mapping[str, str]) -> None:
         """Write the file, and start on a new one."""
@@ -155,4 +163,9 @@ class ShardWriter:
             file.flush()
             os.fsync(file.fileno())
         self._spool.seek(0)
-        self._waiting, self.nbytes = {}, 0
+        self._waiting, self._nbytes, self._entry_bytes = {}, 0, 0
+
+
+def _entry_bytes(name: str, array: np.ndarray) -> int:
+    """At most, in a header: 80 cover the keys, the dtype and the offsets."""
+    return len(json.dumps(name)) + len(str(array.shape)) + 80

@@ -5,76 +5,123 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TypeVar
 
-from cukern.checkpoint.folder import SHARD, SUFFIX, USUAL_NAMES, index_of, read_index
+from cukern.checkpoint import folder
+from cukern.checkpoint.folder import CONFIG, SHARD, SUFFIX, USUAL_NAMES, index_of, read_index
+from cukern.checkpoint.schemes import gather
 from cukern.errors import CheckpointError
+from cukern.interrupts import with_cleanup
 from cukern.toolchain.files import write_if_changed
 
-_OTHERS = ".others"
+_T = TypeVar("_T")
 
 
 class Stage:
     """A hidden folder to write in, on the file system that the result is for."""
 
-    def __init__(self, file: Path) -> None:
-        """`file` is what the checkpoint is called if it is not sharded."""
-        self._file = file
+    def __init__(self, file: Path, others: Mapping[str, bytes]) -> None:
+        """`file` is what the checkpoint is called if it is not sharded. `others` go beside it."""
+        self._file, self._others = file, others
         # A model's new folder appears whole. Any other may be one that other files are bound for.
         self._fresh = file.name in USUAL_NAMES and not os.path.lexists(file.parent)
         home = file.parent.parent if self._fresh else file.parent
-        self.path = home / f".cukern-{secrets.token_hex(8)}.partial"
+        self._path = home / f".cukern-{secrets.token_hex(8)}.partial"
+        self._ready = self._path / "ready"
+        """Has the other files. If the folder is fresh, this is the one that becomes it."""
+        self._claimed: list[Path] = []
+        self._stale: list[Path] = []
+        self._switching: Path | None = None
+        """What leaves the stage in the one rename that switches readers to the new checkpoint."""
 
-    def publish(
-        self,
-        shards: list[Path],
-        homes: Mapping[str, Path],
-        nbytes: int,
-        others: Mapping[str, bytes],
-    ) -> None:
-        """Move the shards into place, with `others` beside them. `homes` has each tensor's."""
-        file = self.path / self._file.name if self._fresh else self._file
-        stale = shards_of(file)
-        for name, content in others.items():
-            write_if_changed(self.path / _OTHERS / name, content)
-        # One rename makes the switch. Where both are there, readers take the file over the index.
-        if len(shards) == 1:
-            shards[0].replace(file)
-            stale.append(index_of(file))
-        else:
-            _publish_sharded(shards, homes, nbytes, file, self.path)
-            stale.append(file)
-        for name in others:
-            (file.parent / name).parent.mkdir(exist_ok=True)
-            (self.path / _OTHERS / name).replace(file.parent / name)
-        _flush(file.parent)  # or a power cut could keep the deletions, and lose the renames
-        for path in reversed(stale):
-            path.unlink(missing_ok=True)
-        if self._fresh:
-            shutil.rmtree(self.path / _OTHERS, ignore_errors=True)
-            self.path.rename(self._file.parent)
-
-
-@contextlib.contextmanager
-def staged(file: Path) -> Iterator[Stage]:
-    stage = Stage(file)
-    try:
-        stage.path.mkdir(parents=True)
-        yield stage
-    except OSError as error:
-        raise CheckpointError(f"{file}: cannot write it ({error.strerror or error})") from error
-    finally:
-        shutil.rmtree(stage.path, ignore_errors=True)
-
-
-def _flush(folder: Path) -> None:
-    with contextlib.suppress(OSError):  # Windows and some network file systems cannot
-        descriptor = os.open(folder, os.O_RDONLY)
+    def publish(self, write_shards: Callable[[Path], list[Path]]) -> None:
+        """`write_shards` gets a folder to write in. Its shards must pass the reader's checks."""
         try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+            with_cleanup(lambda: self._switch(write_shards), self._conclude)
+        except OSError as error:
+            cause = error.strerror or error
+            raise CheckpointError(f"{self._file}: cannot write it ({cause})") from error
+
+    def _switch(self, write_shards: Callable[[Path], list[Path]]) -> None:
+        self._ready.mkdir(parents=True)
+        shards = write_shards(self._path)
+        for name, content in self._others.items():
+            write_if_changed(self._ready / name, content)
+        homes, nbytes = self._as_a_reader(lambda: _read_back(shards))
+        if len(shards) > 1 or self._file.name in USUAL_NAMES:
+            beside = self._ready if CONFIG in self._others else self._file.parent
+            self._as_a_reader(lambda: folder.read_config(beside))
+
+        file = self._ready / self._file.name if self._fresh else self._file
+        new, entry, rival = shards[0], file, index_of(file)  # a reader takes a file over its index
+        if len(shards) > 1:
+            new, entry, rival = self._path / "index", rival, entry
+            write_if_changed(new, _index(self._place(shards, file), homes, nbytes))
+            self._as_a_reader(lambda: read_index(new))
+        self._stale = [rival, *{*shards_of(file)} - {*self._claimed}]
+        if self._fresh:
+            new.replace(entry)
+            _flush(self._ready)
+            new, entry = self._ready, self._file.parent
+        self._switching = new
+        new.replace(entry)
+
+    def _conclude(self) -> None:
+        """Completes the save if the switch was made, and otherwise undoes it."""
+        if self._switching and self._path.exists() and not self._switching.exists():
+            self._claimed = []
+            try:
+                self._clear_the_old()
+            except OSError:
+                self._switching = None  # the next try only tidies up
+                raise
+        self._switching = None
+        for path in filter(os.path.lexists, self._claimed):
+            path.unlink()
+        shutil.rmtree(self._path, ignore_errors=True)
+
+    def _clear_the_old(self) -> None:
+        for name in self._others:
+            if (self._ready / name).exists():
+                (self._file.parent / name).parent.mkdir(parents=True, exist_ok=True)
+                (self._ready / name).replace(self._file.parent / name)
+        _flush(self._file.parent)  # or a power cut could keep the deletions, and lose the renames
+        for path in self._stale:
+            path.unlink(missing_ok=True)
+
+    def _place(self, shards: list[Path], file: Path) -> dict[Path, str]:
+        """Moves the shards beside `file`, and gives their names. Old shards must stay meanwhile."""
+        for number, shard in enumerate(shards, 1):
+            stem = f"{file.name.removesuffix(SUFFIX)}-{number:05}-of-{len(shards):05}"
+            path = file.with_name(stem + SUFFIX)
+            while not self._claim(path):
+                path = file.with_name(f"{stem}.{secrets.token_hex(4)}{SUFFIX}")
+            shard.replace(path)
+        return {shard: path.name for shard, path in zip(shards, self._claimed, strict=True)}
+
+    def _claim(self, path: Path) -> bool:
+        """Creates the file, unless it is there or another save is quicker."""
+        if os.path.lexists(path):
+            return False
+        self._claimed.append(path)  # first, or an interrupt would leave the file behind
+        try:
+            path.touch(exist_ok=False)
+        except FileExistsError:
+            self._claimed.pop()
+            return False
+        return True
+
+    def _as_a_reader(self, check: Callable[[], _T]) -> _T:
+        try:
+            return check()
+        except CheckpointError as error:
+            cause = str(error)
+            if cause.startswith(str(self._path)):
+                cause = cause.removeprefix(str(self._path)).partition(": ")[2]
+            message = f"{self._file}: not written, as it would not load: {cause}"
+            raise CheckpointError(message) from error
 
 
 def shards_of(file: Path) -> list[Path]:
@@ -87,32 +134,24 @@ def shards_of(file: Path) -> list[Path]:
     return [path for path in listed if SHARD.fullmatch(path.name) and path.name.startswith(stem)]
 
 
-def _publish_sharded(
-    shards: list[Path], homes: Mapping[str, Path], nbytes: int, file: Path, scratch: Path
-) -> None:
-    moved: dict[Path, Path] = {}
-    try:
-        for number, shard in enumerate(shards, 1):
-            stem = f"{file.name.removesuffix(SUFFIX)}-{number:05}-of-{len(shards):05}"
-            moved[shard] = _claim(file.parent, stem)
-            shard.replace(moved[shard])
-        index = {
-            "metadata": {"total_size": nbytes},
-            "weight_map": {name: moved[homes[name]].name for name in sorted(homes)},
-        }
-        write_if_changed(index_of(file), json.dumps(index, indent=2).encode() + b"\n", scratch)
-    except BaseException:
-        for home in set(moved.values()) - set(shards_of(file)):  # unless the switch was made
-            home.unlink(missing_ok=True)
-        raise
+def _read_back(shards: list[Path]) -> tuple[dict[str, Path], int]:
+    """Each tensor's shard, and the bytes of them all. The files are closed again on return."""
+    stored = folder.open_shards(shards)[0]
+    gather(stored)
+    homes = {name: each.file.path for name, each in stored.items()}
+    return homes, sum(each.nbytes for each in stored.values())
 
 
-def _claim(folder: Path, stem: str) -> Path:
-    """A name that no file has: the old shards must stay until the index has been replaced."""
-    path = folder / f"{stem}{SUFFIX}"
-    try:
-        path.touch(exist_ok=False)
-    except FileExistsError:
-        path = folder / f"{stem}.{secrets.token_hex(4)}{SUFFIX}"
-        path.touch(exist_ok=False)
-    return path
+def _index(names: Mapping[Path, str], homes: Mapping[str, Path], nbytes: int) -> bytes:
+    weight_map = {tensor: names[homes[tensor]] for tensor in sorted(homes)}
+    index = {"metadata": {"total_size": nbytes}, "weight_map": weight_map}
+    return json.dumps(index, indent=2).encode() + b"\n"
+
+
+def _flush(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # Windows and some network file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

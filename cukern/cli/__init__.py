@@ -1,6 +1,7 @@
 """The `cukern` command: parse, call the library, print."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in (demo, doctor, build, inspect, convert):
         command.register(commands)
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's names may not fit the terminal's code
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = int(arguments.run(arguments))
         sys.stdout.flush()

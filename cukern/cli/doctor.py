@@ -16,7 +16,7 @@ import numpy as np
 import cukern
 from cukern.devices import count_gpus, upload
 from cukern.errors import CACHE_CURE, INSTALL_CURE, CukernError, DeviceError, import_extra
-from cukern.runtime import loader
+from cukern.runtime import cublas, loader
 from cukern.runtime.declaration import Declaration
 from cukern.testing.compare import ulps
 from cukern.testing.data import random_floats
@@ -31,6 +31,10 @@ class Problem(CukernError):
     """A finding, with its cure."""
 
 
+class Shortfall(Problem):
+    """A finding that leaves cukern's ops right, but slow or short of a feature."""
+
+
 def register(commands: Any) -> None:
     parser = commands.add_parser("doctor", help="check the GPU, the compilers and a real launch")
     parser.add_argument("--bundle", metavar="DIR", help="also say what would load from this bundle")
@@ -41,37 +45,42 @@ def run(arguments: argparse.Namespace) -> int:
     print(
         f"cukern {cukern.__version__}, Python {platform.python_version()}, {platform.platform()}\n"
     )
-    compiles = not os.environ.get("CUKERN_BUNDLE")
-    has_gpu = _report("CuPy", _cupy) and _report("driver", _driver) and _report("GPU", _gpus)
-    verdicts = [
-        has_gpu,
-        _report("NVRTC", _nvrtc, needed=compiles),
-        _report("nvcc", _nvcc, needed=False),
-        _report("cache", _cache, needed=compiles),
-        _report("code", lambda: _own_code(has_gpu)),
-    ]
+    compiles, verdicts = not os.environ.get("CUKERN_BUNDLE"), set[str]()
+
+    def report(subject: str, check: Callable[[], str], needed: bool = True) -> bool:
+        verdict, text = _verdict(check, needed)
+        verdicts.add(verdict)
+        _print(verdict, subject, text)
+        return verdict == "ok"
+
+    has_gpu = report("CuPy", _cupy) and report("driver", _driver) and report("GPU", _gpus)
+    report("NVRTC", _nvrtc, needed=compiles)
+    report("nvcc", _nvcc, needed=False)
+    report("cuBLAS", _cublas)
+    report("cache", _cache, needed=compiles)
+    report("code", lambda: _own_code(has_gpu))
     if arguments.bundle is not None:
-        verdicts.append(
-            _report("bundle", lambda: _choices(cukern.Bundle(arguments.bundle), has_gpu))
-        )
+        report("bundle", lambda: _choices(cukern.Bundle(arguments.bundle), has_gpu))
     if has_gpu:
-        verdicts.append(_report("launch", _launch))
+        report("launch", _launch)
     else:
         _print("skipped", "launch", "it needs CuPy, a driver and a GPU")
-    print("\nAll is well." if all(verdicts) else "\nMend each PROBLEM, from the top.")
-    return 0 if all(verdicts) else 1
+    if "PROBLEM" in verdicts:
+        print("\nMend each PROBLEM, from the top.")
+        return 1
+    print("\nIt works, but see each WARNING." if "WARNING" in verdicts else "\nAll is well.")
+    return 0
 
 
-def _report(subject: str, check: Callable[[], str], needed: bool = True) -> bool:
+def _verdict(check: Callable[[], str], needed: bool) -> tuple[str, str]:
     try:
-        _print("ok", subject, check())
+        return "ok", check()
     except Exception as error:  # a broken installation can raise anything
         text = str(error)
         if not isinstance(error, CukernError):
             text = f"{type(error).__name__}: {text}\nReinstall. {INSTALL_CURE}"
-        _print("PROBLEM" if needed else "unneeded", subject, text)
-        return not needed
-    return True
+        verdict = "WARNING" if isinstance(error, Shortfall) else "PROBLEM"
+        return verdict if needed else "unneeded", text
 
 
 def _print(verdict: str, subject: str, text: str) -> None:
@@ -123,12 +132,22 @@ def _gpus() -> str:
 def _nvrtc() -> str:
     archs = sorted(nvrtc.supported_archs())
     span = f"{capability(archs[0])} to {capability(archs[-1])}"
-    return f"{nvrtc.version()}, for {span}; headers in {nvrtc.include_folders()[0]}"
+    folders = nvrtc.include_folders()
+    found = f"{nvrtc.version()}, for {span}; headers in {folders[0]}"
+    if not any((folder / "crt").is_dir() for folder in folders):
+        raise Shortfall(f"{found}\nThose of crt/ are missing, so <mma.h> will fail. {INSTALL_CURE}")
+    return found
 
 
 def _nvcc() -> str:
     nvcc = Nvcc()
     return f"{nvcc.version}, at {nvcc.command[0]}"
+
+
+def _cublas() -> str:
+    if (library := cublas.library()) is None:
+        raise Shortfall(cublas.ABSENT)
+    return str(library._name)
 
 
 def _cache() -> str:

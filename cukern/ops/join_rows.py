@@ -16,7 +16,7 @@ from cukern.runtime.declaration import Launch
 from cukern.runtime.layout import VECTOR_BYTES, Rows
 from cukern.runtime.op import Op, unchecked
 from cukern.runtime.operands import Operand
-from cukern.runtime.placement import common_device, cupy_stream
+from cukern.runtime.placement import common_device, run_on
 from cukern.values import UINT8, Array, require_dtype
 
 
@@ -26,8 +26,7 @@ def join_rows(arrays: Sequence[QuantizedArray], *, stream: Any = None) -> Quanti
     They must agree in format, dtype, table and other axes. Nested scales are written out in full.
     """
     if (device := _check(arrays)) is not None:
-        with import_extra("cupy").cuda.Device(device), cupy_stream(stream, device):
-            return join_by_kernel(arrays, import_extra("cupy").empty)
+        return run_on(device, stream, lambda _: join_by_kernel(arrays, import_extra("cupy").empty))
     if stream is not None:
         raise wrong_type("stream", "None with NumPy arrays", repr(stream))
     for i, q in enumerate(arrays):

@@ -17,7 +17,7 @@ from cukern.runtime.declaration import Declaration, Launch, built_in, combinatio
 from cukern.runtime.layout import Layout, Rows
 from cukern.runtime.op import Op, Outputs, Scratch
 from cukern.runtime.operands import Operand
-from cukern.runtime.placement import as_native
+from cukern.runtime.placement import with_native
 from cukern.runtime.target import Target
 from cukern.runtime.team import INDEXES, Team, index_for
 from cukern.values import FLOAT32, FLOATS, Array, flag, require_dtype
@@ -36,10 +36,13 @@ def quantize(
     `format` is "nf4", "fp4", "dynamic8" or "int8". `nested` quantizes the scales too. A block that
     has a NaN or an infinity decodes to NaN throughout.
     """
-    with as_native("x", x, stream) as x:
+
+    def run(x: Array) -> QuantizedArray:
         parts = _OP.run([x, *[None] * len(_PARTS)], (format, block_size, nested), stream)
-    spec = FORMATS[format].spec(x.shape, block_size, nested)
-    return QuantizedArray.assemble(spec, x.dtype, dict(zip(_PARTS, parts, strict=True)))
+        spec = FORMATS[format].spec(x.shape, block_size, nested)
+        return QuantizedArray.assemble(spec, x.dtype, dict(zip(_PARTS, parts, strict=True)))
+
+    return with_native("x", x, stream, run)
 
 
 def _check(x: Layout, format: Absmax, block_size: int, nested: bool) -> Outputs:

@@ -1,5 +1,7 @@
 import numpy as np
 
+_SCORES_AT_ONCE = 2**20
+
 
 @np.errstate(all="ignore")
 def attention(
@@ -22,9 +24,10 @@ def attention(
             continue
         keys, values = (x[b, :length, h * kv_heads // heads].astype(np.float64) for x in (k, v))
         last = np.arange(length - tokens, length) if causal else np.full(tokens, length - 1)
-        seeing = last >= 0
-        scores = q[b, seeing, h].astype(np.float64) @ keys.T * scale
-        scores[np.arange(length) > last[seeing, None]] = -np.inf
-        weights = np.exp(scores - scores.max(axis=1, keepdims=True, initial=-np.inf))
-        result[b, seeing, h] = weights @ values / weights.sum(axis=1, keepdims=True)
+        seeing, step = np.flatnonzero(last >= 0), max(_SCORES_AT_ONCE // max(length, 1), 1)
+        for rows in np.split(seeing, range(step, len(seeing), step)):
+            scores = q[b, rows, h].astype(np.float64) @ keys.T * scale
+            scores[np.arange(length) > last[rows, None]] = -np.inf
+            weights = np.exp(scores - scores.max(axis=1, keepdims=True, initial=-np.inf))
+            result[b, rows, h] = weights @ values / weights.sum(axis=1, keepdims=True)
     return result.astype(q.dtype)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cukern.errors import wrong_type
-from cukern.values import BFLOAT16, FLOAT16, DType
+from cukern.values import BFLOAT16, FLOAT16, DType, dtype_or_none
 
 TemplateArgument: TypeAlias = DType | bool | int | str
 
@@ -98,7 +98,8 @@ def template_argument(name: str, value: Any) -> TemplateArgument:
         return int(value)
     if isinstance(value, str):
         return (SCALARS | {dtype.name: dtype for dtype in _SPELLINGS}).get(value, value)
-    if isinstance(value, type | np.dtype) and (dtype := np.dtype(value)) in _SPELLINGS:
+    dtype = dtype_or_none(value) if isinstance(value, type | np.dtype) else None
+    if dtype is not None and dtype in _SPELLINGS:
         return dtype
     raise wrong_type(name, "a real dtype, an integer, a bool or a string of C++", repr(value))
 

@@ -4,30 +4,43 @@ CuPy's own binding refuses to be captured in a graph, and cannot give a call a w
 which the bits may depend on what other streams are doing.
 """
 
+import collections
 import ctypes
 import functools
-import threading
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cukern.errors import DeviceError, import_extra
+from cukern.errors import DeviceError, DeviceMemoryError, import_extra
+from cukern.runtime import capture
 from cukern.runtime.layout import Rows
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32
 
 WORKSPACE_BYTES = 32 * 2**20
+ABSENT = (
+    "cuBLAS was not found, so linear layers may take ten times as long on many tokens. "
+    "Run: pip install 'cuda-toolkit[cublas]==13.*' (or ==12.* with CuPy for CUDA 12)"
+)
 
 _MAX_SIZE = 2**31 - 1
 # From library_types.h and cublas_api.h
 _TYPES = {FLOAT32: 0, FLOAT16: 2, BFLOAT16: 14}
 _PLAIN, _TRANSPOSED = 0, 1
 _COMPUTE_FLOAT32, _ANY_ALGORITHM, _NO_NARROWER_PARTIAL_SUMS = 68, -1, 16
+_ALLOCATION_FAILED = 3
+_LEAST_FREE_BYTES = 256 * 2**20  # with less, cuBLAS may fail under any status to load its kernels
 
-_lock = threading.Lock()  # a handle holds the stream and the workspace from call to call
+_idle_handles = collections.defaultdict[int, list[ctypes.c_void_p]](list)
+"""By device. A handle holds a stream and a workspace, so a call takes one for itself."""
 
 
 def takes(*sizes: int) -> bool:
-    """Whether it can multiply matrices with such sides. CuPy's wheels come without it."""
-    return all(0 < size <= _MAX_SIZE for size in sizes) and _library() is not None
+    """Whether it can multiply matrices with such sides. Warns, once, if it is not installed."""
+    if not all(0 < size <= _MAX_SIZE for size in sizes):
+        return False
+    if library() is None:
+        _warn_of_absence()
+    return library() is not None
 
 
 class Product(NamedTuple):
@@ -39,13 +52,20 @@ class Product(NamedTuple):
     workspace: Rows
 
     def enqueue(self, addresses: Sequence[int], stream: int, scalars: object = ()) -> None:
+        capture.relaxed(lambda: self._multiply(addresses, stream))  # cuBLAS allocates on first use
+
+    def _multiply(self, addresses: Sequence[int], stream: int) -> None:
         weight, x, out, workspace = (
             ctypes.c_void_p(addresses[each.slot])
             for each in (self.weight, self.x, self.out, self.workspace)
         )
         kind, rows, columns = _TYPES[self.x.dtype], self.out.columns, self.x.columns
-        with _lock:
-            handle = _handle(import_extra("cupy").cuda.runtime.getDevice())
+        idle = _idle_handles[import_extra("cupy").cuda.runtime.getDevice()]
+        try:
+            handle = idle.pop()
+        except IndexError:
+            handle = _new_handle()
+        try:
             _call("cublasSetStream_v2", handle, ctypes.c_void_p(stream))
             _call("cublasSetWorkspace_v2", handle, workspace, ctypes.c_size_t(self.workspace.size))
             _call(  # column-major, so out.T = weight @ x.T
@@ -60,10 +80,12 @@ class Product(NamedTuple):
                 _COMPUTE_FLOAT32,
                 _ANY_ALGORITHM,
             )
+        finally:
+            idle.append(handle)
 
 
 @functools.cache
-def _library() -> ctypes.CDLL | None:
+def library() -> ctypes.CDLL | None:
     pathfinder = import_extra("cuda.pathfinder")
     try:
         return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
@@ -72,8 +94,11 @@ def _library() -> ctypes.CDLL | None:
 
 
 @functools.cache
-def _handle(device: int) -> ctypes.c_void_p:
-    """`device` must be current."""
+def _warn_of_absence() -> None:
+    warnings.warn(ABSENT, RuntimeWarning, stacklevel=1)
+
+
+def _new_handle() -> ctypes.c_void_p:
     handle = ctypes.c_void_p()
     _call("cublasCreate_v2", ctypes.byref(handle))
     _call("cublasSetMathMode", handle, _NO_NARROWER_PARTIAL_SUMS)
@@ -81,5 +106,8 @@ def _handle(device: int) -> ctypes.c_void_p:
 
 
 def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(_library(), name)(*arguments):
-        raise DeviceError(f"{name} failed with cuBLAS's status {status}")
+    if status := getattr(library(), name)(*arguments):
+        free_bytes = import_extra("cupy").cuda.runtime.memGetInfo()[0]
+        full = status == _ALLOCATION_FAILED or free_bytes < _LEAST_FREE_BYTES
+        kind = DeviceMemoryError if full else DeviceError
+        raise kind(f"{name} failed with cuBLAS's status {status}")

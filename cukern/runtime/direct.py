@@ -11,13 +11,14 @@ from cukern.errors import import_extra, type_name, wrong_type, wrong_value
 from cukern.runtime import cpp
 from cukern.runtime.declaration import Declaration, Launch, Variant
 from cukern.runtime.layout import Layout, Rows
-from cukern.runtime.op import Op, Outputs
+from cukern.runtime.op import Op, Outputs, types_of
 from cukern.runtime.operands import Operand
 from cukern.values import BFLOAT16, require_dtype
 
 LAUNCH_ARGUMENTS = ("grid", "block", "cluster", "shared_bytes")
 _FLOATS = (float, np.floating, BFLOAT16.type)
-_TEMPLATE, _SIGNS = "<template>", "<signs>"  # options, named unlike any parameter
+# Options, named unlike any parameter. The last two only keep apart values that are equal as keys.
+_TEMPLATE, _TYPES, _SIGNS = "<template>", "<types>", "<signs>"
 
 
 class DirectCall:
@@ -52,7 +53,8 @@ class DirectCall:
             kernel,
             operands[: len(inputs)],
             operands[len(inputs) :],
-            options={_TEMPLATE: _template} | dict.fromkeys([_SIGNS, *self._options], _hashable),
+            options={_TEMPLATE: _template}
+            | dict.fromkeys([_TYPES, _SIGNS, *self._options], _hashable),
             scalars=fixed,
             check=self._check,
             plan=self._plan,
@@ -66,11 +68,10 @@ class DirectCall:
         """`values` has one for each parameter, and `shape` one for each of LAUNCH_ARGUMENTS."""
         arrays = [values[place] for place in self._array_places]
         scalars = [values[place] for place in self._scalar_places]
-        key = [tuple(template.items()), (), *shape]
+        key = [tuple(template.items()), types_of((*template.values(), *shape)), (), *shape]
         if self._option_places:
             key += (options := [values[place] for place in self._option_places])
-            # As keys, -0.0 and 0.0 are one.
-            key[1] = tuple(str(each) for each in options if isinstance(each, _FLOATS) and not each)
+            key[2] = tuple(str(each) for each in options if isinstance(each, _FLOATS) and not each)
         device = None
         if self._needs_no_array and all(each is None for each in arrays):
             count_gpus()

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import math
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +12,6 @@ from cukern.runtime.declaration import Dim3, Launch, Variant
 from cukern.runtime.loader import load, target_of
 from cukern.runtime.target import HOPPER, Target
 from cukern.runtime.tensor_map import Descriptor
-
-_sizing_lock = threading.Lock()
 
 
 class Launcher:
@@ -29,7 +26,7 @@ class Launcher:
         device = runtime.getDevice()
         runtime.setDevice(device)  # a new thread has no context until this
         code, target = load(launch.variant, device), target_of(launch.variant.kernel, device)
-        _make_room(launch, device, target)
+        _fit_limits(launch, device, target)
 
         *starts, size = launch.offsets
         self._bytes = bytearray(size)
@@ -54,7 +51,8 @@ class Launcher:
         config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
         config.sharedMemBytes = launch.shared_bytes
         config.attrs, config.numAttrs = attributes, len(attributes)
-        self._config, self._stream = config, 0
+        self._config = config
+        self._stream: int | None = 0
         pointers = (config.getPtr(), code.kernel.ptr, ctypes.addressof(self._table), 0)
         self._arguments = tuple(map(ctypes.c_void_p.from_param, pointers))
         self._launch = libcuda.load().cuLaunchKernelEx
@@ -71,12 +69,14 @@ class Launcher:
             if addresses[descriptor.slot] != descriptor.address:
                 descriptor.point_at(addresses[descriptor.slot])
         if stream != self._stream:
-            self._config.hStream = self._stream = stream
+            self._stream = None  # or an interrupt would leave a record of the wrong stream
+            self._config.hStream = stream
+            self._stream = stream
         if status := self._launch(*self._arguments):
             raise libcuda.refusal(f"launch {self._variant}", status)
 
 
-def _make_room(launch: Launch, device: int, target: Target) -> None:
+def _fit_limits(launch: Launch, device: int, target: Target) -> None:
     """Check the loaded kernel's limits, and ask for shared memory past 48 KB."""
     most_threads, static_bytes, granted_bytes = _limits_of(launch.variant, device)
     if (threads := math.prod(launch.block)) > most_threads:
@@ -84,11 +84,8 @@ def _make_room(launch: Launch, device: int, target: Target) -> None:
         raise wrong_value("block size", f"at most {most_threads}, because of {reason}", threads)
     if launch.shared_bytes > (most := target.block_shared_bytes - static_bytes):
         raise wrong_value("shared_bytes", f"at most {most} on this GPU", launch.shared_bytes)
-    if launch.shared_bytes > granted_bytes:
-        kernel = load(launch.variant, device)
-        with _sizing_lock:  # the limit must never fall: other launches rely on it
-            if launch.shared_bytes > kernel.max_dynamic_shared_size_bytes:
-                kernel.max_dynamic_shared_size_bytes = launch.shared_bytes
+    if launch.shared_bytes > granted_bytes:  # all of it, so that no launch lowers another's limit
+        load(launch.variant, device).max_dynamic_shared_size_bytes = most
 
 
 @functools.cache

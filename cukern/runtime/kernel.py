@@ -6,6 +6,7 @@ import linecache
 import os
 import pickle
 import re
+import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -165,6 +166,10 @@ class Kernel:
             bundle=self._bundle,
         )
         _require_known_types(kernel)
+        if self._reload and (unresolved := kernel.snapshot.unresolved):
+            problem = f"{self._source}: cannot tell which headers {unresolved[0]} brings in"
+            cure = "Name them plainly, or pass reload=False and declare the Kernel anew after edits"
+            warnings.warn(f"{problem}, so a call may miss their edits. {cure}", stacklevel=1)
         return DirectCall(kernel, self._in_place, self._strided)
 
     def _current(self) -> DirectCall:

@@ -4,7 +4,8 @@ import ctypes
 import functools
 import sys
 
-from cukern.errors import DeviceError, import_extra
+from cukern.devices import OUT_OF_MEMORY
+from cukern.errors import DeviceError, DeviceMemoryError, import_extra
 
 
 @functools.cache
@@ -15,6 +16,12 @@ def load() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
+def call(function: str, *arguments: object) -> None:
+    if status := getattr(load(), function)(*arguments):
+        raise refusal(f"run {function}", status)
+
+
 def refusal(action: str, status: int) -> DeviceError:
     reason = import_extra("cuda.bindings.driver").CUresult(status).name
-    return DeviceError(f"the driver refused to {action}: {reason}")
+    kind = DeviceMemoryError if status == OUT_OF_MEMORY else DeviceError
+    return kind(f"the driver refused to {action}: {reason}")

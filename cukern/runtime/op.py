@@ -6,12 +6,13 @@ import itertools
 import operator
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from cukern.errors import CukernError, wrong_type, wrong_value
+from cukern.devices import on_device, with_room
+from cukern.errors import CukernError, DeviceMemoryError, wrong_type, wrong_value
 from cukern.geometry import product
-from cukern.runtime import cpp, placement, restride
+from cukern.runtime import capture, cpp, placement, restride
 from cukern.runtime.cublas import Product
 from cukern.runtime.declaration import Declaration, Launch
 from cukern.runtime.driver import Launcher
@@ -33,6 +34,11 @@ _CACHED_CALLS = 1024  # for each op, in each thread
 def unchecked(name: str, value: Any) -> Any:
     """For an option that cukern itself has made."""
     return value
+
+
+def types_of(values: Iterable[Any]) -> tuple[Any, ...]:
+    """An option that tells (4.0, True) from (4, 1): the cache sees no types inside a tuple."""
+    return tuple([types_of(each) if isinstance(each, tuple) else type(each) for each in values])
 
 
 class Op:
@@ -113,8 +119,8 @@ class Op:
 
         cuda = cupy.cuda
         if device != cuda.runtime.getDevice():
-            with cuda.Device(device):
-                return self.run(arrays, options, stream, scalars, device)
+            again = functools.partial(self.run, arrays, options, stream, scalars, device)
+            return on_device(device, again)
         try:
             call = self._thread.prepare(device, tuple(layouts), *options)
         except TypeError as error:
@@ -124,8 +130,8 @@ class Op:
         current = cuda.get_current_stream(device)
         if stream is None or stream is current:
             return call.run(native, arrays, addresses, encoded, current)
-        with placement.cupy_stream(stream, device) as current:  # CuPy allocates on the current one
-            return call.run(native, arrays, addresses, encoded, current)
+        run = functools.partial(call.run, native, arrays, addresses, encoded)
+        return placement.run_on(device, stream, run)  # CuPy allocates on the current stream
 
     def parse(self, *options: Any) -> dict[str, Any]:
         """The options by name, checked."""
@@ -201,11 +207,14 @@ class Op:
         names = [operand.name for operand in self.operands]
         given = {n: array for n, array in zip(names, arrays, strict=True) if array is not None}
         device = placement.common_device(given)
+
+        def run(views: Mapping[str, Array]) -> Sequence[Array]:
+            return self.run([views.get(name) for name in names], options, None, scalars, device)
+
         if device is None:
             results = self._run_on_host(arrays, self.parse(*options), stream, scalars)
         else:
-            with placement.borrow(given, device, stream) as views:
-                results = self.run([views.get(n) for n in names], options, None, scalars, device)
+            results = placement.with_views(given, device, stream, run)
         pairs = itertools.zip_longest(results, arrays[self.first_output :])
         return [new if out is None else out for new, out in pairs]
 
@@ -260,8 +269,12 @@ class _Call:
             for slot, layout in enumerate(layouts)
             if layout and not given[slot]
         ]
+        self._private = [slot for slot, operand in enumerate(op.operands) if operand.private]
         steps, self._scratch = op.launches(target_of(op.kernel, device), layouts, options)
-        self._launchers = [each if isinstance(each, Product) else Launcher(each) for each in steps]
+        self._launchers = [
+            each if isinstance(each, Product) else with_room(functools.partial(Launcher, each))
+            for each in steps
+        ]
 
     def run(
         self, ndarray: Any, arrays: list[Array], addresses: list[int], scalars: Any, stream: Any
@@ -274,11 +287,21 @@ class _Call:
             # As in NumPy, __new__ does all the work; calling the class would add an empty __init__.
             arrays[slot] = array = ndarray.__new__(ndarray, shape, dtype)
             addresses[slot] = array.data.ptr
+        if self._private and stream.ptr and stream.is_capturing():
+            capture.keep_for_graph(stream.ptr, map(arrays.__getitem__, self._private))
         if self._scratch:
-            with restride.scratch(self._scratch, stream) as spares:
-                for launcher in self._launchers:
-                    launcher.enqueue(addresses + spares, stream.ptr, scalars)
+            enqueue = functools.partial(self._enqueue, addresses, stream.ptr, scalars)
+            restride.with_scratch(self._scratch, stream, enqueue)
         else:
-            for launcher in self._launchers:
-                launcher.enqueue(addresses, stream.ptr, scalars)
+            self._enqueue(addresses, stream.ptr, scalars, ())
         return arrays[self._first_output :]
+
+    def _enqueue(
+        self, addresses: list[int], stream: int, scalars: Any, scratch: Sequence[int]
+    ) -> None:
+        addresses += scratch
+        for launcher in self._launchers:
+            try:
+                launcher.enqueue(addresses, stream, scalars)
+            except DeviceMemoryError:  # the driver may load a kernel as late as its first launch
+                with_room(functools.partial(launcher.enqueue, addresses, stream, scalars))

@@ -25,6 +25,8 @@ class Operand(NamedTuple):
     """For an input: whether an output may be this very array."""
     updated: bool = False
     """For an output: whether the caller must give it, because the op writes only part of it."""
+    private: bool = False
+    """For an input: whether the caller never sees it, so that a graph must keep it alive."""
     suits: Callable[[Any], bool] = lambda _: True
     """For a kernel that takes only some rows. The others go through a copy too."""
     view: Callable[[Layout, int], Any] | None = None

@@ -3,20 +3,22 @@
 import collections
 import contextlib
 import sys
-import threading
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
+from cukern.devices import on_device
 from cukern.errors import import_extra, type_name, wrong_type, wrong_value
+from cukern.interrupts import with_cleanup
+from cukern.runtime import capture
 from cukern.values import Array
 
+_T = TypeVar("_T")
 _DLPACK_GPU_TYPES = (2, 13)  # kDLCUDA, kDLCUDAManaged
 
 on_loan: collections.deque[tuple[Any, list[Array]]] = collections.deque()
 """Borrowed arrays, each list with the event after which its kernel has finished."""
-_loan_lock = threading.Lock()
 
 
 def common_device(arrays: Mapping[str, Array]) -> int | None:
@@ -30,11 +32,65 @@ def common_device(arrays: Mapping[str, Array]) -> int | None:
     return devices.get(leader)
 
 
-def cupy_stream(stream: Any, device: int) -> Any:
-    """The `stream` argument as a CuPy stream that `device` can use."""
+def run_on(device: int, stream: Any, work: Callable[[Any], _T]) -> _T:
+    """`work` gets `stream` as CuPy's, with it and `device` current. Both are then put back.
+
+    CuPy's `with stream:` would not do: it goes back to the stream of the `with` around it, and so
+    forgets one that the caller has set by `use()`.
+    """
     cuda = import_extra("cupy").cuda
-    if stream is None:
-        return cuda.get_current_stream(device)
+    previous = cuda.get_current_stream(device)
+    chosen = previous if stream is None else _cupy_stream(cuda, stream, device)
+
+    def run() -> _T:
+        chosen.use()
+        return capture.relaxed(lambda: work(chosen)) if chosen.is_capturing() else work(chosen)
+
+    return on_device(device, lambda: with_cleanup(run, previous.use))
+
+
+def with_views(
+    arrays: Mapping[str, Array], device: int, stream: Any, work: Callable[[dict[str, Array]], _T]
+) -> _T:
+    """`work` gets CuPy views of GPU arrays, with `stream` current and after their producers.
+
+    Their owners know nothing of `stream`, and would reuse a temporary's memory as soon as the call
+    returns. So the views are kept until what `work` enqueued has finished, and PyTorch's current
+    stream waits for that.
+    """
+    cupy = import_extra("cupy")
+
+    def run(current: Any) -> _T:
+        views = {name: _view(cupy, name, array) for name, array in arrays.items()}
+
+        def lend() -> None:
+            finished = current.record(cupy.cuda.Event(disable_timing=True))
+            on_loan.append((finished, list(views.values())))
+            _make_torch_wait(cupy, arrays.values(), finished, current)
+
+        return work(views) if current.is_capturing() else with_cleanup(lambda: work(views), lend)
+
+    return run_on(device, stream, run)
+
+
+def with_native(name: str, array: Array, stream: Any, work: Callable[[Array], _T]) -> _T:
+    """`work` gets `array` as NumPy's or CuPy's, for an op that itself reads its shape or dtype."""
+    native = getattr(sys.modules.get("cupy"), "ndarray", None)
+    if type(array) is native or (device := _device_of(name, array)) is None:
+        return work(array)
+    return with_views({name: array}, device, stream, lambda views: work(views[name]))
+
+
+def return_loans(stream: Any) -> None:
+    """Let go of the borrowed arrays whose kernels have finished."""
+    if stream.is_capturing():  # asking about an event can invalidate a capture
+        return
+    with contextlib.suppress(IndexError, ValueError):  # another thread has taken the loan
+        while on_loan and (oldest := on_loan[0])[0].done:
+            on_loan.remove(oldest)
+
+
+def _cupy_stream(cuda: Any, stream: Any, device: int) -> Any:
     if not isinstance(stream, cuda.Stream | cuda.ExternalStream):
         if not hasattr(stream, "__cuda_stream__"):
             raise wrong_type("stream", "a CuPy stream or one with __cuda_stream__", repr(stream))
@@ -42,44 +98,6 @@ def cupy_stream(stream: Any, device: int) -> Any:
     if stream.device_id not in (-1, device):
         raise wrong_value("stream", f"a stream of cuda:{device}", f"one of cuda:{stream.device_id}")
     return stream
-
-
-@contextlib.contextmanager
-def borrow(arrays: Mapping[str, Array], device: int, stream: Any) -> Iterator[dict[str, Array]]:
-    """CuPy views of GPU arrays, with `stream` made current and ordered after their producers.
-
-    Their owners know nothing of `stream`, and would reuse a temporary's memory as soon as the call
-    returns. So the views are kept until the work enqueued meanwhile has finished, and PyTorch's
-    current stream waits for that work.
-    """
-    cupy = import_extra("cupy")
-    with cupy.cuda.Device(device), cupy_stream(stream, device) as current:
-        views = {name: _view(cupy, name, array) for name, array in arrays.items()}
-        yield views
-        if not current.is_capturing():
-            finished = current.record(cupy.cuda.Event(disable_timing=True))
-            on_loan.append((finished, list(views.values())))
-            _make_torch_wait(cupy, arrays.values(), finished, current)
-
-
-@contextlib.contextmanager
-def as_native(name: str, array: Array, stream: Any) -> Iterator[Array]:
-    """`array` as NumPy's or CuPy's, for an op that must itself read the shape and dtype."""
-    native = getattr(sys.modules.get("cupy"), "ndarray", None)
-    if type(array) is native or (device := _device_of(name, array)) is None:
-        yield array
-        return
-    with borrow({name: array}, device, stream) as views:
-        yield views[name]
-
-
-def return_loans(stream: Any) -> None:
-    """Let go of the borrowed arrays whose kernels have finished."""
-    if stream.is_capturing():  # asking about an event can invalidate a capture
-        return
-    with _loan_lock:
-        while on_loan and on_loan[0][0].done:
-            on_loan.popleft()
 
 
 def _make_torch_wait(cupy: Any, arrays: Iterable[Array], event: Any, stream: Any) -> None:

@@ -1,14 +1,14 @@
 """Dense stand-ins for arrays whose layout a kernel cannot address."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from cukern.errors import import_extra
 from cukern.geometry import ceil_div, product
+from cukern.interrupts import with_cleanup
 from cukern.runtime.declaration import Launch, built_in, combinations
 from cukern.runtime.layout import Layout, merge_axes
 from cukern.runtime.structs import declare_struct
@@ -47,19 +47,23 @@ def plan_copy(source: Layout, source_slot: int, target: Layout, target_slot: int
     )
 
 
-@contextlib.contextmanager
-def scratch(sizes: Sequence[int], stream: Any) -> Iterator[list[int]]:
-    """Addresses of buffers for the work enqueued meanwhile on `stream`, the current one."""
+def with_scratch(sizes: Sequence[int], stream: Any, work: Callable[[list[int]], None]) -> None:
+    """Gives `work` the addresses of buffers, for what it enqueues on `stream`, the current one."""
     cuda = import_extra("cupy").cuda
     if not stream.is_capturing():
         buffers = [cuda.alloc(size) for size in sizes]
-        yield [buffer.ptr for buffer in buffers]
-        return
+        return work([buffer.ptr for buffer in buffers])
+
     # CuPy's pool would lend the buffers out again while the graph still writes to them. These
     # become nodes of the graph, which then owns the memory.
-    with contextlib.ExitStack() as stack:
-        addresses = []
-        for size in sizes:
-            addresses.append(cuda.runtime.mallocAsync(size, stream.ptr))
-            stack.callback(cuda.runtime.freeAsync, addresses[-1], stream.ptr)
-        yield addresses
+    addresses: list[int] = []
+
+    def run() -> None:
+        addresses.extend(cuda.runtime.mallocAsync(size, stream.ptr) for size in sizes)
+        work(addresses)
+
+    def free() -> None:
+        while addresses:
+            cuda.runtime.freeAsync(addresses.pop(), stream.ptr)
+
+    return with_cleanup(run, free)

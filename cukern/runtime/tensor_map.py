@@ -42,7 +42,7 @@ class Descriptor:
 
     def __init__(self, tensor: TensorMap) -> None:
         self.slot = tensor.slot
-        self.address = VECTOR_BYTES  # any will do, until the first call
+        self.address: int | None = None
         self._buffer = ctypes.create_string_buffer(_BYTES + _ALIGNMENT)
         start = ctypes.addressof(self._buffer)
         self.location = start + -start % _ALIGNMENT
@@ -53,7 +53,7 @@ class Descriptor:
             self._pointer,
             _UNSIGNED_OF_SIZE[tensor.itemsize],
             rank,
-            ctypes.c_void_p(self.address),
+            ctypes.c_void_p(VECTOR_BYTES),  # any address will do, until the first call
             (ctypes.c_uint64 * rank)(*tensor.shape),
             (ctypes.c_uint64 * rank)(*tensor.strides),
             (ctypes.c_uint32 * rank)(*tensor.box),
@@ -66,6 +66,7 @@ class Descriptor:
             raise libcuda.refusal(f"encode {tensor}", status)
 
     def point_at(self, address: int) -> None:
+        self.address = None  # or an interrupt would leave a record of the wrong address
         if status := self._replace(self._pointer, ctypes.c_void_p(address)):
             raise libcuda.refusal(f"map an array at {address:#x}", status)
         self.address = address

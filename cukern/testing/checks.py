@@ -13,11 +13,11 @@ from cukern.errors import (
     CheckFailure,
     CompileError,
     MissingDependencyError,
-    import_extra,
     type_name,
     wrong_type,
     wrong_value,
 )
+from cukern.runtime.placement import run_on
 from cukern.testing import gpu
 from cukern.testing.case import Case, Poison, flatten
 from cukern.testing.compare import Ulps, mismatch
@@ -60,13 +60,17 @@ def check_case(
     if number is None:
         _check_plain_runs(HostRuns(case, guard), judge)
         return
-    with import_extra("cupy").cuda.Device(number):
+
+    def check_on_gpu(_: Any) -> None:
+        __tracebackhide__ = True
         gpu.synchronize()
         runs = GpuRuns(case, guard)
         first = _check_plain_runs(runs, judge)
         for name, check in (("stream", _check_stream_order), ("graph", _check_graph)):
             if name not in skipped:
                 _unless_a_race(name, functools.partial(check, runs, judge, first))
+
+    run_on(number, None, check_on_gpu)
 
 
 def skipped_checks(skip: str | Collection[str]) -> tuple[str, ...]:

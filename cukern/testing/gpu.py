@@ -11,6 +11,7 @@ from cukern.errors import import_extra
 from cukern.ops.probes import POISON, STALL
 from cukern.runtime.direct import DirectCall
 from cukern.runtime.loader import target_of
+from cukern.runtime.placement import run_on
 from cukern.testing.guarded import describe_stray, guard_bytes
 
 _T = TypeVar("_T")
@@ -22,6 +23,16 @@ _STALL, _POISON_SHARED = DirectCall(STALL, (), ()), DirectCall(POISON, (), ())
 def own_stream(purpose: str = "calls") -> Any:
     """Always the same one, since CuPy's pool keeps the free memory of each stream apart."""
     return _stream(import_extra("cupy").cuda.runtime.getDevice(), purpose)
+
+
+def on_own_stream(work: Callable[[Any], _T]) -> _T:
+    """`work` gets the harness's stream, which is current meanwhile."""
+
+    def run(_: Any) -> _T:
+        with own_stream() as stream:  # a `with` in the function under test comes back to this one
+            return work(stream)
+
+    return run_on(import_extra("cupy").cuda.runtime.getDevice(), None, run)
 
 
 @functools.cache

@@ -68,8 +68,7 @@ def _traffic(case: Case, call: Call) -> int:
         axes = zip(array.shape, array.strides, strict=True)
         return product(array.itemsize, *(n if stride else min(n, 1) for n, stride in axes))
 
-    with gpu.own_stream() as stream:
-        returned = call(stream)
+    returned = gpu.on_own_stream(call)
     gpu.synchronize()
     arrays = [buffer.array for buffer in call.buffers.values()]
     arrays += [call.buffers[name].array for name in case.written if name in case.inputs]
@@ -90,15 +89,15 @@ def time_calls(calls: Sequence[Callable[[], object]]) -> float:
     """
     cuda = import_extra("cupy").cuda
     rounds = ceil_div(_FEWEST_CALLS, len(calls))
+    results: list[object] = []
 
     def go_round() -> None:
         for turn, call in list(enumerate(calls)) * rounds:
             results[turn] = None
             results[turn] = call()
 
-    gpu.synchronize()
-    with gpu.own_stream() as stream:
-        results = [call() for call in calls]  # compiles, and fills the memory pools
+    def replay(stream: Any) -> list[Any]:
+        results.extend(call() for call in calls)  # compiles, and fills the memory pools
         stream.synchronize()
         graph, _ = gpu.capture(stream, go_round)
         if not import_extra("cuda.bindings.driver").cuGraphGetNodes(graph.graph)[2]:
@@ -108,6 +107,10 @@ def time_calls(calls: Sequence[Callable[[], object]]) -> float:
             graph.launch(stream)
             marks.append(stream.record())
         stream.synchronize()
+        return marks
+
+    gpu.synchronize()
+    marks = gpu.on_own_stream(replay)
     replays = map(cuda.get_elapsed_time, marks[_WARM_UPS:], marks[_WARM_UPS + 1 :])
     return 1000 * float(statistics.median(replays)) / (rounds * len(calls))
 

@@ -163,8 +163,11 @@ def _units(
     for name, own in named.items():
         source = dataclasses.replace(own, options=extend(own.options, extra))
         snapshot = source.read(scanner)
-        everything = source.read(scanner, tool.include_folders).digest
+        searched = extend(source.options, discovery.include_options(tool.user_folders))
+        everything = dataclasses.replace(source, options=searched).read(
+            scanner, tool.include_folders
+        )
         declared = [(each.expression, each.parameters, *each.structs) for each in source.instances]
-        key = fingerprint(snapshot.digest, everything, declared, made_by, watched)
+        key = fingerprint(snapshot.digest, everything.cache_key(), declared, made_by, watched)
         units.append(Unit(name, snapshot, archs[name], own.read(scanner).digest, key))
     return units

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from cukern import display
-from cukern.devices import count_gpus
+from cukern.devices import count_gpus, with_room
 from cukern.errors import BundleError, import_extra, type_name, wrong_type
 from cukern.toolchain import architectures, manifest
 from cukern.toolchain.architectures import ArchLike, by_preference, capability
@@ -21,7 +21,6 @@ from cukern.toolchain.source import Snapshot
 
 BundlePath = str | os.PathLike[str] | Traversable
 
-_CUDA_ERROR_OUT_OF_MEMORY = 2
 _T = TypeVar("_T")
 
 
@@ -178,10 +177,8 @@ class Bundle:
             artifact = self._artifact(record)
             module = cupy.RawModule(path=str(artifact.path))
             try:
-                module.compile()  # for a path, this only loads
+                with_room(module.compile)  # for a path, this only loads
             except cupy.cuda.driver.CUDADriverError as error:
-                if error.status == _CUDA_ERROR_OUT_OF_MEMORY:  # no fault of this artifact's
-                    raise
                 refusals.append(f"{record.arch}: the driver refused it ({error})")
             else:
                 return Loaded(artifact, module, refusals)

@@ -56,6 +56,9 @@ class Compiler(Protocol):
     version: str
     archs: Collection[int]
     include_folders: Sequence[Path]
+    """Those of the toolkit and of CuPy."""
+    user_folders: Sequence[Path]
+    """Those that environment variables add."""
     settings: Sequence[str]
     """All that shapes its output, other than its version, the source and the options."""
 

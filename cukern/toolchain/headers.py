@@ -5,30 +5,23 @@ the directives itself, and errs towards too many: it takes every branch of an `#
 folder that has a file of the name.
 """
 
-import codecs
 import hashlib
+import itertools
 import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from cukern.toolchain.directives import Directives, directives_of, normalize
 from cukern.toolchain.files import files_under
+from cukern.toolchain.macros import Macros
 from cukern.toolchain.options import values_of
 
-_LITERAL_OR_COMMENT = re.compile(
-    rb"""( R"([^\s(]*)\( .*? \)\2"        # a raw string
-         | " (?: \\. | [^"\\\n] )* "
-         | ' (?: \\. | [^'\\\n] ) '
-         )
-         | //[^\n]* | /\* .*? \*/""",
-    re.DOTALL | re.VERBOSE,
-)
-_INCLUDE = re.compile(r"^[ \t]*#[ \t]*include(?:_next)?\b[ \t]*(.*?)[ \t]*$", re.MULTILINE)
-_HAS_INCLUDE = re.compile(r"__has_include\s*\(\s*([\"<][^\">\n]+[\">])")
-_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t]+(.*?)[ \t]*$", re.MULTILINE)
-_FILE_NAME = re.compile(r"[\"<]([^\">]+)[\">]")
+_FILE_NAME = re.compile(r'"[^"]+"|<[^>]+>')
 _HEADER_SUFFIXES = {".cuh", ".def", ".h", ".hh", ".hpp", ".hxx", ".inc", ".inl", ".ipp", ".tpp"}
+_HOST_SEARCH_OPTION = re.compile(r"(^|[\s,])(-[Ii]|--include)")
+_MOST_EXPANSIONS = 256
 
 
 class Headers(NamedTuple):
@@ -36,92 +29,121 @@ class Headers(NamedTuple):
     """Of the source and its headers. It does not depend on where they lie, or on line endings."""
     paths: tuple[str, ...]
     """Everywhere that was looked, whether or not there is a file."""
+    unresolved: tuple[str, ...]
+    """The includes and options by which a compiler may read a header that the digest lacks."""
 
 
 class _File(NamedTuple):
+    identity: object
+    """The same by whichever route the file is reached."""
     digest: bytes
-    includes: list[str]
-    """What follows each #include: a name in quotes or angle brackets, or else a macro."""
-    macros: list[tuple[str, str]]
-
-
-def normalize(text: bytes) -> bytes:
-    """Source text as a compiler sees it: with no byte order mark, and plain line endings."""
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = text.decode("utf-16", errors="replace").encode()
-    return text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    directives: Directives
 
 
 class Scanner:
     """Reads each file once, for all the sources that it scans."""
 
     def __init__(self) -> None:
-        self._files: dict[str, tuple[object, _File] | None] = {}
+        self._files: dict[str, _File | None] = {}
 
     def scan(self, text: bytes, options: Sequence[str], toolkit: Sequence[Path] = ()) -> Headers:
         """The headers of `text` in the -I folders of `options`, and in those of `toolkit`."""
-        own = values_of("-I", options)
-        folders = [*own, *map(str, toolkit)]
-        root = _parse(text)
-        root.includes.extend(f'"{name}"' for name in values_of("-include", options))
-        macros = [(n, v) for n, _, v in (each.partition("=") for each in values_of("-D", options))]
-        digest, paths, seen = hashlib.sha256(root.digest), dict[str, None](), set[object]()
-        computed: dict[str, None] = {}
-        pending: list[tuple[_File, list[str]]] = [(root, [])]
+        root = _parse(None, text)
+        root.directives.includes.extend(f'"{name}"' for name in values_of("-include", options))
+        return _Scan(self, options, toolkit).run(root)
 
-        def follow(name: str, beside: Iterable[str]) -> None:
-            searched = [""] if os.path.isabs(name) else [*beside, *folders]
-            for path in (os.path.join(folder, name) for folder in searched):
-                if path in paths:
-                    continue
-                paths[path] = None
-                if (found := self._read(path)) and found[0] not in seen:
-                    seen.add(found[0])
-                    digest.update(os.fsencode(os.path.basename(path)) + found[1].digest)
-                    pending.append((found[1], [os.path.dirname(path)]))
-
-        includers: list[str] = []
-        while pending:
-            file, beside = pending.pop()
-            in_toolkit = any(b.startswith(str(folder)) for b in beside for folder in toolkit)
-            macros += [] if in_toolkit else file.macros
-            for include in file.includes:
-                if literal := _FILE_NAME.match(include):
-                    follow(literal[1], beside if include[0] == '"' else ())
-                elif not in_toolkit:  # the toolkit's macros name only its own headers
-                    computed[include] = None
-                    includers += beside
-            if not pending:
-                for name in _computed_names(computed, macros, [*own, *includers]):
-                    follow(name, includers)
-        return Headers(digest.hexdigest(), tuple(paths))
-
-    def _read(self, path: str) -> tuple[object, _File] | None:
-        """The file and its identity, which is the same by whichever route it is reached."""
+    def read(self, path: str) -> _File | None:
         if path not in self._files:
             self._files[path] = None
             if os.path.isfile(path) and os.access(path, os.R_OK):
                 identity = os.path.realpath(os.path.dirname(path)), os.path.basename(path)
-                self._files[path] = identity, _parse(Path(path).read_bytes())
+                self._files[path] = _parse(identity, Path(path).read_bytes())
         return self._files[path]
 
 
-def _parse(text: bytes) -> _File:
+def _parse(identity: object, text: bytes) -> _File:
     text = normalize(text)
-    code = os.fsdecode(_LITERAL_OR_COMMENT.sub(lambda m: m[1] or b" ", text.replace(b"\\\n", b"")))
-    includes = _INCLUDE.findall(code) + _HAS_INCLUDE.findall(code)
-    return _File(hashlib.sha256(text).digest(), includes, _DEFINE.findall(code))
+    return _File(identity, hashlib.sha256(text).digest(), directives_of(text))
 
 
-def _computed_names(
-    includes: Iterable[str], macros: Sequence[tuple[str, str]], folders: Sequence[str]
-) -> list[str]:
-    """What `#include MACRO` may name: the macro's values if they are plain, or else any header."""
-    names = []
-    for include in includes:
-        values = [_FILE_NAME.fullmatch(value) for name, value in macros if name == include]
-        names += [value[1] for value in values if value]
-        if not values or not all(values):
-            everything = (path for folder in folders for path in files_under(Path(folder)))
-            names += [str(path) for path in everything if path.suffix in _HEADER_SUFFIXES]
-    return names
+class _Scan:
+    """Of one source. Bundles record the digest, so the order in which files enter it must stay."""
+
+    def __init__(self, scanner: Scanner, options: Sequence[str], toolkit: Sequence[Path]) -> None:
+        self._scanner, self._options, self._toolkit = scanner, options, toolkit
+        self._own = values_of("-I", options)
+        self._digest, self._paths, self._seen = hashlib.sha256(), dict[str, None](), set[object]()
+        self._pending: list[tuple[_File, list[str]]] = []
+        """Files whose directives are yet to be followed, each with its folder."""
+        self._macros, self._computed, self._includers = Macros(), dict[str, None](), list[str]()
+
+    def run(self, root: _File) -> Headers:
+        for option in values_of("-D", self._options):
+            self._macros.define(option.replace("=", " ", 1) if "=" in option else f"{option} 1")
+        self._digest.update(root.digest)
+        self._pending.append((root, []))
+        unresolved = []
+        while self._pending:
+            self._follow_directives(*self._pending.pop())
+            if not self._pending:
+                self._follow_computed()
+            if not self._pending:
+                unresolved = [each for each in self._computed if not self._follow_expansions(each)]
+        for_host = values_of("-Xcompiler", self._options)
+        unresolved += [
+            f"-Xcompiler={each}" for each in for_host if _HOST_SEARCH_OPTION.search(each)
+        ]
+        return Headers(self._digest.hexdigest(), tuple(self._paths), tuple(unresolved))
+
+    def _follow_directives(self, file: _File, beside: list[str]) -> None:
+        # The toolkit's macros name only its own headers.
+        own = not any(Path(b).is_relative_to(folder) for b in beside for folder in self._toolkit)
+        for text in file.directives.defines if own else ():
+            self._macros.define(text)
+        for include in file.directives.includes:
+            if literal := _FILE_NAME.match(include):
+                self._follow(literal[0][1:-1], beside if include[0] == '"' else ())
+            elif own:
+                self._computed[include] = None
+                self._includers += beside
+
+    def _follow_computed(self) -> None:
+        """What `#include MACRO` may name: the macro's values if they are plain, or any header."""
+        for include in self._computed:
+            names = [v[1:-1] for v in self._macros.values_of(include) if _FILE_NAME.fullmatch(v)]
+            if not self._is_plain(include):
+                folders = map(Path, [*self._own, *self._includers])
+                everything = itertools.chain.from_iterable(map(files_under, folders))
+                names += [str(path) for path in everything if path.suffix in _HEADER_SUFFIXES]
+            for name in names:
+                self._follow(name, self._includers)
+
+    def _follow_expansions(self, include: str) -> bool:
+        """For a header outside those folders. False if a macro that only the compiler knows, such
+        as __CUDA_ARCH__, may be part of its name.
+        """
+        texts = [*itertools.islice(self._macros.expansions(include), _MOST_EXPANSIONS)]
+        names = [literal[0][1:-1] for literal in map(_FILE_NAME.match, texts) if literal]
+        found = [self._follow(name, self._includers) for name in names]
+        malformed = include.startswith(("<", '"'))  # as when a // in it looked like a comment
+        sure = all(found) and len(texts) < _MOST_EXPANSIONS and not malformed
+        return sure or self._is_plain(include)
+
+    def _is_plain(self, include: str) -> bool:
+        values = self._macros.values_of(include)
+        return bool(values) and all(map(_FILE_NAME.fullmatch, values))
+
+    def _follow(self, name: str, beside: Iterable[str]) -> bool:
+        """Whether some folder has the file."""
+        folders = [*beside, *self._own, *map(str, self._toolkit)]
+        searched = [""] if os.path.isabs(name) else folders
+        found = False
+        for path in (os.path.join(folder, name) for folder in searched):
+            self._paths[path] = None
+            if file := self._scanner.read(path):
+                found = True
+                if file.identity not in self._seen:
+                    self._seen.add(file.identity)
+                    self._digest.update(os.fsencode(os.path.basename(path)) + file.digest)
+                    self._pending.append((file, [os.path.dirname(path)]))
+        return found

@@ -15,7 +15,7 @@ from cukern.toolchain.architectures import Arch
 from cukern.toolchain.compiler import REPORT_OPTION, Compiled, collect, failure, without_report
 from cukern.toolchain.files import fingerprint, plain_name
 from cukern.toolchain.nvcc_search import find_nvcc
-from cukern.toolchain.options import values_of
+from cukern.toolchain.options import cupy_headers, values_of
 from cukern.toolchain.source import Snapshot
 
 _WINDOWS = sys.platform == "win32"
@@ -53,10 +53,10 @@ class Nvcc:
         variables = [os.environ.get(each, "") for each in (*_FLAG_VARIABLES, *_PATH_VARIABLES)]
         words = " ".join(variables[: len(_FLAG_VARIABLES)]).replace(",", " ").split()
         searched = os.pathsep.join(variables[len(_FLAG_VARIABLES) :]).split(os.pathsep)
-        self.include_folders: Sequence[Path] = [
-            *(Path(each) for each in (*values_of("-I", words), *searched) if each),
-            *_folders(steps, "(?:SYSTEM_)?INCLUDES"),
-        ]
+        named = [*values_of("-I", words), *searched]
+        self.user_folders: Sequence[Path] = [Path(each) for each in named if os.path.isdir(each)]
+        toolkit = _folders(steps, "(?:SYSTEM_)?INCLUDES")
+        self.include_folders: Sequence[Path] = [*toolkit, *cupy_headers()]
         self.settings: Sequence[str] = [*variables, _host_version(steps)]
 
     def spell(self, options: Sequence[str]) -> Sequence[str]:

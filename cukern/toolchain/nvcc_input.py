@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cukern.toolchain.files import plain_name
-from cukern.toolchain.options import values_of
+from cukern.toolchain.options import cupy_headers, values_of
 from cukern.toolchain.source import Snapshot, proofs
 
 _AWKWARD = re.compile(r"""[,'"`$\\]""")
@@ -35,7 +35,7 @@ def prepare(snapshot: Snapshot, table: str) -> Iterator[Input]:
     awkward = {re.split(r"\W", m)[0] for m in values_of("-D", source.options) if _AWKWARD.search(m)}
     with tempfile.TemporaryDirectory() as folder:
         unit, lines = Input(Path(folder, f"{plain_name(source.code.stem)}.cu"), [], []), []
-        for option in source.options:
+        for option in (*source.options, *(f"-I{each}" for each in cupy_headers())):
             if (macro := _MACRO_OPTION.fullmatch(option)) and macro[3] in awkward:
                 lines.append(f"#undef {macro[3]}")
                 if macro[1] == "D":

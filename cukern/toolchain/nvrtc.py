@@ -17,7 +17,7 @@ from cukern.errors import INSTALL_CURE, MissingDependencyError, import_extra
 from cukern.toolchain import nvrtc_worker
 from cukern.toolchain.architectures import Arch
 from cukern.toolchain.compiler import REPORT_OPTION, Compiled, collect, failure
-from cukern.toolchain.options import for_nvrtc
+from cukern.toolchain.options import cupy_headers, for_nvrtc
 from cukern.toolchain.source import Program, Snapshot
 
 # ptxas can assemble a file's kernels side by side, to the same code. The number is fixed because
@@ -32,6 +32,7 @@ class Nvrtc:
         self.version = version()
         self.archs = supported_archs()
         self.include_folders = include_folders()
+        self.user_folders: Sequence[Path] = ()
         self.settings: Sequence[str] = ()
         self._workers: dict[int, _Worker] = {}
 
@@ -87,10 +88,18 @@ def supported_archs() -> Collection[int]:
 @functools.cache
 def include_folders() -> Sequence[Path]:
     find = import_extra("cuda.pathfinder").find_nvidia_header_directory
-    runtime, cccl = find("cudart"), find("cccl")
-    if runtime is None:
+    if (runtime := find("cudart")) is None:
         raise MissingDependencyError(f"CUDA's headers were not found. {INSTALL_CURE}")
-    return [Path(folder) for folder in dict.fromkeys([runtime, cccl]) if folder]
+    found = [Path(folder) for folder in dict.fromkeys([runtime, find("cccl")]) if folder]
+    return [*found, *crt_headers(), *cupy_headers()]
+
+
+@functools.cache
+def crt_headers() -> list[Path]:
+    """The folder of <crt/mma.h>, if it lies apart from the runtime's, as in CUDA 12's wheels."""
+    find = import_extra("cuda.pathfinder").find_nvidia_header_directory
+    together = (runtime := find("cudart")) and Path(runtime, "crt").is_dir()
+    return [] if together or not (apart := find("nvcc")) else [Path(apart)]
 
 
 def _fixed_options() -> list[str]:

@@ -1,5 +1,6 @@
 """The compiler options, and where the kernels' sources are."""
 
+import importlib.util
 import re
 import shlex
 from collections.abc import Iterable, Iterator
@@ -59,6 +60,12 @@ _REFUSED = {
     "-optf": "the options themselves, so that a change in them is seen",
     **dict.fromkeys(("-rdc", "-dc", "--device-c"), "no relocatable code, which needs a linker"),
 }
+
+
+def cupy_headers() -> list[Path]:
+    """The folder of <cupy/complex.cuh>, which a RawKernel searches. This does not import CuPy."""
+    spec = importlib.util.find_spec("cupy")
+    return [Path(spec.origin).parent / "_core" / "include"] if spec and spec.origin else []
 
 
 def compose(extra: str | Iterable[str], fast_math: bool = True) -> tuple[str, ...]:

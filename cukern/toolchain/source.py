@@ -1,6 +1,7 @@
 """What is compiled: a file or a string, its options, and the kernels declared in it."""
 
 import os
+import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from cukern.errors import wrong_value
 from cukern.toolchain.architectures import Arch
+from cukern.toolchain.directives import normalize
 from cukern.toolchain.files import fingerprint
-from cukern.toolchain.headers import Scanner, normalize
+from cukern.toolchain.headers import Scanner
 from cukern.toolchain.options import NVCC_OPTIONS, for_nvrtc, without_paths
 
 _TYPE_HEADERS = {"__nv_bfloat16": "cuda_bf16.h", "__half": "cuda_fp16.h"}
@@ -84,7 +86,8 @@ class Source:
         # An edit in the same tick as the one before it would leave a stamp as it is.
         settled = all(started - stamp[0] > _COARSEST_CLOCK_NS for stamp in stamps.values() if stamp)
         digest = fingerprint(headers.digest, without_paths(self.options))
-        return Snapshot(self, text.decode(errors="replace"), digest, stamps if settled else None)
+        code = text.decode(errors="replace")
+        return Snapshot(self, code, digest, stamps if settled else None, headers.unresolved)
 
 
 @runtime_checkable
@@ -118,6 +121,12 @@ class Snapshot:
     digest: str
     """Of the text, the headers and the options: the same wherever the files lie."""
     stamps: dict[str, tuple[int, ...] | None] | None
+    unresolved: tuple[str, ...]
+    """The includes and options by which a compiler may read a header that the digest lacks."""
+
+    def cache_key(self) -> str:
+        """The digest; or if that may lack a header, a key that no earlier build has."""
+        return secrets.token_hex(32) if self.unresolved else self.digest
 
     def surely_current(self) -> bool:
         """A quick test, with no reading. If it fails, read the source again and compare digests."""
@@ -133,7 +142,8 @@ class Snapshot:
     def program(self, instances: Sequence[Instance]) -> Program:
         names = tuple(each.expression for each in instances)
         # CuPy's cache key covers the options but not the headers, so their digest goes in as one.
-        options = (*for_nvrtc(self.source.search_options), f"-DCUKERN_DIGEST=0x{self.digest[:16]}")
+        digest = f"-DCUKERN_DIGEST=0x{self.cache_key()[:16]}"
+        options = (*for_nvrtc(self.source.search_options), digest)
         return Program(str(self.source), self.placed_text() + proofs(instances), names, options)
 
 

@@ -1,5 +1,6 @@
 """`cukern convert` and `cukern inspect`."""
 
+import io
 import json
 import signal
 import subprocess
@@ -328,3 +329,12 @@ def test_a_scalar_cannot_become_int8(tmp_path, capsys):
     command = ["convert", str(tmp_path / "old"), str(tmp_path / "new"), "--to", "int8"]
     assert main([*command, "--include", "gain"]) == 1
     assert "at least one axis for int8" in capsys.readouterr().err
+
+
+def test_names_that_the_terminal_cannot_encode(tmp_path, monkeypatch):
+    save_checkpoint(tmp_path / "层", {"层.weight": np.ones((2, 64), FLOAT32)})
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    assert main(["inspect", str(tmp_path / "层")]) == 0
+    assert convert(tmp_path / "层", tmp_path / "层4", "nf4") == 0
+    assert b"\\u5c42.weight" in printed.getvalue()
+    assert b"\\u5c424" in printed.getvalue()

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from cukern import CukernError, dequantize, load_checkpoint, quantize, save_checkpoint
+from cukern.checkpoint import files, shard
 from cukern.checkpoint.shard import DTYPES
 from cukern.errors import CheckpointError
 from cukern.testing.data import random_bits, random_floats, random_quantized
@@ -234,3 +235,57 @@ def test_bad_arguments_write_nothing(tmp_path, monkeypatch, change, message):
     with pytest.raises(CukernError, match=f"^{message}"):
         save_checkpoint(**{"path": "new", "tensors": {"a": ONES}} | change)
     assert not names_in(tmp_path)
+
+
+def test_an_index_that_the_reader_would_refuse_replaces_nothing(tmp_path, monkeypatch):
+    save_checkpoint(tmp_path, layers(0), max_shard_size=900)
+    before = names_in(tmp_path)
+    monkeypatch.setattr(files, "MAX_JSON_BYTES", 2000)
+    with pytest.raises(CheckpointError, match="would not load: expected at most 2000 bytes"):
+        save_checkpoint(tmp_path, layers(10, count=40), max_shard_size=900)
+    assert names_in(tmp_path) == before
+    assert_holds(tmp_path, layers(0))
+
+
+def test_the_index_of_the_largest_mixtures_is_within_the_limit():
+    name = "language_model.model.layers.99.mlp.experts.999.down_proj.weight.nested_quant_map"
+    line = f'    "{name}": "model-00001-of-00200.9f3c01aa.safetensors",\n'
+    assert 100 * 1000 * 3 * 6 * len(line) < files.MAX_JSON_BYTES  # layers, experts, weights, parts
+
+
+def test_a_shard_ends_before_its_header_is_too_long(tmp_path, monkeypatch):
+    monkeypatch.setattr(shard, "MAX_ENTRY_BYTES", 3000)
+    tensors = {f"{'é' * 20}.{name}": q for name, q in layers(0, count=12).items()}
+    save_checkpoint(tmp_path, tensors)
+    lengths = [int.from_bytes(f.read_bytes()[:8], "little") for f in tmp_path.glob("*.safetensors")]
+    assert len(lengths) > 1
+    assert max(lengths) <= 3000
+    assert_holds(tmp_path, tensors)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such names")
+def test_shards_whose_names_the_reader_would_refuse(tmp_path):
+    with pytest.raises(CheckpointError, match=r"would not load: .*the name of a shard"):
+        save_checkpoint(tmp_path / "model:v2.safetensors", layers(0), max_shard_size=900)
+    assert not names_in(tmp_path)
+
+
+@pytest.mark.parametrize("config", ['{"quantization_config": {"quant_method": "awq"}}', "{"])
+def test_a_config_that_the_reader_would_refuse(tmp_path, config):
+    (tmp_path / "config.json").write_text(config)
+    with pytest.raises(CheckpointError, match=r"would not load: .*config\.json: "):
+        save_checkpoint(tmp_path, layers(0))
+    assert names_in(tmp_path) == ["config.json"]
+
+
+@pytest.mark.parametrize("size", [900, 10**9])
+def test_it_loads_by_the_name_of_an_index_that_it_was_saved_to(tmp_path, size):
+    save_checkpoint(index := tmp_path / "x.safetensors.index.json", layers(0), max_shard_size=size)
+    assert_holds(index, layers(0))
+
+
+def test_a_new_shard_may_have_the_name_of_an_old_one_that_is_missing(tmp_path):
+    save_checkpoint(tmp_path, layers(0), max_shard_size=900)
+    next(tmp_path.glob("*.safetensors")).unlink()
+    save_checkpoint(tmp_path, layers(10), max_shard_size=900)
+    assert_holds(tmp_path, layers(10))

@@ -65,3 +65,13 @@ def test_on_a_gpu_it_launches(project, monkeypatch, capsys):
     monkeypatch.setattr(doctor, "upload", lambda x, device: cukern.quantized.upload(-x, device))
     assert main(["doctor"]) == 1
     assert re.search(r"PROBLEM +launch .*WRONG", capsys.readouterr().out)
+
+
+def test_without_cublas_or_the_crt_headers(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(doctor.cublas, "library", lambda: None)
+    monkeypatch.setattr(doctor.nvrtc, "include_folders", lambda: [tmp_path])
+    main(["doctor"])
+    printed = capsys.readouterr().out
+    assert re.search(r"WARNING +cuBLAS .*ten times.*pip install 'cuda-toolkit\[cublas\]", printed)
+    assert re.search(r"WARNING +NVRTC .*\n.*<mma\.h> will fail.*pip install", printed)
+    assert "All is well" not in printed

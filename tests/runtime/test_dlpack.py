@@ -7,7 +7,7 @@ import cukern
 from cukern.runtime import placement
 from cukern.testing.data import random_floats
 from cukern.values import FLOAT32, FLOATS
-from tests.support import assert_same_array, assert_same_bits, get, put
+from tests.support import assert_same_array, assert_same_bits, get, put, run_python
 from tests.support.images import QWEN2, noise
 from tests.support.linear import assert_exact, exact_weight, whole_numbers
 
@@ -161,9 +161,9 @@ def test_torch_takes_a_result_with_no_copy_after_its_kernel(cupy, torch, stall, 
 
 def test_views_of_torch_and_jax_are_not_copied(cupy, torch, jax):
     fused, array = torch.ones((8, 3, 64), dtype=torch.bfloat16, device="cuda"), jax.numpy.ones(64)
-    with placement.borrow({"view": fused[:, 1], "array": array}, 0, None) as views:
-        assert views["view"].data.ptr == fused[:, 1].data_ptr()
-        assert views["array"].data.ptr == array.unsafe_buffer_pointer()
+    views = placement.with_views({"view": fused[:, 1], "array": array}, 0, None, dict)
+    assert views["view"].data.ptr == fused[:, 1].data_ptr()
+    assert views["array"].data.ptr == array.unsafe_buffer_pointer()
     with cupy.cuda.using_allocator(lambda size: pytest.fail("it allocated")):
         cukern.rms_norm(fused[:, 1], 3 * array, eps=0, out=fused[:, 2])
     assert fused.mean((0, 2)).tolist() == [1, 1, 3]
@@ -179,6 +179,44 @@ def test_in_a_graph_of_torchs(cupy, torch):
     x.copy_(tensor(torch, fresh))
     graph.replay()
     assert_same_bits(values_of(out, fresh.dtype), cukern.rms_norm(put(cupy, fresh + fresh)))
+
+
+def test_first_calls_in_a_graph_of_torchs(torch):
+    code = """
+import cupy, torch, cukern
+x, weight = torch.zeros(2, 64, 256, device="cuda", dtype=torch.bfloat16)
+out, graph = torch.empty(2, 64, 64, device="cuda", dtype=torch.bfloat16), torch.cuda.CUDAGraph()
+views = [cupy.from_dlpack(each) for each in (x, weight, out[1])]
+with torch.cuda.graph(graph):
+    stream = torch.cuda.current_stream()
+    with cupy.cuda.Stream.from_external(stream):
+        cukern.linear(*views[:2], out=views[2])
+    normed = cukern.rms_norm(x, eps=0, stream=stream)  # CuPy's pool has to grow for it
+    cukern.linear(normed, weight, out=out[0], stream=stream)
+x.fill_(2), weight.fill_(0.25)
+graph.replay()
+print(out.float().mean((1, 2)).tolist())
+"""
+    assert run_python(code) == "[64.0, 128.0]"
+
+
+def test_a_graph_of_torchs_keeps_its_layer(cupy, torch):
+    weight, x = exact_weight((64, 512)), whole_numbers((3, 512), FLOATS[0])
+    layer, placed = cukern.QuantizedLinear(weight.to_device()), tensor(torch, x)
+    out, graph = torch.empty_like(placed[:, :64]), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        layer(placed, out=out, stream=torch.cuda.current_stream())
+    del layer
+    squatters = [cukern.QuantizedLinear(exact_weight((64, 512), seed=1).to_device()) for _ in "ab"]
+    graph.replay()
+    assert_exact(values_of(out, x.dtype), weight, None, x)
+    assert len(squatters) == 2
+
+
+def test_a_stream_that_use_has_set_stays_current(cupy, torch, used_stream):
+    x = tensor(torch, random_floats((8, 64)))
+    cukern.QuantizedLinear(cukern.quantize(x), x[0, :8])(x)
+    assert cupy.cuda.get_current_stream() is used_stream
 
 
 @every_dtype

@@ -62,6 +62,7 @@ def test_it_shows_its_declaration():
     [
         ({"source": "absent.cu"}, ValueError, "source: .*absent.cu"),
         ({"source": b"code"}, TypeError, "source: "),
+        ({"variants": {"T": [np.generic]}}, TypeError, "T: expected a real dtype"),
         ({"name": "scale<float>"}, ValueError, "name: "),
         ({"parameters": ["float"]}, TypeError, "parameters: "),
         ({"parameters": {"a": np.float32}}, TypeError, r"a: expected a C\+\+ type"),
@@ -386,3 +387,29 @@ try:
 except cukern.CukernError as error:
     print(error)"""
     assert "Set CUPY_CACHE_DIR" in run_python(code, env=os.environ | {"CUPY_CACHE_DIR": "/proc"})
+
+
+@gpu
+@pytest.mark.parametrize(
+    "change",
+    [{"N": True}, {"N": 1.0}, {"grid": (4.0, 1)}, {"grid": (4, True)}, {"block": (1.0,)}],
+    ids=str,
+)
+def test_what_a_first_call_refuses_a_later_one_does_too(cupy, change):
+    code = "template <int N> __global__ void fill(int* out) { *out = N; }"
+    fill = Kernel(code, "fill", {"out": "int*"}, variants={"N": [1]})
+    good, out = {"N": 1, "grid": (4, 1), "block": (1,)}, cupy.empty(1, "int32")
+    for _ in ("cold", "warm"):
+        with pytest.raises(cukern.CukernError, match=f"^{next(iter(change))}: "):
+            fill(out, **good | change)
+        fill(out, **good)
+
+
+@gpu
+def test_cudas_and_cupys_headers(cupy):
+    code = """
+#include <cupy/complex.cuh>
+#include <mma.h>
+__global__ void length(int* out) { *out = abs(complex<float>(3, 4)) + 0.5f; }
+"""
+    assert read(cupy, Kernel(code, "length", {"out": "int*"})) == 5

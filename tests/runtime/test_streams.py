@@ -41,6 +41,40 @@ def test_work_waits_for_a_slow_producer_on_its_stream(cupy, stall, case, passed)
 
 
 @every_op
+def test_a_stream_that_use_has_set_stays_current(cupy, used_stream, case):
+    for stream in (None, cupy.cuda.Stream(), cupy.cuda.Stream.null, cupy.cuda.Stream.ptds):
+        case(**case.inputs(cupy), stream=stream)
+        assert cupy.cuda.get_current_stream() is used_stream
+
+
+def test_so_it_does_through_the_tools(cupy, used_stream, tmp_path):
+    x = random_floats((4, 64))
+    for use in (
+        lambda: cukern.testing.check_case(cukern.rms_norm, cukern.rms_norm, {"x": x}, ulps=1),
+        lambda: cukern.testing.measure(cukern.rms_norm, {"x": x}),
+        lambda: cukern.save_checkpoint(tmp_path, {"w": cukern.quantize(put(cupy, x))}),
+        lambda: cukern.QuantizedLinear(cukern.load_checkpoint(tmp_path, device="cuda")["w"]),
+    ):
+        use()
+        assert cupy.cuda.get_current_stream() is used_stream
+
+
+def test_the_per_thread_default_stream():
+    code = """
+import cupy, cukern
+from cukern.testing import gpu
+x = cupy.zeros((4, 64), "float32")
+cukern.rms_norm(x, stream=cupy.cuda.Stream())
+cupy.cuda.Device().synchronize()
+assert cupy.cuda.get_current_stream() is cupy.cuda.Stream.ptds
+gpu.stall(0.05)
+x.fill(-4)
+print(cukern.rms_norm(x, eps=0).mean())
+"""
+    assert run_python(code, env=os.environ | {"CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": "1"}) == "-1.0"
+
+
+@every_op
 def test_the_output_is_allocated_on_the_stream(cupy, case):
     inputs, stream, seen = case.inputs(cupy), cupy.cuda.Stream(), set()
 

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from cukern import Kernel
 from cukern.toolchain.architectures import Arch
 from cukern.toolchain.nvrtc import compile_program
 from cukern.toolchain.options import compose
@@ -66,7 +67,9 @@ def test_which_of_two_equal_headers_exists_counts(project):
 
 
 def test_what_does_not_change_the_digest(project):
-    text = '// #include "unused.h"\n#define H "a.h"\n#include H\n'
+    text = (
+        '// #include "unused.h"\n/* it\'s\n#include "unused.h"\n*/\n#define H "a.h"\n#include H\n'
+    )
     project.write("a.h", "int a;\n")
     before = Source(project.write("k.cu", text)).read().digest
     project.write("unused.h", "")
@@ -89,3 +92,75 @@ def test_the_quick_test_sees_an_edit_whose_time_is_put_back(project, monkeypatch
     snapshot = source.read()
     project.write("b.h", "")
     assert not snapshot.surely_current()
+
+
+STRING = "#define S(x) #x\n#define X(x) S(x)\n"
+HIDDEN = '\n#include "../common/v.cuh"\n/* the end */'
+WAYS_TO_HIDE = {
+    "a string made by a macro": f"{STRING}#include S(../common/v.cuh)",
+    "macros as parts": f"{STRING}#define UP ..\n#define IN(f) X(UP/common/f.cuh)\n#include IN(v)",
+    "pasted parts": f"{STRING}#define IN(a, b) X(../a ## b/v.cuh)\n#include IN(com, mon)",
+    "variadic macro": "#define S(...) #__VA_ARGS__\n#define T S\n#include T( ../common/v.cuh )",
+    "a part from an option": f"{STRING}#include X(../FOLDER/v.cuh)",
+    "a part from a branch": (
+        f"{STRING}#if 0\n#define D other\n#else\n#define D common\n#endif\n#include X(../D/v.cuh)"
+    ),
+    "a macro for a macro": '#define A "../common/v.cuh"\n#define B A\n#include B',
+    "another suffix": f"{STRING}#include S(../common/v.txt)",
+    "an apostrophe in #if 0": f"#if 0\nit's in src/*.cu\n#endif{HIDDEN}",
+    "a stray quote in #if 0": f'#if 0\n5" of src/*.cu\n#endif{HIDDEN}',
+    "two characters in quotes": f"const int two = '/*';{HIDDEN}",
+    "a star in a header's name": f"#if __has_include(<a/*b.h>)\n#endif{HIDDEN}",
+    "a digraph": '%:include "../common/v.cuh"',
+    "a form feed": '\f#include "../common/v.cuh"',
+}
+
+
+def edits(project, text):
+    """The source, after each of two edits of a header that lies outside its folder."""
+    path = project.write("k.cu", f"{text}\n{kernel_code(value='VALUE')}")
+    for value in (1111, 2222):
+        for name in ("v.cuh", "v.txt", "800.cuh"):
+            project.write(f"../common/{name}", f"#define VALUE {value}\n")
+        project.write("../other/v.cuh", "")
+        yield value, Source(path, compose(["-DFOLDER=common"]))
+
+
+@pytest.mark.parametrize("way", WAYS_TO_HIDE)
+def test_a_header_that_a_plain_reading_would_miss(project, way):
+    digests = set()
+    for value, source in edits(project, WAYS_TO_HIDE[way]):
+        snapshot = source.read()
+        assert f" {value};" in compile_program(snapshot.program([]), Arch(80)).ptx
+        assert not snapshot.unresolved
+        digests.add(snapshot.digest)
+    assert len(digests) == 2
+
+
+def test_a_name_that_only_the_compiler_knows_is_always_built_again(project):
+    text = f"{STRING}#define IN(x) X(../common/x.cuh)\n#include IN(__CUDA_ARCH__)"
+    for value, source in edits(project, text):
+        project.build()
+        assert f" {value};" in project.ptx("k")
+        assert source.read().program([]).options != source.read().program([]).options
+    with pytest.warns(UserWarning, match=r"which headers IN\(__CUDA_ARCH__\) brings in"):
+        Kernel(source.code, "fill", {"out": "int*"})
+
+
+@pytest.mark.nvcc
+@pytest.mark.parametrize("route", ["CPATH", "-Xcompiler"])
+def test_headers_that_only_nvccs_host_compiler_finds(project, monkeypatch, tmp_path, route):
+    (tmp_path / "outer.h").write_text('#define INNER "inner.h"\n#include INNER\n')
+    project.write("k.cu", kernel_code("fill", "VALUE", "outer.h"))
+    monkeypatch.setenv("CPATH", str(tmp_path) if route == "CPATH" else "")
+    options = [] if route == "CPATH" else [f"-Xcompiler=-I{tmp_path}"]
+    for value in (1111, 2222):
+        (tmp_path / "inner.h").write_text(f"#define VALUE {value}\n")
+        project.build(compiler="nvcc", options=options)
+        assert f" {value};" in project.ptx("k")
+
+
+@pytest.mark.parametrize("header", ["mma.h", "cupy/complex.cuh"])
+def test_the_headers_that_a_raw_kernel_may_include(project, compiler, header):
+    project.write("k.cu", f"#include <{header}>\n{kernel_code()}")
+    assert project.rebuilt(compiler=compiler) == ["k"]

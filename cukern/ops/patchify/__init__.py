@@ -1,9 +1,8 @@
 """From pixels to a vision transformer's patches."""
 
-import contextlib
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,14 +20,14 @@ from cukern.reference.patchify import each_size
 from cukern.reference.resize import release_of
 from cukern.runtime.declaration import Launch
 from cukern.runtime.layout import Layout, Rows
-from cukern.runtime.op import Op, Scratch
+from cukern.runtime.op import Op, Scratch, types_of
 from cukern.runtime.operands import Operand, Overlaps, address_of, require_output
-from cukern.runtime.placement import as_native, borrow, common_device
+from cukern.runtime.placement import common_device, with_native, with_views
 from cukern.runtime.target import Target
 from cukern.sizes import MAX_SIDE
 from cukern.values import UINT8, Array, DType, Shape, finite, float_dtype, real, require_dtype
 
-Key = tuple[tuple[Any, ...], tuple[type, ...]]
+Key = tuple[tuple[Any, ...], tuple[Any, ...]]
 
 _MAX_COLUMNS = 2**30
 _LEAST, _MOST = 1e-12, 1e12  # so that nothing in Channel::normalise overflows or underflows
@@ -63,9 +62,12 @@ def patchify(
     if isinstance(frames, list | tuple):
         return _several(frames, each_size(size, len(frames)), options, out, stream)
     sides = _sides(size)
-    with as_native("frames", frames, stream) as view:
+
+    def run(view: Array) -> tuple[Array, Grid]:
         result = _OP.run([view, out], (_key(options + sides),), stream)[0]
-    return result, _grid(view.shape, sides, int(patch_size), int(temporal_patch_size))
+        return result, _grid(view.shape, sides, int(patch_size), int(temporal_patch_size))
+
+    return with_native("frames", frames, stream, run)
 
 
 def _several(
@@ -80,8 +82,8 @@ def _several(
     arrays = dict(zip(names, images, strict=True)) | ({} if out is None else {"out": out})
     device, each = common_device(arrays), [_key(options + _sides(size)) for size in sizes]
     checked = [_options("options", key) for key in each]
-    placed = contextlib.nullcontext(arrays) if device is None else borrow(arrays, device, stream)
-    with placed as views:
+
+    def run(views: Mapping[str, Array]) -> tuple[Array, list[Grid]]:
         frames, dtype = [views[name] for name in names], checked[0].dtype
         shapes = list(map(_result_shape, names, map(Layout.of, frames), checked))
         for name, image in zip(names, frames, strict=True):
@@ -100,7 +102,9 @@ def _several(
             grids.append(own.grid(image.shape))
             first, row = row, row + math.prod(grids[-1])
             _OP.run([image, result[first:row]], (key,), stream)
-    return result if out is None else out, grids
+        return result if out is None else out, grids
+
+    return run(arrays) if device is None else with_views(arrays, device, stream, run)
 
 
 def _hashable(values: Any) -> Any:
@@ -118,7 +122,7 @@ def _sides(size: Any) -> tuple[Any, ...]:
 
 def _key(values: tuple[Any, ...]) -> Key:
     """With their types, or 28.0 would find the plan that was checked for 28."""
-    return values, tuple(map(type, values))
+    return values, types_of(values)
 
 
 def _grid(shape: Shape, size: Shape, side: int, depth: int) -> Grid:

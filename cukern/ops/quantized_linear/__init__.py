@@ -1,5 +1,6 @@
 """A linear layer with a quantized weight."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,12 @@ from cukern.ops.patch_layout import patch_layout
 from cukern.ops.quantized_linear import general, tiled
 from cukern.ops.quantized_linear.tiles import Tiles, tile, tiles_for, untile
 from cukern.quantized import QuantizedArray
+from cukern.runtime.layout import Layout
 from cukern.runtime.loader import target_of
-from cukern.runtime.placement import as_native, common_device
+from cukern.runtime.placement import common_device, run_on, with_native
 from cukern.values import FLOAT32, FLOATS, Array, Shape, require_dtype
+
+_GRANULE = 512  # CuPy's pool rounds sizes up to it
 
 
 class QuantizedLinear:
@@ -30,16 +34,8 @@ class QuantizedLinear:
         self._factors: Array | None = None
         if device is None:
             self._bias = None if bias is None else bias.astype(FLOAT32)
-            return
-        cuda = import_extra("cupy").cuda
-        with cuda.Device(device):
-            stream = cuda.get_current_stream()
-            if stream.is_capturing():
-                raise wrong_value("QuantizedLinear", "to be made before a capture", "a capture")
-            self._bias = None if bias is None else _as_float32(bias)
-            if target_of(tiled.KERNEL, device).has_wgmma:
-                self._tile(weight)
-            stream.synchronize()  # any stream may call the layer, and reads its tiles early
+        else:
+            run_on(device, None, functools.partial(self._prepare, weight, bias, device))
 
     def __call__(self, x: Array, *, out: Array | None = None, stream: Any = None) -> Array:
         """The result has shape (..., N), and x's dtype."""
@@ -47,8 +43,7 @@ class QuantizedLinear:
             try:
                 narrow = x.dtype.itemsize == 2
             except AttributeError:
-                with as_native("x", x, stream) as view:
-                    return self(view, out=out, stream=stream)
+                return with_native("x", x, stream, functools.partial(self, out=out, stream=stream))
             if narrow:
                 arrays = [self._parts[0], self._factors, self._bias, x, out]
                 return tiled.OP.run(arrays, self._tiled_options, stream)[0]
@@ -90,11 +85,23 @@ class QuantizedLinear:
             f"nbytes={self.nbytes:_}, device={place_of(self._parts[0])!r})"
         )
 
+    def _prepare(
+        self, weight: QuantizedArray, bias: Array | None, device: int, stream: Any
+    ) -> None:
+        if stream.is_capturing():
+            raise wrong_value("QuantizedLinear", "to be made before a capture", "a capture")
+        self._bias = None if bias is None else with_native("bias", bias, None, _as_float32)
+        if target_of(tiled.KERNEL, device).has_wgmma:
+            self._tile(weight)
+        stream.synchronize()  # any stream may call the layer, and reads its tiles early
+
     def _tile(self, weight: QuantizedArray) -> None:
         if not (tiles := tiles_for(weight)):
             return
         table = np.empty(0) if weight.table is None else download(_as_float32(weight.table))
         if np.isfinite(table).all():  # or padding, which is code 0 times 0, would not be zero
+            self._parts[1:] = map(_detached, self._parts[1:])
+            weight = weight.with_parts(dict(zip(weight.parts, self._parts, strict=True)))
             self._parts[0], self._factors = tile(weight, tiles)
             self._tiles = tiles
             self._tiled_options = (tiles, table.tobytes(), weight.spec.format.gain)
@@ -109,13 +116,21 @@ def _check(weight: QuantizedArray, bias: Array | None) -> int | None:
     if bias is None:
         return common_device({"weight": weight.codes})
     device = common_device({"weight": weight.codes, "bias": bias})
-    with as_native("bias", bias, None) as bias:
-        require_dtype("bias", bias.dtype, *FLOATS)
-        require("bias", weight.shape[:1], bias.shape)
+    layout = with_native("bias", bias, None, Layout.of)
+    require_dtype("bias", layout.dtype, *FLOATS)
+    require("bias", weight.shape[:1], layout.shape)
     return device
 
 
 def _as_float32(vector: Array) -> Array:
     """A dense copy. CuPy's own cast would need a compiler, which a machine with a bundle lacks."""
-    with as_native("bias", vector, None) as vector:
-        return patch_layout(vector[None, None, None], dtype=FLOAT32).reshape(-1)
+    return patch_layout(vector[None, None, None], dtype=FLOAT32).reshape(-1)
+
+
+def _detached(part: Array | None) -> Array | None:
+    """A dense slice is copied, since it would keep the whole of its allocation alive."""
+    if part is None or not part.flags.c_contiguous or part.data.mem.size < part.nbytes + _GRANULE:
+        return part
+    copy = import_extra("cupy").empty(part.shape, part.dtype)
+    copy.data.copy_from_device_async(part.data, part.nbytes)
+    return copy

@@ -25,9 +25,10 @@ MOST_TOKENS = 64
 @functools.cache
 def op(format: Format) -> Op:
     """With `tiles`, the weight's codes are in those."""
+    held = [*part_operands("weight", format), Operand("bias", optional=True)]
     return Op(
         _KERNEL.declaration(format),
-        [*part_operands("weight", format), Operand("bias", optional=True), Operand("x", -1)],
+        [*(each._replace(private=True) for each in held), Operand("x", row_axis=-1)],
         [Operand("out", row_axis=-1)],
         options={"spec": unchecked, "tiles": unchecked},
         check=lambda x, spec: check_input(x, *spec.shape),

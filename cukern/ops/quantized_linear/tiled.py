@@ -101,9 +101,9 @@ KERNEL = built_in(
 OP = Op(
     KERNEL,
     [
-        Operand("weight"),
-        Operand("factors"),
-        Operand("bias", optional=True),
+        Operand("weight", private=True),
+        Operand("factors", private=True),
+        Operand("bias", optional=True, private=True),
         Operand("x", row_axis=-1, suits=can_map),
     ],
     [Operand("out", row_axis=-1, suits=lambda rows: not rows.jump)],

@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -286,3 +287,16 @@ def test_bad_arguments(xp, change, error, message):
     call = {n: put(xp, each) if isinstance(each, np.ndarray) else each for n, each in call.items()}
     with pytest.raises(error, match=f"^{message}"):
         cukern.attention(**call)
+
+
+def test_the_reference_needs_memory_for_a_few_queries_scores_only():
+    q, k, v = random_floats((3, 1, 4096, 1, 8), FLOAT32)
+    tracemalloc.start()
+    try:
+        result = cukern.reference.attention(q, k, v)
+        assert tracemalloc.get_traced_memory()[1] < 4096**2 * 8 / 3
+    finally:
+        tracemalloc.stop()
+    for token in (0, 255, 256, 4095):
+        alone = cukern.reference.attention(q[:, token : token + 1], k, v, np.array([token + 1]))
+        assert_close(result[:, token : token + 1], alone, ulps=1)

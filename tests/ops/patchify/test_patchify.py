@@ -312,3 +312,10 @@ def test_frames_must_be_an_array_of_bytes_of_a_possible_size(xp):
     endless = xp.broadcast_to(put(xp, noise(1, 1, 3)), (2**24 + 1, 1, 3))
     with pytest.raises(ValueError, match=r"^frames: .*no axis longer"):
         cukern.patchify(endless, size=(28, 28), **QWEN2)
+
+
+def test_what_a_first_call_refuses_a_later_one_does_too(xp):
+    image, options = put(xp, noise(28, 28, 3)), {"patch_size": 14, "std": 1}
+    cukern.patchify(image, mean=(1, 0, 0), **options)
+    with pytest.raises(TypeError, match=r"^mean: .*True"):
+        cukern.patchify(image, mean=(True, 0, 0), **options)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import cukern
 from cukern import QuantizedLinear, testing
+from cukern.runtime import cublas
 from cukern.testing import Guarded, gpu
 from cukern.testing.data import random_floats, random_quantized
 from cukern.testing.layouts import WRITABLE
@@ -367,6 +368,8 @@ print("right")
 
 @pytest.mark.gpu
 def test_many_tokens_without_cublas(cupy, monkeypatch):
-    monkeypatch.setattr("cukern.runtime.cublas._library", lambda: None)
+    monkeypatch.setattr(cublas, "library", lambda: None)
     weight, x = exact_weight((41, 200)), whole_numbers((333, 200), BFLOAT16)
-    assert_exact(layer_in(cupy, weight)(put(cupy, x)), weight, None, x)
+    cublas._warn_of_absence.cache_clear()
+    with pytest.warns(RuntimeWarning, match="cuBLAS was not found"):
+        assert_exact(layer_in(cupy, weight)(put(cupy, x)), weight, None, x)
