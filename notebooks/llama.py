@@ -6,16 +6,14 @@ python notebooks/llama.py HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky bl
 import argparse
 import functools
 import itertools
-import json
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2.sandbox
 import numpy as np
 from huggingface_hub import snapshot_download
-from tokenizers import Tokenizer
 
 import cukern
 
@@ -26,8 +24,11 @@ try:
 except (ImportError, RuntimeError):
     DEVICE = "cpu"  # the ops run their references
 
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it needs no PyTorch here
+
 Array = Any
 Config = Mapping[str, Any]
+Layer = Callable[[Array], Array]
 
 IMPLEMENTED: dict[str, list[Any]] = {  # the first of each is the default
     "model_type": [None, "llama", "mistral", "qwen2"],
@@ -67,23 +68,37 @@ class Llama:
     def __init__(
         self, config: Config, tensors: Mapping[str, Any], slots: int = 2048, to: str | None = None
     ) -> None:
-        config, unused = settled(config), set(tensors)
-        xp = self.xp = np if isinstance(tensors["model.norm.weight"], np.ndarray) else cupy
+        config = settled(config)
+        # A bare LlamaModel saves its tensors with no prefix, and tied ones under either name.
+        unused = {n if n.startswith(("model.", "lm_head.")) else f"model.{n}": n for n in tensors}
+        if config.get("tie_word_embeddings") and "model.embed_tokens.weight" not in unused:
+            unused["model.embed_tokens.weight"] = unused.pop("lm_head.weight")
+        self.embedding = tensors[unused.pop("model.embed_tokens.weight")]
+        xp = self.xp = np if isinstance(self.embedding, np.ndarray) else cupy
+        dtype = config.get("dtype") or self.embedding.dtype
+        self.embedding = self.embedding.astype(dtype, copy=False)
 
         def take(name: str) -> Any:
-            unused.discard(name)
-            return tensors[name]
+            value = tensors[unused.pop(name)]
+            return value.astype(dtype, copy=False) if isinstance(value, xp.ndarray) else value
 
-        def projection(*names: str) -> Callable[[Array], Array]:
-            """Layers that read the same input become one."""
-            weights = [take(f"{name}.weight") for name in names]
-            biases = [take(f"{name}.bias") for name in names if f"{name}.bias" in tensors]
-            bias = xp.concatenate(biases) if biases else None
+        def layer(weights: list[Any], biases: list[Array], to: str | None) -> Layer:
+            bias = xp.concatenate(biases) if biases[0] is not None else None
             if isinstance(weights[0], cukern.QuantizedArray):
                 return cukern.QuantizedLinear(cukern.join_rows(weights), bias)
-            if to and names != ("lm_head",):
+            if to:
                 return cukern.QuantizedLinear(cukern.quantize(xp.concatenate(weights), to), bias)
             return functools.partial(cukern.linear, weight=xp.concatenate(weights), bias=bias)
+
+        def projection(*names: str, to: str | None = to) -> Layer:
+            """Layers that read the same input become one, if they are of one kind."""
+            weights = [take(f"{name}.weight") for name in names]
+            biases = [take(f"{n}.bias") if f"{n}.bias" in unused else None for n in names]
+            pairs = list(zip(weights, biases, strict=True))
+            if len({(getattr(w, "format", None), w.dtype, b is None) for w, b in pairs}) == 1:
+                return layer(weights, biases, to)
+            layers = [layer([weight], [bias], to) for weight, bias in pairs]
+            return lambda x: xp.concatenate([each(x) for each in layers], axis=-1)
 
         self.blocks = [
             (
@@ -96,11 +111,10 @@ class Llama:
             )
             for block in (f"model.layers.{i}" for i in range(config["num_hidden_layers"]))
         ]
-        self.embedding = take("model.embed_tokens.weight")
         self.last_norm = take("model.norm.weight")
-        self.head: Callable[..., Array] = functools.partial(cukern.linear, weight=self.embedding)
-        if "lm_head.weight" in tensors or not config.get("tie_word_embeddings"):
-            self.head = projection("lm_head")
+        self.head: Layer = functools.partial(cukern.linear, weight=self.embedding)
+        if "lm_head.weight" in unused or not config.get("tie_word_embeddings"):
+            self.head = projection("lm_head", to=None)
         if unknown := sorted(name for name in unused if not name.endswith("inv_freq")):
             raise NotImplementedError(f"the tensor {unknown[0]} is not implemented")
 
@@ -109,7 +123,7 @@ class Llama:
         self.width = config.get("head_dim") or config["hidden_size"] // self.heads
         self.cos, self.sin = map(xp.asarray, rotary_tables(config, self.width, slots))
         shape = (len(self.blocks), 2, 1, slots, self.kv_heads, self.width)
-        self.caches = xp.empty(shape, self.embedding.dtype)
+        self.caches = xp.empty(shape, dtype)
         eps = config["rms_norm_eps"]
         self.norm = functools.partial(cukern.add_rms_norm, eps=eps, cast_before_weight=True)
 
@@ -159,10 +173,12 @@ class Llama:
         if self.xp is np:
             return step
         pool = cupy.cuda.MemoryPool()  # has the graph's intermediate results, so must live as long
+        current = cupy.cuda.get_current_stream()
         with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(pool.malloc):
             stream.begin_capture()
             step()
             graph = stream.end_capture()
+        current.use()  # `with` forgets a stream that use() had set
         return functools.partial(lambda _kept: graph.launch(), (pool, step))
 
     def generate(self, ids: Sequence[int]) -> Iterator[int]:
@@ -176,7 +192,7 @@ class Llama:
 
 
 def folder_of(name: str) -> Path:
-    files = ["*.json", "*.jinja", "model*.safetensors"]
+    files = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
     return Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files))
 
 
@@ -186,30 +202,25 @@ class Chat:
     def __init__(
         self, name: str, slots: int = 2048, to: str | None = None, device: str = DEVICE
     ) -> None:
+        from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
         folder = folder_of(name)
-
-        def text_of(file: str) -> str:
-            return (folder / file).read_text("utf-8") if (folder / file).exists() else ""
-
-        config = settled(json.loads((folder / "config.json").read_bytes()))
-        self.model = Llama(config, cukern.load_checkpoint(folder, device=device), slots, to)
-        loaded: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        self.tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded  # from 1.0 on
-        self.settings = json.loads(text_of("tokenizer_config.json") or "{}")
-        self.template = text_of("chat_template.jinja") or self.settings.get("chat_template")
-        generation = {**config, **json.loads(text_of("generation_config.json") or "{}")}
-        self.ends = np.ravel(generation.get("eos_token_id", []))
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        self.model = Llama(
+            settled(config.to_dict()), cukern.load_checkpoint(folder, device=device), slots, to
+        )
+        self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        has_own = (folder / "generation_config.json").exists()
+        generation = GenerationConfig.from_pretrained(folder) if has_own else config
+        self.ends = np.ravel(generation.eos_token_id)
 
     def encode(self, prompt: str) -> list[int]:
         """As a user's turn, if the model has a chat template."""
-        if self.template:
-            jinja = jinja2.sandbox.SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-            marks = {n: self.settings.get(n) or "" for n in ("bos_token", "eos_token")}
-            marks = {n: m["content"] if isinstance(m, dict) else m for n, m in marks.items()}
-            prompt = jinja.from_string(self.template).render(
-                messages=[{"role": "user", "content": prompt}], add_generation_prompt=True, **marks
-            )
-        return list(self.tokenizer.encode(prompt, add_special_tokens=not self.template).ids)
+        if not self.tokenizer.chat_template:
+            return list(self.tokenizer.encode(prompt))
+        turns = [{"role": "user", "content": prompt}]
+        encoded = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True)
+        return list(encoded["input_ids"])
 
     def answer(self, prompt: str, most: int = 200) -> Iterator[str]:
         """The text, piece by piece."""
@@ -218,7 +229,8 @@ class Chat:
             if token in self.ends:
                 return
             ids.append(token)
-            text = self.tokenizer.decode(ids).rstrip("\ufffd")  # a character may take several
+            text = self.tokenizer.decode(ids, skip_special_tokens=True)
+            text = text.rstrip("\ufffd")  # a character may take several tokens
             yield text[shown:]
             shown = len(text)
 

@@ -15,7 +15,7 @@ from cukern.values import BFLOAT16, FLOAT32
 from tests.checkpoint.test_interop import MODEL, TEXT
 from tests.support import ROOT, get, put, with_the_checkout
 
-for module in ("huggingface_hub", "jinja2", "tokenizers"):
+for module in ("huggingface_hub", "jinja2", "transformers"):
     pytest.importorskip(module)
 from notebooks import llama  # noqa: E402
 
@@ -101,6 +101,75 @@ def test_a_prompt_that_does_not_fit_is_refused(ids):
         llama.Llama(SMALL, small_weights(np, FLOAT32), slots=8).read(ids)
 
 
+@pytest.fixture
+def small_folder(tmp_path):
+    """With a tokenizer of numbers, which remembers that it once cut and padded its input."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    folder = tmp_path / "small"
+    cukern.save_checkpoint(folder, small_weights(np, BFLOAT16))
+    (folder / "config.json").write_text(json.dumps(SMALL | {"dtype": "bfloat16"}))
+    tokenizer = Tokenizer(models.WordLevel({str(n): n for n in range(300)}, "0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.enable_truncation(16)
+    tokenizer.enable_padding(length=16)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    return folder
+
+
+@pytest.mark.parametrize("count", [3, 42])
+def test_a_prompt_is_neither_cut_nor_padded(small_folder, count):
+    prompt = " ".join(map(str, range(count)))
+    assert llama.Chat(str(small_folder), device="cpu").encode(prompt) == list(range(count))
+
+
+def test_a_chat_template_with_a_date_and_a_generation_block(small_folder):
+    (small_folder / "chat_template.jinja").write_text(
+        "{{ strftime_now('%C') }} {% generation %}{{ messages[0].content }}{% endgeneration %} 9"
+    )
+    assert llama.Chat(str(small_folder), device="cpu").encode("5 6") == [20, 5, 6, 9]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["nf4", "--keep", "*.v_proj", "--keep", "*.0.mlp.gate_proj"],
+        ["int8", "--include", "lm_head"],
+        ["float16"],
+    ],
+    ids=" ".join,
+)
+def test_what_convert_writes(small_folder, tmp_path, device, options):
+    assert main(["convert", str(small_folder), str(tmp_path / "new"), "-q", "--to", *options]) == 0
+    decoded = {
+        name: cukern.dequantize(each) if isinstance(each, cukern.QuantizedArray) else each
+        for name, each in cukern.load_checkpoint(tmp_path / "new").items()
+    }
+    model = llama.Chat(str(tmp_path / "new"), slots=12, device=device).model
+    ids = PROMPT + list(model.generate(PROMPT))
+    expected = logits_of(llama.Llama(SMALL | {"dtype": "float32"}, decoded), ids[:-1])
+    assert distance(logits_of(model, ids[:-1]), expected) < 0.03
+    chosen = expected[np.arange(12), ids[1:]] - expected.max(axis=1)
+    assert chosen[len(PROMPT) - 1 :].min() > -0.15, "more than a near tie"
+
+
+@pytest.mark.parametrize("saved_as", ["embed_tokens.weight", "lm_head.weight"])
+def test_a_bare_model_whose_tied_weight_has_either_name(saved_as):
+    config, tensors = SMALL | {"tie_word_embeddings": True}, small_weights(np, FLOAT32)
+    del tensors["lm_head.weight"]
+    bare = {name.removeprefix("model."): each for name, each in tensors.items()}
+    bare[saved_as] = bare.pop("embed_tokens.weight")
+    expected = logits_of(llama.Llama(config, tensors), PROMPT)
+    assert (logits_of(llama.Llama(config, bare), PROMPT) == expected).all()
+
+
+@pytest.mark.gpu
+def test_a_stream_that_use_has_set_stays_current(cupy, used_stream):
+    next(llama.Llama(SMALL, small_weights(cupy, BFLOAT16), 20).generate(PROMPT))
+    assert cupy.cuda.get_current_stream() is used_stream
+
+
 @pytest.fixture(scope="module")
 def smol_nf4(tmp_path_factory):
     folder = tmp_path_factory.mktemp("smol") / "nf4"
@@ -110,7 +179,7 @@ def smol_nf4(tmp_path_factory):
 
 def test_a_real_model_in_nf4(smol_nf4, device, capsys):
     chat = llama.Chat(str(smol_nf4), device=device)
-    perplexity = np.exp(get(chat.model.surprises(chat.tokenizer.encode(TEXT).ids)).mean())
+    perplexity = np.exp(get(chat.model.surprises(chat.tokenizer.encode(TEXT))).mean())
     answer = "".join(chat.answer("What is the capital of France?", 6))
     with capsys.disabled():
         print(f"\nOn {device}: perplexity {perplexity:.3f}, and {answer!r}")

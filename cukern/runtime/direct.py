@@ -68,7 +68,9 @@ class DirectCall:
         """`values` has one for each parameter, and `shape` one for each of LAUNCH_ARGUMENTS."""
         arrays = [values[place] for place in self._array_places]
         scalars = [values[place] for place in self._scalar_places]
-        key = [tuple(template.items()), types_of((*template.values(), *shape)), (), *shape]
+        key = [tuple(template.items()), (), (), *shape]
+        if template or not type(shape[0]) is type(shape[1]) is type(shape[2]) is int:
+            key[1] = types_of((*template.values(), *shape))
         if self._option_places:
             key += (options := [values[place] for place in self._option_places])
             key[2] = tuple(str(each) for each in options if isinstance(each, _FLOATS) and not each)

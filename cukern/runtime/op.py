@@ -131,7 +131,7 @@ class Op:
         if stream is None or stream is current:
             return call.run(native, arrays, addresses, encoded, current)
         run = functools.partial(call.run, native, arrays, addresses, encoded)
-        return placement.run_on(device, stream, run)  # CuPy allocates on the current stream
+        return placement.on_stream(cuda, device, stream, run)  # CuPy allocates on the current one
 
     def parse(self, *options: Any) -> dict[str, Any]:
         """The options by name, checked."""

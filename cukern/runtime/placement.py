@@ -33,12 +33,16 @@ def common_device(arrays: Mapping[str, Array]) -> int | None:
 
 
 def run_on(device: int, stream: Any, work: Callable[[Any], _T]) -> _T:
-    """`work` gets `stream` as CuPy's, with it and `device` current. Both are then put back.
+    """`work` gets `stream` as CuPy's, with it and `device` current. Both are then put back."""
+    return on_device(device, lambda: on_stream(import_extra("cupy").cuda, device, stream, work))
+
+
+def on_stream(cuda: Any, device: int, stream: Any, work: Callable[[Any], _T]) -> _T:
+    """The same, if `device` is current already.
 
     CuPy's `with stream:` would not do: it goes back to the stream of the `with` around it, and so
     forgets one that the caller has set by `use()`.
     """
-    cuda = import_extra("cupy").cuda
     previous = cuda.get_current_stream(device)
     chosen = previous if stream is None else _cupy_stream(cuda, stream, device)
 
@@ -46,7 +50,7 @@ def run_on(device: int, stream: Any, work: Callable[[Any], _T]) -> _T:
         chosen.use()
         return capture.relaxed(lambda: work(chosen)) if chosen.is_capturing() else work(chosen)
 
-    return on_device(device, lambda: with_cleanup(run, previous.use))
+    return with_cleanup(run, previous.use)
 
 
 def with_views(

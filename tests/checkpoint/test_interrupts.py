@@ -67,7 +67,7 @@ def test_a_load(tmp_path, monkeypatch, xp, device):
     for _ in at_every_place(lambda: load_checkpoint(tmp_path, device=device), "line"):
         pass
     loaded = load_checkpoint(tmp_path, device=device)
-    for _ in at_every_place(lambda: dict(loaded)):
+    for _ in at_every_place(lambda: dict(loaded), "line"):
         for name in ("1.weight", "2.weight", "0.weight"):
             assert_same_array(loaded[name], saved[name])
     in_thread = threading.Thread(target=dict, args=[loaded], daemon=True)

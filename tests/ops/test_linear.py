@@ -73,9 +73,10 @@ def test_a_nan_stays_in_its_token_or_its_row(xp, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:cuBLAS was not found")
 @every_dtype
 def test_many_tokens_without_cublas(cupy, monkeypatch, dtype):
-    monkeypatch.setattr(cublas, "_library", lambda: None)
+    monkeypatch.setattr(cublas, "library", lambda: None)
     x, weight = whole_numbers((77, 136), dtype), whole_numbers((19, 136), dtype, 1)
     result = get(cukern.linear(put(cupy, x), put(cupy, weight)))
     assert (result == reference.linear(x, weight)).all()

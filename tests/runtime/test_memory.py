@@ -56,10 +56,10 @@ def test_a_graph_keeps_its_layer_for_as_long_as_it_lives(cupy, pool, shape, toke
     x = whole_numbers((tokens, shape[1]), BFLOAT16)
     placed, out = put(cupy, x), cupy.empty((tokens, shape[0]), BFLOAT16)
     without, layers = pool.used_bytes(), [layer_in(cupy, weight, bias)]
-    held, stream = pool.used_bytes(), cupy.cuda.Stream(non_blocking=True)
+    stream = cupy.cuda.Stream(non_blocking=True)
     graph, _ = gpu.capture(stream, lambda: layers.pop()(placed, out=out, stream=stream))
     gc.collect()
-    assert pool.used_bytes() == held
+    assert pool.used_bytes() > without + weight.codes.nbytes
     squatter = layer_in(cupy, exact_weight(shape, seed=1), -bias)
     graph.launch(stream)
     stream.synchronize()

@@ -29,7 +29,7 @@ def at_every_place(work, event="opcode"):
         if not file.startswith(_PACKAGE) and not file.endswith(_THREADING):
             return None
         frame.f_trace_opcodes = event == "opcode"
-        if kind == event:
+        if kind == event and frame.f_lineno:  # a generator that is being collected has no line
             place = frame.f_code, frame.f_lasti
             visits[place] = min(visits.get(place, 0) + 1, 2)
             if (place, visits[place]) not in tried:

@@ -8,7 +8,7 @@ from PIL import Image
 
 import cukern
 from cukern.values import BFLOAT16, FLOAT32
-from tests.support import assert_same_bits, put
+from tests.support import ROOT, assert_same_bits, put
 from tests.support.images import QWEN2, QWEN3, noise
 
 pytestmark = pytest.mark.interop
@@ -56,3 +56,14 @@ def test_the_size_that_transformers_picks(height, width, patch_size, least, more
     budget = {"min_pixels": least, "max_pixels": least + more}
     size = cukern.fit_size(height, width, patch_size=patch_size, **budget)
     assert size == smart_resize(height, width, 2 * patch_size, **budget)
+
+
+def test_the_manuals_way_with_alpha_gives_transformers_bytes():
+    from transformers import Qwen2VLImageProcessorPil
+
+    value, alpha = np.mgrid[:256, :256].astype(np.uint8)
+    names = {"rgba": np.stack([value, value, value, alpha], axis=-1)}
+    expected = Qwen2VLImageProcessorPil().convert_to_rgb(Image.fromarray(names["rgba"]))
+    lines = (ROOT / "docs" / "images.md").read_text("utf-8").splitlines()
+    exec("\n".join(line for line in lines if line.startswith(("alpha = ", "rgb = "))), names)
+    assert np.array_equal(names["rgb"], expected)
