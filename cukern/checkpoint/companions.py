@@ -1,52 +1,91 @@
 """The files beside a model's weights: its config, its tokenizer and its licence."""
 
+import contextlib
+import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from cukern.checkpoint.files import File
-from cukern.checkpoint.folder import Contents, is_index
+from cukern.checkpoint.folder import CONFIG, Contents, is_index
 from cukern.errors import CheckpointError
+from cukern.toolchain.files import files_under
 
 MAX_BYTES = 2**28
 """Of all of them together. A large tokenizer takes an eighth of it."""
 
 _CARRIED = re.compile(
-    r"[^.].*\.(json|txt|model|model\.v\d+|tiktoken|spm|codes|vocab|jinja|py|md)"
-    r"|(LICEN[CS]E|NOTICE)\w*"
+    r".*\.(json|txt|model|model\.v\d+|tiktoken|spm|codes|vocab|jinja|py|md)"
+    r"|(LICEN[CS]E|NOTICE)\w*|adapter_model\.(safetensors|bin)"
 )
-_FOLDERS = ("additional_chat_templates",)
+_WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot|onnx|gguf|tflite)")
+_SAME_MODEL = re.compile(r"(\w+_)?model[.-].*|consolidated.*|training_args\.bin")
+_MOST_NAMED = 8
 
 
-def read_companions(contents: Contents) -> tuple[dict[str, bytes], list[Path]]:
-    """Their contents, by their paths within the folder; and the links that were not followed.
+def read_companions(contents: Contents) -> tuple[dict[str, bytes], list[str]]:
+    """Their contents, by their paths within the folder; and warnings of what is left out.
 
     A link could lead to any file of the user's, who may then publish the copy. So it must stay in
     the folder, or lead to where the weights are, or to the blobs of the Hub's cache.
     """
     folder = contents.entry.parent
+    if not contents.of_a_model:
+        lost = f"{CONFIG} and the tokenizer are left out. To copy them, name the folder as SRC"
+        return {}, [lost] * os.path.lexists(folder / CONFIG)
     beside_weights = {file.resolve().parent for file in contents.files}
-    found, strays, room = {}, [], MAX_BYTES
-    for path in _listed(folder):
-        if not _CARRIED.fullmatch(path.name) or is_index(path.name):
+    entries = {*folder.glob("[!.]*")} - {contents.entry, *contents.files}
+    left = {path for path in entries if not is_index(path.name) and path.name != "__pycache__"}
+    pending = [path for path in sorted(left) if _is_carried(path)]
+    found, warnings, room = dict[str, bytes](), [], MAX_BYTES
+    for path in pending:  # it grows meanwhile
+        left.discard(folder / path.relative_to(folder).parts[0])
+        home, name = path.resolve().parent, path.relative_to(folder).as_posix()
+        if name in found or path in (contents.entry, *contents.files):
             continue
-        file, home = File(path), path.resolve().parent
         if not (
             home.is_relative_to(folder.resolve()) or home in beside_weights or "blobs" in home.parts
         ):
-            strays.append(path)
-        elif (room := room - file.size) < 0:
+            warnings.append(f"{path} is left out: it is a link out of the model")
+        elif path.is_dir():
+            pending += files_under(path)
+        elif (room := room - (file := File(path)).size) < 0:
             cure = "Name a .safetensors file as the destination, to convert the weights alone"
             raise CheckpointError(f"{path}: the other files pass {MAX_BYTES} bytes. {cure}")
         else:
-            found[path.relative_to(folder).as_posix()] = file.read(file.size)
-    return found, strays
+            found[name] = file.read(file.size)
+            pending += _named_in(path, found[name])
+    if names := sorted(path.name for path in left if not _is_the_same_model(path.name)):
+        listed = ", ".join(names[:_MOST_NAMED]) + " and more" * (len(names) > _MOST_NAMED)
+        warnings.append(f"left out of {folder}: {listed}. Copy those that the model needs")
+    return found, list(dict.fromkeys(warnings))
 
 
-def _listed(folder: Path) -> Iterator[Path]:
-    for each in (folder, *(folder / name for name in _FOLDERS)):
-        yield from (path for path in sorted(each.glob("*")) if not path.is_dir())
+def _is_carried(path: Path) -> bool:
+    """A folder is, if it has only such files, as a second tokenizer's has."""
+    if not path.is_dir():
+        return bool(_CARRIED.fullmatch(path.name))
+    names = (each.name for each in files_under(path))
+    return all(_CARRIED.fullmatch(name) and not _WEIGHTS.fullmatch(name) for name in names)
+
+
+def _is_the_same_model(name: str) -> bool:
+    return bool(_WEIGHTS.fullmatch(name) and _SAME_MODEL.fullmatch(name))
+
+
+def _named_in(file: Path, content: bytes) -> Iterator[Path]:
+    """The files that a JSON file names, and the folders that it gives as a "path"."""
+    values: list[tuple[str, Any]] = []
+    with contextlib.suppress(ValueError, RecursionError):  # then it is copied, and names nothing
+        if file.suffix == ".json":
+            json.loads(content, object_pairs_hook=values.extend)
+    for key, value in values:
+        if isinstance(value, str) and re.fullmatch(r"\w[\w.+ -]*(/\w[\w.+ -]*)*/?", value):
+            exists = os.path.isdir if key == "path" else os.path.isfile
+            if exists(file.parent / value) and not _is_the_same_model(value):
+                yield file.parent / value
 
 
 def config_for_floats(config: dict[str, Any], dtype: str) -> dict[str, Any]:

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from cukern.checkpoint import companions, folder, layers, save
+from cukern.checkpoint import caveats, companions, folder, layers, save
 from cukern.checkpoint.destination import Destination
+from cukern.checkpoint.families import Family
+from cukern.checkpoint.folder import ADAPTER, Contents
 from cukern.checkpoint.load import Checkpoint
 from cukern.checkpoint.schemes import bitsandbytes
 from cukern.devices import count_gpus, download
@@ -46,17 +48,17 @@ class Conversion:
         self._block_size = known_block_size("block_size", 64 if block_size is None else block_size)
         self.device = device or _best_device()
         self.source = Checkpoint(source, self.device)
-        self._config = self.source.contents.config or {}
-        self.outlines = self.source.outlines
-        self.chosen = layers.choose(self.outlines, to, include, keep)
-        if not self.chosen:
-            cure = "Name the tensors to convert with --include PATTERN"
-            raise CheckpointError(f"{self.source.path}: found no linear layer's weight. {cure}")
+        self.outlines, self._contents = self.source.outlines, _with_its_folder(self.source.contents)
+        self._config = self._contents.config or {}
+        self._family = Family(self._config)
+        choice = layers.choose(self.outlines, self._family, to, include, keep)
+        self.chosen = choice.chosen
+        self._refuse_the_unfit(bool(include))
 
         path = as_path("destination", destination)
-        self.destination = Destination(path, self.source.contents, overwrite)
-        self.warnings: list[str] = []
-        self.companions = self._companions() if self.destination.is_folder else {}
+        self.destination = Destination(path, self._contents, overwrite)
+        self.warnings = caveats.of_what_stays(self.outlines, choice, to in CASTS)
+        self.companions = self._companions(choice) if self.destination.is_folder else {}
 
     def run(self, max_shard_size: int, progress: bool) -> None:
         from tqdm import tqdm
@@ -72,23 +74,33 @@ class Conversion:
             file, metadata = self.destination.file, self.source.contents.metadata
             save.write(file, values(bar), max_shard_size, metadata, self.companions)
 
-    def _companions(self) -> dict[str, bytes]:
-        contents = self.source.contents
-        if not contents.of_a_model:
-            return {}
-        found, strays = companions.read_companions(contents)
-        self.warnings += [f"{path} is left out: it is a link out of the model" for path in strays]
-        if contents.config is None or folder.CONFIG not in found:
+    def _refuse_the_unfit(self, includes: bool) -> None:
+        path = self.source.path
+        for name in bitsandbytes.bare_codes(self._config, self.outlines):
+            cause = "these are 4-bit codes whose scales and quant_state are missing"
+            raise CheckpointError(f"{path}: {name}: {cause}. Save or download the model again")
+        if self._to in FORMATS and not includes and folder.stem_of(self._contents.entry) == ADAPTER:
+            cure = "Convert its base model, and load the adapter on that"
+            raise CheckpointError(f"{path}: an adapter's own weights must stay floats. {cure}")
+        if not self.chosen:
+            cure = "Name the tensors to convert with --include PATTERN"
+            raise CheckpointError(f"{path}: found no linear layer's weight. {cure}")
+
+    def _companions(self, choice: layers.Choice) -> dict[str, bytes]:
+        found, warnings = companions.read_companions(self._contents)
+        self.warnings += warnings
+        if self._contents.config is None or folder.CONFIG not in found:
             return found
+        # It would name the source's file of weights.
+        config = {key: each for key, each in self._config.items() if key != "transformers_weights"}
         if self._to in CASTS:
-            config = companions.config_for_floats(contents.config, self._to)
+            config = companions.config_for_floats(config, self._to)
         else:
-            odd = [n for n in self.chosen if not layers.looks_linear(n, self.outlines[n].shape)]
-            if odd:
-                self.warnings.append(f"transformers cannot load {min(odd)} if it is not linear")
-            dtypes = {name: self._dtype_of(self.outlines[name]) for name in self.chosen}
+            skipped = layers.modules_to_skip(self.outlines, self.chosen, self._family)
+            self.warnings += caveats.of_loading(self.outlines, choice, self._family)
+            dtypes = [self._dtype_of(self.outlines[name]) for name in self.chosen]
             config = bitsandbytes.configure(
-                contents.config, self.outlines, dtypes, FORMATS[self._to], self._nested
+                config, dtypes, skipped, FORMATS[self._to], self._nested
             )
         return found | {folder.CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
 
@@ -124,7 +136,7 @@ class Conversion:
         x = self.source[name]
         if isinstance(x, QuantizedArray):
             x = dequantize(x, dtype=FLOAT32)
-        elif self._is_transposed(name):
+        elif self._family.is_transposed(name):
             x = x.T
         q = quantize(x, self._to, block_size=block_size, nested=nested).to_host()
         return dataclasses.replace(q, dtype=self._dtype_of(outline))
@@ -134,10 +146,14 @@ class Conversion:
             with np.errstate(all="ignore"):
                 return np.asarray(self.source.read_to_host(name), CASTS[self._to])
         values = download(dequantize(self.source[name], dtype=CASTS[self._to]))
-        return values.T if self._is_transposed(name) else values
+        return values.T if self._family.is_transposed(name) else values
 
-    def _is_transposed(self, name: str) -> bool:
-        return layers.is_transposed(name, self._config.get("model_type"))
+
+def _with_its_folder(contents: Contents) -> Contents:
+    """A variant such as model.fp16.safetensors, or an adapter, owns the files beside it too."""
+    if contents.of_a_model or not folder.stem_of(contents.entry):
+        return contents
+    return contents._replace(of_a_model=True, config=folder.read_config(contents.entry.parent))
 
 
 def _best_device() -> str:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from cukern.checkpoint.folder import USUAL_NAMES, Contents, index_of
+from cukern.checkpoint.folder import ADAPTER, SUFFIX, USUAL_NAMES, Contents, index_of, stem_of
 from cukern.checkpoint.save import file_for
 from cukern.checkpoint.staging import shards_of
 from cukern.errors import CheckpointError
@@ -12,7 +12,8 @@ from cukern.errors import CheckpointError
 class Destination:
     def __init__(self, path: Path, source: Contents, overwrite: bool) -> None:
         self._path, self._source, self._overwrite = path, source, overwrite
-        self.file = file_for(path, USUAL_NAMES[source.entry.name.startswith("diffusion_")])
+        usual = USUAL_NAMES[source.entry.name.startswith("diffusion_")]
+        self.file = file_for(path, ADAPTER + SUFFIX if stem_of(source.entry) == ADAPTER else usual)
         self.is_folder = self.file.parent == path
         self.require_free()
 

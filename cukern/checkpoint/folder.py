@@ -12,7 +12,7 @@ from cukern.errors import CheckpointError
 
 SUFFIX, INDEX = ".safetensors", ".index.json"
 USUAL_NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
-CONFIG = "config.json"
+CONFIG, ADAPTER = "config.json", "adapter_model"
 SHARD = re.compile(r".*-\d{5,}-of-\d{5,}\b.*\.safetensors")
 
 
@@ -30,6 +30,12 @@ class Contents(NamedTuple):
 def is_index(name: str) -> bool:
     """Of any format. A variant's name goes inside it, as in model.safetensors.index.fp16.json."""
     return bool(re.fullmatch(r".+\.index(\.\w+)?\.json", name))
+
+
+def stem_of(entry: Path) -> str | None:
+    """As "model" for model.fp16.safetensors or its index. None if no library gives that name."""
+    stem = entry.name.partition(".")[0]
+    return stem if stem == ADAPTER or stem + SUFFIX in USUAL_NAMES else None
 
 
 def index_of(file: Path) -> Path:

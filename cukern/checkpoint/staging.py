@@ -26,7 +26,7 @@ class Stage:
         """`file` is what the checkpoint is called if it is not sharded. `others` go beside it."""
         self._file, self._others = file, others
         # A model's new folder appears whole. Any other may be one that other files are bound for.
-        self._fresh = file.name in USUAL_NAMES and not os.path.lexists(file.parent)
+        self._fresh = bool(file.name in USUAL_NAMES or others) and not os.path.lexists(file.parent)
         home = file.parent.parent if self._fresh else file.parent
         self._path = home / f".cukern-{secrets.token_hex(8)}.partial"
         self._ready = self._path / "ready"

@@ -13,6 +13,7 @@ import pytest
 from cukern import QuantizedArray, dequantize, load_checkpoint, quantize, save_checkpoint
 from cukern.checkpoint import convert as conversion
 from cukern.checkpoint import layers
+from cukern.checkpoint.families import Family
 from cukern.cli import main
 from cukern.testing.data import random_floats
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32
@@ -158,7 +159,9 @@ def test_which_layers_are_linear():
     ]
     outlines = {f"{name}.weight": np.ones((2, 2), FLOAT32) for name in linear + kept}
     outlines |= {"conv.weight": np.ones((2, 2, 3), FLOAT32), "ids.weight": np.ones((2, 2), int)}
-    assert layers.choose(outlines, "nf4", (), ()) == {f"{name}.weight" for name in linear}
+    assert layers.choose(outlines, Family(None), "nf4", (), ()).chosen == {
+        f"{name}.weight" for name in linear
+    }
 
 
 def test_gpt2_is_transposed_both_ways(tmp_path, device):

@@ -3,13 +3,13 @@
 import collections
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from cukern.checkpoint.files import parse_object
-from cukern.checkpoint.layers import Outlines, is_weight, layer_of
+from cukern.checkpoint.layers import Outlines, is_weight
 from cukern.checkpoint.shard import Stored
 from cukern.errors import CheckpointError, CukernError, wrong_value
 from cukern.quantized import QuantizedArray, known_block_size
@@ -30,8 +30,6 @@ _STATES: dict[Format, str] = {
 }
 _STATE = re.compile(r"(.*)\.quant_state\.(\w+)", re.DOTALL)
 _COMPANION = re.compile(r"\.((nested_)?(absmax|quant_map)|quant_state\..+|SCB|weight_format)\Z")
-# A tied head has no tensor, but transformers must still be told not to quantize it.
-_TIED_HEADS = ("lm_head", "embed_out", "proj_out", "predictions.decoder", "vocab_projector")
 
 
 def take(rest: dict[str, Stored]) -> dict[str, Layer]:
@@ -81,15 +79,24 @@ def stores_dtype(q: QuantizedArray) -> bool:
     return q.spec.format in _STATES
 
 
+def bare_codes(config: dict[str, Any], outlines: Outlines) -> list[str]:
+    """In a quantized model, the weights that are 4-bit codes whose other tensors are gone."""
+    layers = any(isinstance(each, QuantizedArray) for each in outlines.values())
+    if not layers and "quantization_config" not in config:
+        return []
+    packed = (n for n, each in outlines.items() if each.dtype == UINT8 and each.shape[1:] == (1,))
+    return list(filter(is_weight, packed))
+
+
 def configure(
     config: dict[str, Any],
-    outlines: Outlines,
-    chosen: Mapping[str, DType],
+    dtypes: Iterable[DType],
+    skipped: list[str],
     format: Format,
     nested: bool,
 ) -> dict[str, Any]:
-    """`config` with what BitsAndBytesConfig would have written, given the dtypes of `chosen`."""
-    dtypes = collections.Counter(sorted(dtype.name for dtype in chosen.values()))
+    """`config` with what BitsAndBytesConfig would have written, for layers of these dtypes."""
+    counts = collections.Counter(sorted(dtype.name for dtype in dtypes))
     eight = format is ROWWISE_INT8
     settings = {
         "quant_method": "bitsandbytes",
@@ -97,28 +104,14 @@ def configure(
         "load_in_8bit": eight,
         "bnb_4bit_quant_type": FP4.name if eight else format.name,
         "bnb_4bit_use_double_quant": nested,
-        "bnb_4bit_compute_dtype": dtypes.most_common(1)[0][0],
+        "bnb_4bit_compute_dtype": counts.most_common(1)[0][0],
         "bnb_4bit_quant_storage": "uint8",
         "llm_int8_threshold": 6.0,
         "llm_int8_has_fp16_weight": False,
         "llm_int8_enable_fp32_cpu_offload": False,
-        "llm_int8_skip_modules": _skipped(outlines, chosen, "model_type" in config),
+        "llm_int8_skip_modules": skipped,  # despite its name, 4 bits use it too
     }
     return config | {"quantization_config": settings}
-
-
-def _skipped(outlines: Outlines, chosen: Collection[str], for_transformers: bool) -> list[str]:
-    """The layers that must not be taken for quantized ones. Despite its name, 4 bits use it too."""
-    quantized = "".join(f"{layer_of(name)}\n" for name in chosen)
-    kept = [
-        layer_of(name)
-        for name, each in outlines.items()
-        if name not in chosen and name.endswith(".weight") and len(each.shape) == 2
-    ]
-    tied = [head for head in _TIED_HEADS if f"{head}\n" not in quantized]
-    # transformers also skips every layer whose name ends in one of these, unless it is anchored.
-    kept = [f"^{k}$" if for_transformers and f"{k}\n" in quantized else k for k in kept]
-    return sorted({*kept, *tied})
 
 
 def _suffixes(nested: bool) -> dict[str, str]:

@@ -1,0 +1,45 @@
+"""Warnings for a conversion that succeeds, but may not be what its user expects."""
+
+import math
+import re
+
+from cukern.checkpoint.families import Family
+from cukern.checkpoint.layers import Choice, Outlines, layer_of, looks_linear, modules_to_skip
+
+_NOTABLE_SHARE = 0.25
+_EXPERT = re.compile(r"\.experts\.\d+\.")
+
+
+def of_what_stays(outlines: Outlines, choice: Choice, cast: bool) -> list[str]:
+    chosen, _, passed_over = choice
+    sizes = {name: math.prod(outlines[name].shape) for name in sorted({*chosen, *passed_over})}
+    share = sum(sizes[name] for name in passed_over) / sum(sizes.values())
+    experts = [name for name in passed_over if "experts." in name and len(outlines[name].shape) > 2]
+    if share < _NOTABLE_SHARE and not experts:
+        return []
+    largest = max(sorted(experts or passed_over), key=sizes.__getitem__)
+    pattern = re.sub(r"(?<![^.])\d+(?=\.)", "*", largest)
+    purpose = "To convert them" if cast else "Only cukern can load them quantized. For that"
+    cure = f"{purpose}, add --include '{pattern}' and the like"
+    return [f"{share:.0%} of the layers' weights stay as they are, such as {largest}. {cure}"]
+
+
+def of_loading(outlines: Outlines, choice: Choice, family: Family) -> list[str]:
+    """Why the model's own library may refuse the quantized result."""
+    library, chosen, found = family.library or "transformers", choice.chosen, []
+    keeps_some = not all(".experts." in name for name in choice.kept)
+    if obstacle := family.obstacle(keeps_some):
+        cure = f"For {library}, pass a BitsAndBytesConfig as it loads the source"
+        found.append(f"{library} may not load this family quantized: {obstacle}. {cure}")
+    if library == "transformers" and any(map(_EXPERT.search, chosen)):
+        cure = "For it, add --keep '*.experts.*'; cukern loads them either way"
+        found.append(f"transformers 5 cannot load quantized experts. {cure}")
+    if odd := [name for name in chosen if not looks_linear(name, outlines[name].shape)]:
+        found.append(f"{library} cannot load {min(odd)} if it is not linear")
+    layers = [layer_of(name) for name in chosen]
+    if skipped := family.skipped(
+        layers, [*modules_to_skip(outlines, chosen, family), *family.never_quantized]
+    ):
+        cure = "Leave it out of --include, or convert a source that has it in floats"
+        found.append(f"{library} cannot load {min(skipped)} quantized. {cure}")
+    return found
