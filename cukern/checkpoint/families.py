@@ -52,7 +52,8 @@ _NEVER_QUANTIZED = {
     "wavlm": "k_proj out_proj q_proj v_proj",
     # Matrices that are not an nn.Linear's, under names that do not say so
     "ctrl": "transformer.w ^w$",
-    "data2vec-audio unispeech-sat wav2vec2 wav2vec2-bert wav2vec2-conformer wavlm": "kernel objective",
+    "data2vec-audio unispeech-sat wav2vec2 wav2vec2-bert": "kernel objective",
+    "wav2vec2-conformer wavlm": "kernel objective",
     "eomt eomt_dinov3 videomt": "^query$",
     "inkling_mm_model": "audio.encoder audio_tower.encoder",
     "lw_detr": "query_feat",

@@ -1,4 +1,6 @@
-"""Checkpoints to and from real transformers and bitsandbytes, on the CPU. Run with --interop."""
+"""Checkpoints to and from real transformers, diffusers and bitsandbytes, on the CPU."""
+
+import functools
 
 import numpy as np
 import pytest
@@ -105,14 +107,45 @@ def test_a_real_model_each_way(source, tmp_path, format):
 
 
 SMALL = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+CAUSAL, MASKED, SEQ2SEQ = (f"AutoModelFor{each}LM" for each in ("Causal", "Masked", "Seq2Seq"))
+MLP = {"intermediate_size": 128}
+GROUPED = MLP | {"num_key_value_heads": 2}
+EXPERTS = GROUPED | {"num_experts_per_tok": 4}  # all of them, so that no rounding changes a route
 FAMILIES = {
-    "gpt2": ("AutoModelForCausalLM", {}),
-    "gpt_neox": ("AutoModelForCausalLM", {"intermediate_size": 128}),
-    "opt": ("AutoModelForCausalLM", {"ffn_dim": 128, "word_embed_proj_dim": 64}),
-    "qwen3": ("AutoModelForCausalLM", {"intermediate_size": 128, "num_key_value_heads": 2}),
-    "bert": ("AutoModelForMaskedLM", {"intermediate_size": 128}),
-    "t5": ("AutoModelForSeq2SeqLM", {"d_ff": 128, "decoder_start_token_id": 0}),
+    "gpt2": (CAUSAL, {}),
+    "gpt_neox": (CAUSAL, MLP),
+    "opt": (CAUSAL, {"ffn_dim": 128, "word_embed_proj_dim": 64}),
+    "qwen3": (CAUSAL, GROUPED),
+    "bert": (MASKED, MLP),
+    "t5": (SEQ2SEQ, {"d_ff": 128, "decoder_start_token_id": 0}),
+    "modernbert": (MASKED, MLP | {"pad_token_id": 0}),
+    "biogpt": (CAUSAL, MLP),
+    "trocr": (CAUSAL, {"decoder_ffn_dim": 128}),
+    "ctrl": (CAUSAL, {"dff": 128}),
+    "mamba": (CAUSAL, {}),
+    "switch_transformers": (SEQ2SEQ, {"d_ff": 128, "decoder_start_token_id": 0, "num_experts": 1}),
+    "mixtral": (CAUSAL, EXPERTS | {"num_local_experts": 4}),
+    "qwen2_moe": (CAUSAL, EXPERTS | {"num_experts": 4, "moe_intermediate_size": 64}),
 }
+
+
+def assert_computes_as_decoded(tmp_path, format, loader, run, *options):
+    """The model in tmp_path / "source", quantized, against the floats that cukern decodes."""
+    import torch
+
+    quantized = convert(tmp_path / "source", tmp_path / "quantized", format, *options)
+    back = convert(quantized, tmp_path / "back", "float16")
+    with torch.no_grad():
+        exact, ours, decoded = (
+            run(loader(each)) for each in (tmp_path / "source", quantized, back)
+        )
+    # int8 rounds the activations too, and bitsandbytes may multiply in bfloat16.
+    assert (ours - decoded).norm() < 0.03 * decoded.norm()
+    assert 0 < (decoded - exact).norm() < 0.3 * exact.norm()
+
+
+def in_float32(kind):
+    return functools.partial(load, kind=kind, dtype="float32")
 
 
 @pytest.mark.parametrize("format", ["nf4", "int8"])
@@ -125,13 +158,84 @@ def test_other_families_compute_with_the_weights_that_cukern_reads(tmp_path, fam
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **SMALL, **sizes)
     getattr(transformers, kind).from_config(config).save_pretrained(tmp_path / "source")
-    quantized = convert(tmp_path / "source", tmp_path / "quantized", format)
-    back = convert(quantized, tmp_path / "back", "float16")
+    ids, options = torch.randint(3, 256, (1, 16)), ["--keep", "*.experts.*"]
+    options *= "num_experts_per_tok" in sizes
+    assert_computes_as_decoded(
+        tmp_path, format, in_float32(kind), lambda model: model(ids, labels=ids).logits, *options
+    )
 
-    ids = torch.randint(3, 256, (1, 16))
-    models = [load(each, kind, dtype="float32") for each in (tmp_path / "source", quantized, back)]
-    with torch.no_grad():
-        exact, ours, decoded = (model(ids, labels=ids).logits for model in models)
-    # int8 rounds the activations too, and bitsandbytes may multiply in bfloat16.
-    assert (ours - decoded).norm() < 0.03 * decoded.norm()
-    assert (decoded - exact).norm() < 0.3 * exact.norm()
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("blip-2", []), ("llava", ["--keep", "*.layers.0.*"])], ids=str
+)
+def test_models_that_see(tmp_path, family, options):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    vision = SMALL | MLP | {"image_size": 16, "patch_size": 8, "initializer_range": 0.02}
+    parts = {"text_config": SMALL | GROUPED | {"model_type": "llama"}, "vision_config": vision}
+    if family == "blip-2":
+        parts |= {"qformer_config": SMALL | MLP, "num_query_tokens": 4}
+    config = transformers.AutoConfig.for_model(family, image_token_index=1, **parts)
+    kind = "AutoModelForImageTextToText"
+    getattr(transformers, kind).from_config(config).save_pretrained(tmp_path / "source")
+    inputs = {
+        "input_ids": torch.tensor([[1] * 4 + [7, 8]]),
+        "pixel_values": torch.rand(1, 3, 16, 16),
+    }
+    assert_computes_as_decoded(
+        tmp_path, "nf4", in_float32(kind), lambda model: model(**inputs).logits, *options
+    )
+
+
+@pytest.mark.parametrize("name", ["FluxTransformer2DModel", "ChromaTransformer2DModel"])
+def test_diffusion_transformers(tmp_path, monkeypatch, name):
+    import diffusers
+    import torch
+
+    for bits in (4, 8):  # it asks for a GPU, which bitsandbytes does without
+        quantizer = getattr(diffusers.quantizers.bitsandbytes, f"BnB{bits}BitDiffusersQuantizer")
+        monkeypatch.setattr(quantizer, "validate_environment", lambda *_, **__: None)
+    torch.manual_seed(0)
+    kind, blocks = getattr(diffusers, name), {"num_layers": 1, "num_single_layers": 1}
+    sizes = {"num_attention_heads": 1, "joint_attention_dim": 64, **blocks}
+    inputs = {each: torch.randn(1, 4, 64) for each in ("hidden_states", "encoder_hidden_states")}
+    inputs |= {
+        "img_ids": torch.zeros(4, 3),
+        "txt_ids": torch.zeros(4, 3),
+        "timestep": torch.ones(1),
+    }
+    if name.startswith("Flux"):
+        inputs["pooled_projections"] = torch.randn(1, 768)
+    else:
+        sizes |= {"approximator_hidden_dim": 64, "approximator_layers": 1}
+    kind(**sizes).save_pretrained(tmp_path / "source")
+    loader = functools.partial(kind.from_pretrained, torch_dtype=torch.float32, device_map="cpu")
+    assert_computes_as_decoded(tmp_path, "nf4", loader, lambda model: model(**inputs).sample)
+
+
+def test_a_sentence_encoder_keeps_its_pooling(tmp_path):
+    from huggingface_hub import snapshot_download
+    from sentence_transformers import SentenceTransformer
+
+    patterns = ["*.json", "*.txt", "model.safetensors"]
+    source = snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=patterns)
+    folders = source, str(convert(source, tmp_path / "nf4", "nf4"))
+    exact, ours = (SentenceTransformer(each, device="cpu").encode(TEXT) for each in folders)
+    assert 0.95 < exact @ ours < 0.9999
+
+
+def test_an_adapter_is_cast_and_goes_on_a_quantized_model(tmp_path):
+    import peft
+    import transformers
+
+    config = transformers.AutoConfig.for_model("llama", **SMALL, **GROUPED)
+    (base := getattr(transformers, CAUSAL).from_config(config)).save_pretrained(tmp_path / "base")
+    adapted = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "lora")
+    quantized = load(convert(tmp_path / "base", tmp_path / "nf4", "nf4"))
+    cast = convert(tmp_path / "lora", tmp_path / "cast", "float16")
+    loaded = peft.get_peft_model_state_dict(peft.PeftModel.from_pretrained(quantized, cast))
+    for name, matrix in peft.get_peft_model_state_dict(adapted).items():
+        assert (loaded[name] - matrix).abs().max() < 1e-3
