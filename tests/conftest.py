@@ -33,7 +33,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--interop",
         action="store_true",
-        help="also test against transformers and bitsandbytes, with a model from the Hub",
+        help="also test against transformers, diffusers and bitsandbytes, with models from the Hub",
     )
     parser.addoption(
         "--soak",

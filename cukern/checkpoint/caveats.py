@@ -36,10 +36,8 @@ def of_loading(outlines: Outlines, choice: Choice, family: Family) -> list[str]:
         found.append(f"transformers 5 cannot load quantized experts. {cure}")
     if odd := [name for name in chosen if not looks_linear(name, outlines[name].shape)]:
         found.append(f"{library} cannot load {min(odd)} if it is not linear")
-    layers = [layer_of(name) for name in chosen]
-    if skipped := family.skipped(
-        layers, [*modules_to_skip(outlines, chosen, family), *family.never_quantized]
-    ):
+    entries = [*modules_to_skip(outlines, chosen, family), *family.never_quantized]
+    if skipped := family.skipped(map(layer_of, chosen), entries):
         cure = "Leave it out of --include, or convert a source that has it in floats"
         found.append(f"{library} cannot load {min(skipped)} quantized. {cure}")
     return found

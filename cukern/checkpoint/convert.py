@@ -86,7 +86,7 @@ class Conversion:
             cure = "Name the tensors to convert with --include PATTERN"
             raise CheckpointError(f"{path}: found no linear layer's weight. {cure}")
 
-    def _companions(self, choice: layers.Choice) -> dict[str, bytes]:
+    def _companions(self, choice: layers.Choice) -> dict[str, bytes | None]:
         found, warnings = companions.read_companions(self._contents)
         self.warnings += warnings
         if self._contents.config is None or folder.CONFIG not in found:

@@ -2,7 +2,7 @@
 
 Each makes a quantized layer of every `nn.Linear` that is not in the config's list of modules to
 skip, and then fails on any tensor that disagrees. tests/checkpoint/test_families.py checks these
-tables against every architecture that the two have.
+tables against the architectures that the two have.
 """
 
 import functools
@@ -13,7 +13,7 @@ from typing import Any
 
 # A tied head has no tensor, but transformers must still be told to skip it.
 _TIED_HEADS = ("lm_head", "embed_out", "proj_out", "predictions.decoder", "vocab_projector")
-_DETECTOR_HEADS = "bbox_embed .*\\.bbox_embed class_embed .*\\.class_embed"
+_DETECTOR_HEADS = r"bbox_embed .*\.bbox_embed class_embed .*\.class_embed"
 
 _NEVER_QUANTIZED = {
     # Tied heads
@@ -66,10 +66,11 @@ _NEVER_QUANTIZED = {
 }
 """By `model_type` or diffusers' class: entries of the list of modules to skip."""
 
+# Families that no list of modules can mend: see `Family.obstacle`.
 _OWN_LINEAR_CLASS = "falcon ibert RFD4ProteinaTransformer"
 _REARRANGED = """
     cohere_asr cohere_asr_v2 deepseek_v4 diffusion_gemma ergo ernie4_5_vl_moe gradium_phonon_tts gte
-    hrm_text inkling2_loop_text inkling2_text jina_embeddings_v3 kimi_k25 lara_mini llama4_text
+    hrm_text inkling2_loop_text inkling2_text jev jina_embeddings_v3 kimi_k25 lara_mini llama4_text
     minimax_m3_vl mistral_large4 molmo2_text molmo3_text nemo_speechlm nomic_bert ovis2_5
     pe_audio_video pp_doclayout_v4 qianfan_ocr radio rf_detr sam3_tracker sam3_tracker_video
     sapiens2 segformer step3p7 tipsv2_dpt tipsv2_text_model tipsv2_vision_model ultrabert
@@ -83,6 +84,7 @@ _RENAMED = """
     pi05 pixio pp_doclayout_v2 pp_doclayout_v3 qwen2_5_omni rt_detr rt_detr_v2 swin t5gemma2
     timesfm2_5 vit vit_mae vit_msn vivit
 """
+
 _GPT2_FAMILY = "gpt2 openai-gpt imagegpt decision_transformer clvp"
 
 _ALIASES = {
@@ -125,10 +127,8 @@ class Family:
         names, endings = {*entries}, tuple(entries)
 
         def by_diffusers(layer: str) -> bool:
-            *parents, own = _lineage(layer)
-            return bool({own, own.split(".")[-1]} & names) or any(
-                p.endswith(endings) for p in parents
-            )
+            by_parent = any(parent.endswith(endings) for parent in _lineage(layer)[:-1])
+            return by_parent or layer in names or layer.rpartition(".")[2] in names
 
         def by_transformers(layer: str) -> bool:
             return bool({f"^{layer}$", *_lineage(layer)} & names) or layer.endswith(endings)
@@ -141,9 +141,8 @@ class Family:
 
         @functools.cache
         def covers_none(entry: str) -> bool:
-            return entry not in lines or not self.skipped(
-                (n for n in quantized if entry in n), [entry]
-            )
+            candidates = [each for each in quantized if entry in each] if entry in lines else []
+            return not self.skipped(candidates, [entry])
 
         # One entry for all of a block's experts, since the library tries each on every module.
         blocks = {layer: re.sub(r"(?<=\.experts)\.\d+\..*", "", layer) for layer in kept}

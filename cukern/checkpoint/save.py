@@ -56,9 +56,9 @@ def write(
     values: Iterable[tuple[str, Array | QuantizedArray]],
     max_shard_size: int,
     metadata: Mapping[str, str],
-    others: Mapping[str, bytes],
+    others: Mapping[str, bytes | None],
 ) -> None:
-    """`others` are files to go beside the checkpoint."""
+    """`others` are files to go beside the checkpoint, or with None, empty folders."""
     limit = integer("max_shard_size", max_shard_size, 1, INT64_MAX)
     metadata = {"format": "pt", **metadata}  # transformers asks for a format
     Stage(file, others).publish(lambda stage: _write_shards(stage, values, limit, metadata))

@@ -22,7 +22,7 @@ _T = TypeVar("_T")
 class Stage:
     """A hidden folder to write in, on the file system that the result is for."""
 
-    def __init__(self, file: Path, others: Mapping[str, bytes]) -> None:
+    def __init__(self, file: Path, others: Mapping[str, bytes | None]) -> None:
         """`file` is what the checkpoint is called if it is not sharded. `others` go beside it."""
         self._file, self._others = file, others
         # A model's new folder appears whole. Any other may be one that other files are bound for.
@@ -48,7 +48,10 @@ class Stage:
         self._ready.mkdir(parents=True)
         shards = write_shards(self._path)
         for name, content in self._others.items():
-            write_if_changed(self._ready / name, content)
+            if content is None:
+                (self._ready / name).mkdir(parents=True, exist_ok=True)
+            else:
+                write_if_changed(self._ready / name, content)
         homes, nbytes = self._as_a_reader(lambda: _read_back(shards))
         if len(shards) > 1 or self._file.name in USUAL_NAMES:
             beside = self._ready if CONFIG in self._others else self._file.parent
@@ -73,7 +76,7 @@ class Stage:
         if self._switching and self._path.exists() and not self._switching.exists():
             self._claimed = []
             try:
-                self._clear_the_old()
+                self._complete()
             except OSError:
                 self._switching = None  # the next try only tidies up
                 raise
@@ -82,11 +85,13 @@ class Stage:
             path.unlink()
         shutil.rmtree(self._path, ignore_errors=True)
 
-    def _clear_the_old(self) -> None:
+    def _complete(self) -> None:
+        """Moves the other files into place, and removes the old checkpoint's."""
         for name in self._others:
-            if (self._ready / name).exists():
-                (self._file.parent / name).parent.mkdir(parents=True, exist_ok=True)
-                (self._ready / name).replace(self._file.parent / name)
+            source, target = self._ready / name, self._file.parent / name
+            if source.exists() and not (source.is_dir() and target.is_dir()):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                source.replace(target)
         _flush(self._file.parent)  # or a power cut could keep the deletions, and lose the renames
         for path in self._stale:
             path.unlink(missing_ok=True)

@@ -16,11 +16,6 @@ def load() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-def call(function: str, *arguments: object) -> None:
-    if status := getattr(load(), function)(*arguments):
-        raise refusal(f"run {function}", status)
-
-
 def refusal(action: str, status: int) -> DeviceError:
     reason = import_extra("cuda.bindings.driver").CUresult(status).name
     kind = DeviceMemoryError if status == OUT_OF_MEMORY else DeviceError

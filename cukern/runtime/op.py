@@ -288,7 +288,7 @@ class _Call:
             arrays[slot] = array = ndarray.__new__(ndarray, shape, dtype)
             addresses[slot] = array.data.ptr
         if self._private and stream.ptr and stream.is_capturing():
-            capture.keep_for_graph(stream.ptr, map(arrays.__getitem__, self._private))
+            capture.keep_for_graph(stream, [arrays[slot] for slot in self._private])
         if self._scratch:
             enqueue = functools.partial(self._enqueue, addresses, stream.ptr, scalars)
             restride.with_scratch(self._scratch, stream, enqueue)

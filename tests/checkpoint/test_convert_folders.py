@@ -105,7 +105,11 @@ STACKED = {"model.layers.0.mlp.experts.down_proj": random_floats((3, 8, 64))}
             ["--include", "*"],
             "qformer.a",
         ),
-        ({"files": {"onnx/model.onnx": 0, "a.pt": 0}}, [], "a.pt, onnx. Copy those that"),
+        (
+            {"files": {"onnx/model.onnx": 0, "aux_model.pt": 0}},
+            [],
+            "aux_model.pt, onnx. Copy those that",
+        ),
     ],
 )
 def test_it_says_what_is_wrong_and_the_cure(tmp_path, capsys, model, options, warning):
@@ -146,7 +150,10 @@ def test_whatever_a_copied_file_names_goes_along(tmp_path, capsys):
     others = {".env": 0, "../key": 0, "model.fp16.safetensors": 0, "tf_model.h5": 0}
     config = LLAMA | {"transformers_weights": "model.safetensors"}
     source = model_of(tmp_path / "a", config, files=carried | others)
-    assert convert(source, tmp_path / "b", "nf4", "-q") == 0
+    (source / "3_Normalize").mkdir()
+    for _ in ("new", "again"):
+        assert convert(source, tmp_path / "b", "nf4", "-q", "--overwrite") == 0
+        assert (tmp_path / "b" / "3_Normalize").is_dir()
     assert capsys.readouterr().err == ""
     assert files_in(tmp_path / "b") == {*carried, "config.json", "model.safetensors"}
     assert "transformers_weights" not in config_in(tmp_path / "b")
@@ -172,6 +179,7 @@ def test_a_variant_keeps_its_config_and_any_other_file_says_that_it_does_not(tmp
 def test_an_adapter_may_be_cast_but_not_quantized(tmp_path, capsys):
     files, name = {"adapter_config.json": {}}, "adapter_model.safetensors"
     source = model_of(tmp_path / "a", None, [f"{PROJECTION}.lora_A"], name, files=files)
+    (source / "adapter_model.bin").write_text("the same")
     assert convert(source, tmp_path / "b", "nf4") == 1
     assert "Convert its base model" in capsys.readouterr().err
     assert convert(source, tmp_path / "b", "float16") == 0

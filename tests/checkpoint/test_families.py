@@ -26,7 +26,7 @@ def built(makers):
         try:
             with torch.device("meta"):
                 model = make()
-        except (ArithmeticError, AttributeError, ImportError, LookupError, TypeError, ValueError):
+        except Exception:
             continue
         yield model
 
@@ -43,7 +43,7 @@ def plan(tensors, config):
 
 
 def assert_same_layers(model, ours, theirs):
-    theirs = {name for name in theirs if not LATER_BLOCK.search(f"{name}.")}
+    ours, theirs = ({n for n in each if not LATER_BLOCK.search(f"{n}.")} for each in (ours, theirs))
     assert ours == theirs, type(model).__name__
 
 

@@ -201,6 +201,8 @@ print(out.float().mean((1, 2)).tolist())
 
 
 def test_a_graph_of_torchs_keeps_its_layer(cupy, torch):
+    if not hasattr(torch.cuda.CUDAGraph, "get_currently_capturing_graph"):
+        pytest.skip("this PyTorch does not tell which graph it is capturing")
     weight, x = exact_weight((64, 512)), whole_numbers((3, 512), FLOATS[0])
     layer, placed = cukern.QuantizedLinear(weight.to_device()), tensor(torch, x)
     out, graph = torch.empty_like(placed[:, :64]), torch.cuda.CUDAGraph()

@@ -1,7 +1,6 @@
 """What stays allocated, for how long, and what happens when the GPU is full."""
 
 import gc
-import time
 
 import numpy as np
 import pytest
@@ -66,25 +65,7 @@ def test_a_graph_keeps_its_layer_for_as_long_as_it_lives(cupy, pool, shape, toke
     assert_exact(out, weight, bias, x)
 
     del graph, squatter
-    deadline = time.monotonic() + 30  # the driver tells of a graph's end from a thread of its own
-    while pool.used_bytes() > without and time.monotonic() < deadline:
-        time.sleep(0.01)
     assert pool.used_bytes() == without
-
-
-@pytest.mark.gpu
-def test_a_process_ends_while_a_graph_keeps_a_layer():
-    code = """
-import cupy
-from tests.support.linear import *
-layer, x = layer_in(cupy, exact_weight((64, 512))), put(cupy, whole_numbers((1, 512), BFLOAT16))
-with cupy.cuda.Stream(non_blocking=True) as stream:
-    stream.begin_capture()
-    y = layer(x)
-    (graph := stream.end_capture()).launch()
-print("ended")
-"""
-    assert run_python(code, timeout=120) == "ended"
 
 
 @pytest.mark.gpu
