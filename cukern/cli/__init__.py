@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in (demo, doctor, build, inspect, convert):
         command.register(commands)
     arguments = parser.parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's names may not fit the terminal's code
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the terminal may not encode a file's names
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = int(arguments.run(arguments))

@@ -287,8 +287,8 @@ class _Call:
             # As in NumPy, __new__ does all the work; calling the class would add an empty __init__.
             arrays[slot] = array = ndarray.__new__(ndarray, shape, dtype)
             addresses[slot] = array.data.ptr
-        if self._private and stream.ptr and stream.is_capturing():
-            capture.keep_for_graph(stream, [arrays[slot] for slot in self._private])
+        if self._private and (kept := capture.kept_by_graph(stream)) is not None:
+            kept.append([arrays[slot] for slot in self._private])
         if self._scratch:
             enqueue = functools.partial(self._enqueue, addresses, stream.ptr, scalars)
             restride.with_scratch(self._scratch, stream, enqueue)

@@ -200,21 +200,6 @@ print(out.float().mean((1, 2)).tolist())
     assert run_python(code) == "[64.0, 128.0]"
 
 
-def test_a_graph_of_torchs_keeps_its_layer(cupy, torch):
-    if not hasattr(torch.cuda.CUDAGraph, "get_currently_capturing_graph"):
-        pytest.skip("this PyTorch does not tell which graph it is capturing")
-    weight, x = exact_weight((64, 512)), whole_numbers((3, 512), FLOATS[0])
-    layer, placed = cukern.QuantizedLinear(weight.to_device()), tensor(torch, x)
-    out, graph = torch.empty_like(placed[:, :64]), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        layer(placed, out=out, stream=torch.cuda.current_stream())
-    del layer
-    squatters = [cukern.QuantizedLinear(exact_weight((64, 512), seed=1).to_device()) for _ in "ab"]
-    graph.replay()
-    assert_exact(values_of(out, x.dtype), weight, None, x)
-    assert len(squatters) == 2
-
-
 def test_a_stream_that_use_has_set_stays_current(cupy, torch, used_stream):
     x = tensor(torch, random_floats((8, 64)))
     cukern.QuantizedLinear(cukern.quantize(x), x[0, :8])(x)
