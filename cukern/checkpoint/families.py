@@ -44,7 +44,6 @@ _NEVER_QUANTIZED = {
     "gemma3n_text": "correction_coefs prediction_coefs",
     "granite_speech5_encoder": "input_linear",
     "kosmos-2.5 pix2struct switch_transformers": "wo",
-    "liquid_codec_decoder": "quantizer_out_proj",
     "mamba": "dt_proj",
     "pocket_tts": "audio_latent_proj audio_prompt_proj",
     "reformer": "query_key value",
@@ -70,19 +69,19 @@ _NEVER_QUANTIZED = {
 _OWN_LINEAR_CLASS = "falcon ibert RFD4ProteinaTransformer"
 _REARRANGED = """
     cohere_asr cohere_asr_v2 deepseek_v4 diffusion_gemma ergo ernie4_5_vl_moe gradium_phonon_tts gte
-    hrm_text inkling2_loop_text inkling2_text jev jina_embeddings_v3 kimi_k25 lara_mini llama4_text
-    minimax_m3_vl mistral_large4 molmo2_text molmo3_text nemo_speechlm nomic_bert ovis2_5
-    pe_audio_video pp_doclayout_v4 qianfan_ocr radio rf_detr sam3_tracker sam3_tracker_video
-    sapiens2 segformer step3p7 tipsv2_dpt tipsv2_text_model tipsv2_vision_model ultrabert
-    unlimited_ocr zamba zamba2
+    hrm_text inkling2_loop_text inkling2_text jev jina_embeddings_v3 kimi_k25 lara_mini liquid_codec
+    liquid_codec_decoder llama4_text minimax_m3_vl mistral_large4 molmo2_text molmo3_text
+    nemo_speechlm nomic_bert ovis2_5 pe_audio_video pp_doclayout_v4 qianfan_ocr radio rf_detr
+    sam3_tracker sam3_tracker_video sapiens2 segformer step3p7 tipsv2_dpt tipsv2_text_model
+    tipsv2_vision_model ultrabert unlimited_ocr zamba zamba2
 """
 _RENAMED = """
     altclip audio-spectrogram-transformer axk2 bailing_hybrid beit chmv2 cosmos3_edge cosmos3_omni
     csm d_fine deit dinov2 dinov2_with_registers dory dots3_note glm5_next_text hy_v4 hy_v4_vl_text
     hyperclovax_vision_v2 ijepa inkling_mm_model kimi_linear kyutai_speech_to_text lfm3_vl
-    liquid_codec llava_onevision1_5_vision lw_detr maskformer minicpm5_moe mistral_large4_text pi0
-    pi05 pixio pp_doclayout_v2 pp_doclayout_v3 qwen2_5_omni rt_detr rt_detr_v2 swin t5gemma2
-    timesfm2_5 vit vit_mae vit_msn vivit
+    llava_onevision1_5_vision lw_detr maskformer minicpm5_moe mistral_large4_text pi0 pi05 pixio
+    pp_doclayout_v2 pp_doclayout_v3 qwen2_5_omni rt_detr rt_detr_v2 swin t5gemma2 timesfm2_5 vit
+    vit_mae vit_msn vivit
 """
 
 _GPT2_FAMILY = "gpt2 openai-gpt imagegpt decision_transformer clvp"
