@@ -34,7 +34,7 @@ def planner(request, monkeypatch):
     planner = Planner(request.param)
     monkeypatch.setattr(Op, "run", lambda op, *arguments: planner.run(op, *arguments))
     monkeypatch.setattr(cukern, "join_rows", lambda arrays: join_by_kernel(arrays, np.zeros))
-    monkeypatch.setattr(cublas, "_library", object)  # as if it were installed
+    monkeypatch.setattr(cublas, "library", object)  # as if it were installed
     return planner
 
 

@@ -127,9 +127,10 @@ def _as_float32(vector: Array) -> Array:
     return patch_layout(vector[None, None, None], dtype=FLOAT32).reshape(-1)
 
 
-def _detached(part: Array | None) -> Array | None:
-    """A dense slice is copied, since it would keep the whole of its allocation alive."""
-    if part is None or not part.flags.c_contiguous or part.data.mem.size < part.nbytes + _GRANULE:
+def _detached(part: Array) -> Array:
+    """A dense slice on a GPU is copied, since it would keep the whole of its allocation alive."""
+    on_gpu = place_of(part) not in (None, "cpu")
+    if not (on_gpu and part.flags.c_contiguous and part.data.mem.size >= part.nbytes + _GRANULE):
         return part
     copy = import_extra("cupy").empty(part.shape, part.dtype)
     copy.data.copy_from_device_async(part.data, part.nbytes)
