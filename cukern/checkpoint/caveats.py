@@ -4,13 +4,14 @@ import math
 import re
 
 from cukern.checkpoint.families import Family
-from cukern.checkpoint.layers import Choice, Outlines, layer_of, looks_linear, modules_to_skip
+from cukern.checkpoint.layers import Choice, Outlines, for_any_block, layer_of, looks_linear
 
 _NOTABLE_SHARE = 0.25
 _EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def of_what_stays(outlines: Outlines, choice: Choice, cast: bool) -> list[str]:
+    """Warns if stacked experts, or a large share of all the layers' weights, are not converted."""
     chosen, _, passed_over = choice
     sizes = {name: math.prod(outlines[name].shape) for name in sorted({*chosen, *passed_over})}
     share = sum(sizes[name] for name in passed_over) / sum(sizes.values())
@@ -18,13 +19,14 @@ def of_what_stays(outlines: Outlines, choice: Choice, cast: bool) -> list[str]:
     if share < _NOTABLE_SHARE and not experts:
         return []
     largest = max(sorted(experts or passed_over), key=sizes.__getitem__)
-    pattern = re.sub(r"(?<![^.])\d+(?=\.)", "*", largest)
     purpose = "To convert them" if cast else "Only cukern can load them quantized. For that"
-    cure = f"{purpose}, add --include '{pattern}' and the like"
+    cure = f"{purpose}, add --include '{for_any_block(largest)}' and the like"
     return [f"{share:.0%} of the layers' weights stay as they are, such as {largest}. {cure}"]
 
 
-def of_loading(outlines: Outlines, choice: Choice, family: Family) -> list[str]:
+def of_loading(
+    outlines: Outlines, choice: Choice, family: Family, modules_to_skip: list[str]
+) -> list[str]:
     """Why the model's own library may refuse the quantized result."""
     library, chosen, found = family.library or "transformers", choice.chosen, []
     keeps_some = not all(".experts." in name for name in choice.kept)
@@ -36,7 +38,7 @@ def of_loading(outlines: Outlines, choice: Choice, family: Family) -> list[str]:
         found.append(f"transformers 5 cannot load quantized experts. {cure}")
     if odd := [name for name in chosen if not looks_linear(name, outlines[name].shape)]:
         found.append(f"{library} cannot load {min(odd)} if it is not linear")
-    entries = [*modules_to_skip(outlines, chosen, family), *family.never_quantized]
+    entries = [*modules_to_skip, *family.never_quantized]
     if skipped := family.skipped(map(layer_of, chosen), entries):
         cure = "Leave it out of --include, or convert a source that has it in floats"
         found.append(f"{library} cannot load {min(skipped)} quantized. {cure}")

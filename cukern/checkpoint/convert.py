@@ -91,13 +91,13 @@ class Conversion:
         self.warnings += warnings
         if self._contents.config is None or folder.CONFIG not in found:
             return found
-        # It would name the source's file of weights.
+        # That key names the source's file of weights, and the result's has another name.
         config = {key: each for key, each in self._config.items() if key != "transformers_weights"}
         if self._to in CASTS:
             config = companions.config_for_floats(config, self._to)
         else:
             skipped = layers.modules_to_skip(self.outlines, self.chosen, self._family)
-            self.warnings += caveats.of_loading(self.outlines, choice, self._family)
+            self.warnings += caveats.of_loading(self.outlines, choice, self._family, skipped)
             dtypes = [self._dtype_of(self.outlines[name]) for name in self.chosen]
             config = bitsandbytes.configure(
                 config, dtypes, skipped, FORMATS[self._to], self._nested

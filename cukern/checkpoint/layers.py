@@ -41,6 +41,11 @@ def layer_of(name: str) -> str:
     return name.removesuffix(".weight")
 
 
+def for_any_block(name: str) -> str:
+    """The pattern "layers.*.mlp.weight" for "layers.3.mlp.weight"."""
+    return re.sub(r"(?<![^.])\d+(?=\.)", "*", name)
+
+
 def looks_linear(name: str, shape: Shape) -> bool:
     return len(shape) == 2 and not re.search(_EMBEDDING, layer_of(name), re.IGNORECASE)
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cukern import display
+from cukern.checkpoint.layers import for_any_block
 from cukern.quantized import QuantizedArray
 from cukern.quantized.formats import FORMATS
 
@@ -51,7 +52,7 @@ def as_html(summary: dict[str, Any], device: str) -> str:
     heading, *rows = tensor_rows(summary)
     alike: dict[tuple[str, ...], list[str]] = {}
     for name, *rest in rows:
-        alike.setdefault((re.sub(r"(?<![^.])\d+(?=\.)", "*", name), *rest), []).append(name)
+        alike.setdefault((for_any_block(name), *rest), []).append(name)
     merged = [
         (display.code(pattern if len(names) > 1 else names[0]), *rest, len(names))
         for (pattern, *rest), names in alike.items()

@@ -37,9 +37,10 @@ def plan(tensors, config):
     outlines = {name: each for name, each in outlines.items() if not LATER_BLOCK.search(name)}
     family, experts = Family(config), any(re.search(r"\.experts\.\d", name) for name in outlines)
     choice = layers.choose(outlines, family, "nf4", (), ["*.experts.*"] * experts)
-    if not choice.chosen or caveats.of_loading(outlines, choice, family):
+    skip = layers.modules_to_skip(outlines, choice.chosen, family)
+    if not choice.chosen or caveats.of_loading(outlines, choice, family, skip):
         return None
-    return choice.chosen, layers.modules_to_skip(outlines, choice.chosen, family)
+    return choice.chosen, skip
 
 
 def assert_same_layers(model, ours, theirs):
