@@ -12,7 +12,10 @@ _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
 
 def relaxed(work: Callable[[], _T]) -> _T:
-    """The result of `work`, which may allocate. That would invalidate a capture of PyTorch's."""
+    """Runs `work` in the relaxed stream capture mode, in which it may call cudaMalloc.
+
+    PyTorch captures in the global mode, where that call would invalidate the capture.
+    """
     mode = ctypes.c_int(_RELAXED)
 
     def exchange() -> None:
@@ -30,8 +33,9 @@ def relaxed(work: Callable[[], _T]) -> _T:
 
 
 def kept_by_graph(stream: Any) -> list[Any] | None:
-    """If CuPy began a capture on `stream`: a list that its graph will own, for host functions.
+    """A list that keeps its items alive as long as the graph that CuPy is capturing on `stream`.
 
+    CuPy has it for the arguments of host nodes. It is None unless the capture began on `stream`.
     The driver's own way to tie things to a graph, a user object, would serve any library. But with
     one, each launch of the graph waits for the one before it.
     """

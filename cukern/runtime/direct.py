@@ -17,7 +17,8 @@ from cukern.values import BFLOAT16, require_dtype
 
 LAUNCH_ARGUMENTS = ("grid", "block", "cluster", "shared_bytes")
 _FLOATS = (float, np.floating, BFLOAT16.type)
-# Options, named unlike any parameter. The last two only keep apart values that are equal as keys.
+# Options, named unlike any parameter. The last two are only for the cache of prepared calls, whose
+# keys would otherwise take 1.0 for 1, and -0.0 for 0.0.
 _TEMPLATE, _TYPES, _SIGNS = "<template>", "<types>", "<signs>"
 
 

@@ -84,7 +84,8 @@ def _fit_limits(launch: Launch, device: int, target: Target) -> None:
         raise wrong_value("block size", f"at most {most_threads}, because of {reason}", threads)
     if launch.shared_bytes > (most := target.block_shared_bytes - static_bytes):
         raise wrong_value("shared_bytes", f"at most {most} on this GPU", launch.shared_bytes)
-    if launch.shared_bytes > granted_bytes:  # all of it, so that no launch lowers another's limit
+    if launch.shared_bytes > granted_bytes:
+        # Opts in to the most that there is, so that no launch lowers the limit of another.
         load(launch.variant, device).max_dynamic_shared_size_bytes = most
 
 

@@ -126,7 +126,7 @@ def _compile(variant: Variant, gpu: int) -> Any:
         path = as_file(compiled.code_for(arch), arch.kind)
         return cupy.RawModule(path=str(path)).get_function(compiled.symbols[expression].lowered)
     options = (*program.options, f"-arch={arch}") if arch.suffix else program.options
-    if variant.kernel not in BUILT_IN:  # which need none of them, and are spared the search
+    if variant.kernel not in BUILT_IN:  # cukern's own need no crt/ headers, so skip the search
         options += tuple(f"-I{folder}" for folder in nvrtc.crt_headers())
     module = cupy.RawModule(code=program.code, options=options, name_expressions=[expression])
     try:

@@ -13,15 +13,16 @@ _LITERAL_OR_COMMENT = re.compile(
         | //[^\n]* | /\* .*? \*/""",
     re.DOTALL | re.VERBOSE,
 )
-_HASH = r"(?:\#|%:|\?\?=)"
+_HASH = r"(?:\#|%:|\?\?=)"  # with its digraph and its trigraph
 _START = rf"^[^\S\n]*{_HASH}[^\S\n]*"
 _INCLUDE = re.compile(rf"{_START}(?:include(?:_next)?|import|embed)\b(.*)", re.MULTILINE)
 _HAS_INCLUDE = re.compile(r"__has_include(?:_next)?\s*\(((?:[^()\n]|\([^()\n]*\))*)\)")
 _DEFINE = re.compile(rf"{_START}define[^\S\n]+(.*)", re.MULTILINE)
+# A directive at the start of a line or after a */, even one that lies inside a comment.
 _ANY_DIRECTIVE = re.compile(
     rf"(?:^|(?<=\*/))(?=[^\S\n]*({_HASH}(?:/\*(?s:.*?)\*/|.)*))", re.MULTILINE
 )
-_LOOSE_SPLICE = re.compile(r"\\[^\S\n]+\n")
+_LOOSE_SPLICE = re.compile(r"\\[^\S\n]+\n")  # a backslash, then spaces: some compilers join lines
 
 
 class Directives(NamedTuple):
@@ -39,7 +40,7 @@ def normalize(text: bytes) -> bytes:
 
 
 def directives_of(normalized: bytes) -> Directives:
-    """Those in comments are left out, if every compiler must agree on where the comments are."""
+    """Directives in comments are left out, unless compilers may differ on where a comment lies."""
     text = os.fsdecode(normalized).replace("\\\n", "")
     code = _without_comments(text)
     if _has_doubtful_comments(text):
