@@ -1,4 +1,14 @@
-// Tile decoders: from a tile in shared memory (tiles.cuh) to the tensor cores' A Fragments.
+// Tile decoders: from a tile (tiles.cuh) to the tensor cores' A Fragments. Each has these members:
+//
+//   kTileBytes, kSharedBytes      of a tile, and of what the decoder keeps in shared memory
+//   prepare(shared, params, thread, threads)
+//                                 fills that. The threads must synchronise before they decode.
+//   Decoder(shared, params)       a whole warp makes one
+//   load(source, tile)            a lane's part of a tile into a Tile, which is words in registers.
+//                                 It only calls source.read(offset, words), so it waits for
+//                                 nothing.
+//   decode(tile, place, fragment, values)
+//                                 one of a Tile's four Fragments. A Tile of zeros gives zeros.
 #pragma once
 
 #include "common/vector.cuh"
@@ -37,61 +47,104 @@ __device__ inline u32 pinned(u32 value) {
   return __shfl_sync(kWholeWarp, value, threadIdx.x % kWarpSize);
 }
 
-// The values of 4-bit codes, in the type of x.
-struct LookupTable {
-  u16 entries[16];
+struct DecoderParams {
+  u16 table[16];  // the values of 4-bit codes, in the tensor cores' type
+  u32 columns, block_size;
+};
+
+// Where a lane's part of a tile lies in the weight: its first row, and the tile's first column.
+struct Place {
+  u32 row, column;
 };
 
 // 4-bit codes into a table. One load turns a byte into its two values, from a table of all 256
 // bytes in which each lane has a copy of its own, in its own bank.
 template <class T, int kScaleSets>
 struct TableDecoder {
+  using Values = Pair<Operand<T>>;
   static constexpr int kTileBytes = kCodeBytes<4> + kScaleSets * kScaleSetBytes;
   static constexpr int kEntryBytes = kWarpSize * sizeof(u32);
   static constexpr int kSharedBytes = 256 * kEntryBytes;
 
   struct Tile {
-    u32 codes[4];
-    Pair<T> scales[kScaleSets];  // of the thread's two rows
+    u32 codes[4], scales[kScaleSets][1];
+
+    // Those of the thread's two rows.
+    __device__ Values scales_in(int set) const {
+      const Vector<f16, 2> stored{scales[set][0]};
+      return kSame<Operand<T>, f16> ? Values{stored.words[0]} : Values::of(stored[0], stored[1]);
+    }
   };
 
   u32 lookup, codes_offset, scales_offset;
 
-  // A block's first `threads` threads call this, and must then synchronise.
-  __device__ static TableDecoder prepare(u8* shared, const u16 (&table)[16], u32 threads) {
+  __device__ static void prepare(u8* shared, const DecoderParams& params, u32 thread, u32 threads) {
 #pragma unroll 4
-    for (u32 i = threadIdx.x; i < kSharedBytes / kVectorBytes; i += threads) {
-      const u32 byte = i / (kEntryBytes / kVectorBytes);
-      const u32 pair = table[byte >> 4] | u32(table[byte & 15]) << 16;  // the high nibble is first
+    for (u32 i = thread; i < kSharedBytes / kVectorBytes; i += threads) {
+      const u32 byte = i / (kEntryBytes / kVectorBytes);  // its high nibble is first
+      const u32 pair = params.table[byte >> 4] | u32(params.table[byte & 15]) << 16;
       reinterpret_cast<uint4*>(shared)[i] = {pair, pair, pair, pair};
     }
-    const u32 lane = threadIdx.x % kWarpSize;
-    return {pinned(shared_address(shared) + lane * sizeof(u32)), pinned(lane * kVectorBytes),
-            pinned(lane / 4 * sizeof(u32))};
   }
+
+  __device__ TableDecoder(const u8* shared, const DecoderParams&)
+      : lookup(pinned(shared_address(shared) + threadIdx.x % kWarpSize * sizeof(u32))),
+        codes_offset(pinned(threadIdx.x % kWarpSize * kVectorBytes)),
+        scales_offset(pinned(threadIdx.x % kWarpSize / kQuad * sizeof(u32))) {}
 
   __device__ bool in_first_lane() const { return codes_offset == 0; }
 
-  __device__ Tile load(const u8* tile) const {
-    const auto [a, b, c, d] = *reinterpret_cast<const uint4*>(tile + codes_offset);
-    Tile loaded{{a, b, c, d}};
+  template <class Source>
+  __device__ void load(Source source, Tile& tile) const {
+    source.read(codes_offset, tile.codes);
 #pragma unroll
     for (int set = 0; set < kScaleSets; ++set) {
-      const u8* scales = tile + kCodeBytes<4> + set * kScaleSetBytes;
-      const Vector<f16, 2> stored{*reinterpret_cast<const u32*>(scales + scales_offset)};
-      loaded.scales[set] =
-          kSame<T, f16> ? Pair<T>{stored.words[0]} : Pair<T>::of(stored[0], stored[1]);
+      source.read(kCodeBytes<4> + set * kScaleSetBytes + scales_offset, tile.scales[set]);
     }
-    return loaded;
   }
 
-  __device__ void decode(const Tile& tile, int fragment, Fragment& values) const {
+  // A dot product of bytes picks byte i, multiplies it and adds the base, in one instruction.
+  __device__ Values look_up(u32 codes, int i) const {
+    return {load_shared(__dp4a(codes, u32(kEntryBytes) << 8 * i, lookup))};
+  }
+
+  __device__ void decode(const Tile& tile, Place, int fragment, Fragment& values) const {
+    const Values scales = tile.scales_in(fragment * kScaleSets / 4);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      // A dot product of bytes picks byte i, multiplies it and adds the base, in one instruction.
-      const u32 address = __dp4a(tile.codes[fragment], u32(kEntryBytes) << 8 * i, lookup);
-      const Pair<T> pair{load_shared(address)};
-      values[i] = (pair * tile.scales[fragment * kScaleSets / 4].spread(i % 2)).bits;
+      values[i] = (look_up(tile.codes[fragment], i) * scales.spread(i % 2)).bits;
+    }
+  }
+};
+
+// For blocks of 64 or more that run on from one row into the next, so that a tile's row may
+// straddle two of them. It has scale set 0 up to the end of the first, and set 1 from there on.
+template <class T>
+struct StraddlingDecoder : TableDecoder<T, 2> {
+  using Base = TableDecoder<T, 2>;
+  using typename Base::Tile;
+  using typename Base::Values;
+
+  u32 columns, block_size;  // a power of two
+
+  __device__ StraddlingDecoder(const u8* shared, const DecoderParams& params)
+      : Base(shared, params), columns(params.columns), block_size(params.block_size) {}
+
+  __device__ void decode(const Tile& tile, Place place, int fragment, Fragment& values) const {
+    // Columns count from 8 before the lane's first, so none is negative. Small integers have the
+    // order of the float16 with their bits, and those can be compared two at a time.
+    const auto end_of_block = [&](u32 r) {
+      const u32 within = ((place.row + r) * columns + place.column) & (block_size - 1);
+      return min(block_size - within, kTileColumns) + 8 - threadIdx.x % kQuad * 2;
+    };
+    const Values before = tile.scales_in(0), after = tile.scales_in(1);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const u32 r = i % 2, column = 8 + 16 * fragment + i / 2 * 8;
+      const u32 end = Pair<f16>{end_of_block(r)}.spread(0).bits;
+      const u32 past = at_least_mask(column | (column + 1) << 16, end);
+      const Values scales{(before.spread(r).bits & ~past) | (after.spread(r).bits & past)};
+      values[i] = (this->look_up(tile.codes[fragment], i) * scales).bits;
     }
   }
 };
@@ -100,33 +153,35 @@ struct TableDecoder {
 // number whose last place is worth 1, and that number is then subtracted.
 template <class T>
 struct Int8Decoder {
+  using Values = Pair<Operand<T>>;
   static constexpr int kTileBytes = kCodeBytes<8>, kSharedBytes = 0;
 
   struct Tile {
-    u32 codes[8];
+    u32 codes[2][4];
   };
 
   u32 codes_offset;
 
-  __device__ static Int8Decoder prepare(u8*, const u16 (&)[16], u32) {
-    return {pinned(threadIdx.x % kWarpSize * kVectorBytes)};
-  }
+  __device__ static void prepare(u8*, const DecoderParams&, u32, u32) {}
+
+  __device__ Int8Decoder(const u8*, const DecoderParams&)
+      : codes_offset(pinned(threadIdx.x % kWarpSize * kVectorBytes)) {}
 
   __device__ bool in_first_lane() const { return codes_offset == 0; }
 
-  __device__ Tile load(const u8* tile) const {
-    const auto* vectors = reinterpret_cast<const uint4*>(tile + codes_offset);
-    const uint4 first = vectors[0], second = vectors[kWarpSize];
-    return {{first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w}};
+  template <class Source>
+  __device__ void load(Source source, Tile& tile) const {
+    source.read(codes_offset, tile.codes[0]);
+    source.read(codes_offset + kTileBytes / 2, tile.codes[1]);
   }
 
-  __device__ void decode(const Tile& tile, int fragment, Fragment& values) const {
+  __device__ void decode(const Tile& tile, Place, int fragment, Fragment& values) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const u32 codes = tile.codes[2 * fragment + i / 2] >> i % 2 * 8;
-      const auto biased = [&](u32 mask, u32 magic) { return Pair<T>{and_xor(codes, mask, magic)}; };
-      if constexpr (kSame<T, f16>) {  // (1024 + 128 + code) - (1024 + 128)
-        values[i] = (biased(0x00ff00ff, 0x64806480) - Pair<T>{0x64806480}).bits;
+      const u32 codes = tile.codes[fragment / 2][fragment % 2 * 2 + i / 2] >> i % 2 * 8;
+      const auto biased = [&](u32 mask, u32 magic) { return Values{and_xor(codes, mask, magic)}; };
+      if constexpr (kSame<Operand<T>, f16>) {  // (1024 + 128 + code) - (1024 + 128)
+        values[i] = (biased(0x00ff00ff, 0x64806480) - Values{0x64806480}).bits;
       } else {  // with seven bits of mantissa: (128 + the low seven) - (128, or 256 if negative)
         values[i] = (biased(0x007f007f, 0x43004300) - biased(0x00800080, 0x43004300)).bits;
       }

@@ -84,6 +84,19 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
     return weight.template fetch<kRun>(index);
   };
 
+  // An element by itself. Whole warps call this.
+  const auto element = [&](int r, i64 column, int i) {
+    const i64 row = strip.row(r), index = row * columns + min(column + i, columns - 1);
+    if constexpr (kSame<T, float> && kTileBits) {
+      if (tiles.per_strip) {
+        const auto* tiled = reinterpret_cast<const u8*>(weight.codes);
+        return decode(
+            Group{gather_codes<kTileBits>(tiled, tiles, row, column), weight.scale(index)}, i);
+      }
+    }
+    return weight.value(index);
+  };
+
   AccumulatorFor<T> accumulator;
   const auto add = [&](i64 column, auto value) {
     Run weights[2];
@@ -116,7 +129,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
       for (int step = 0; step < steps; ++step) {
         const i64 column = start + step * kStep + offset;
         add(column, [&](int r, int i) {
-          return column + i < columns ? weight.value(strip.row(r) * columns + column + i) : 0.0f;
+          const float value = element(r, column, i);
+          return column + i < columns ? value : 0.0f;
         });
       }
     }

@@ -5,8 +5,8 @@
 // loads. Lane 4g + t has rows 2g and 2g + 1, which stand for a Fragment's rows g and g + 8, so that
 // its outputs are neighbours. A row's scales are relative to a float32 factor of its own.
 //
-// 4 bits. A byte is two neighbouring columns, paired as in a checkpoint. A scale set is 16 float16,
-// one a row, for all 64 columns or for 32 of them.
+// 4 bits. A byte is two neighbouring columns, the even one in its high nibble. A scale set is 16
+// float16, one a row. Set 0 has the scale of a tile's first column, and set 1 that of its last.
 //
 //   tile    | lane 0: 16 bytes | lane 1 | ... | lane 31 | scale set 0 | any scale set 1 |
 //   lane    | Fragment 0 | Fragment 1 | Fragment 2 | Fragment 3 |
@@ -19,13 +19,37 @@
 //   word w  | (2g, c) | (2g + 1, c) | (2g, c + 1) | (2g + 1, c + 1) |      c = 8w + 2t
 #pragma once
 
-#include "common/types.cuh"
+#include "common/numeric.cuh"
 
 constexpr int kStripRows = 16;
 constexpr int kTileColumns = 64;
 
-// A row's largest scale is stored with this exponent, which leaves 28 below it before subnormals.
-constexpr int kScaleExponent = 14;
+// The first of the two rows that the calling lane has in a strip.
+__device__ inline u32 first_row_in(u32 strip) {
+  return strip * kStripRows + threadIdx.x % kWarpSize / 4 * 2;
+}
+
+// The bits of a value's exponent, in place; or none, for an infinity or a NaN.
+__device__ inline u32 finite_exponent(float value) {
+  constexpr u32 kExponent = 0x7f800000;
+  const u32 exponent = __float_as_uint(value) & kExponent;
+  return exponent == kExponent ? 0 : exponent;
+}
+
+// The power of two that a row's values are stored relative to, so that float16 has their range.
+struct RowFactor {
+  // The largest is stored with this exponent, which leaves 28 below it before subnormals.
+  static constexpr int kStoredExponent = 14;
+  static constexpr u32 kLeastNormal = 0x00800000;
+  float value, inverse;
+
+  __device__ explicit RowFactor(u32 largest_exponent)
+      : value(__uint_as_float(max(largest_exponent, kLeastNormal))), inverse(reciprocal(value)) {}
+
+  __device__ f16 relative(float absolute) const {
+    return convert<f16>(multiply(multiply(absolute, inverse), 1 << kStoredExponent));
+  }
+};
 
 template <int kBits>
 constexpr int kCodeBytes = kStripRows * kTileColumns * kBits / 8;

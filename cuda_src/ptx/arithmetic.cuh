@@ -55,6 +55,13 @@ __device__ inline u32 and_xor(u32 bits, u32 mask, u32 flips) {
   return bits;
 }
 
+// For each half of two pairs of float16: all ones if a >= b, or else zeros.
+__device__ inline u32 at_least_mask(u32 a, u32 b) {
+  u32 mask;
+  asm("set.ge.u32.f16x2 %0, %1, %2;" : "=r"(mask) : "r"(a), "r"(b));
+  return mask;
+}
+
 // `low` and `high` as saturated bytes; above them, the low half of `before`.
 __device__ inline u32 pack_saturated(int low, int high, u32 before) {
   u32 packed;

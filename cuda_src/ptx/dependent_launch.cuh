@@ -1,6 +1,12 @@
 // griddepcontrol, by which a kernel overlaps its start with the end of the one before it.
 #pragma once
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool kDependentLaunch = true;
+#else
+constexpr bool kDependentLaunch = false;
+#endif
+
 // Lets the next kernel start, once a thread of every block has called this or the block has ended.
 __device__ inline void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900

@@ -56,15 +56,18 @@ __device__ inline void cp_async_or_zeros(u32 shared, const void* global, bool wa
                : "r"(shared), "l"(__cvta_generic_to_global(global)), "r"(wanted ? 16 : 0)
                : "memory");
 }
+#endif
 
-// For a load that takes a policy. Bytes that are read once should be the first to leave L2.
+// For a load that takes a policy, from sm_80 on. Bytes that are read once should leave L2 first.
+// cp.async must not be given one: for sm_90, ptxas 13.0 can turn that into an illegal instruction.
 __device__ inline u64 l2_policy(bool read_once) {
-  u64 first, normal;
+  u64 first = 0, normal = 0;
+#if __CUDA_ARCH__ >= 800
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+#endif
   return read_once ? first : normal;
 }
-#endif
 
 // A load that bypasses L1, and so leaves nothing stale there for a later one to find.
 __device__ inline int load_relaxed(const void* address) {
@@ -79,7 +82,7 @@ __device__ inline u32 load_shared(u32 address) {
   return word;
 }
 
-// A streaming load, from sm_80 on: it pushes nothing out of L1, and L2 fetches the whole line.
+// A streaming load: it pushes nothing out of L1, and L2 fetches the whole line.
 // Unless it is `wanted`, nothing is read, and `words` stay as they are.
 __device__ inline void load_once_if(bool wanted, const void* address, u32 (&words)[4]) {
   asm volatile(
@@ -91,12 +94,57 @@ __device__ inline void load_once_if(bool wanted, const void* address, u32 (&word
 
 // A streaming load under an l2_policy(). The normal policy can be 8% slower than none at all.
 __device__ inline void load_once_if(bool wanted, const void* address, u64 policy, u32 (&words)[4]) {
+#if __CUDA_ARCH__ >= 800
   asm volatile(
       "{.reg .pred p; setp.ne.u32 p, %5, 0;"
       "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %6;}"
       : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
       : "l"(__cvta_generic_to_global(address)), "r"(u32(wanted)), "l"(policy));
+#else
+  load_once_if(wanted, address, words);
+#endif
 }
+
+__device__ inline void load_once_if(bool wanted, const void* address, u64 policy, u32 (&word)[1]) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %2, 0;"
+      "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.u32 %0, [%1], %3;}"
+      : "+r"(word[0])
+      : "l"(__cvta_generic_to_global(address)), "r"(u32(wanted)), "l"(policy));
+#else
+  if (wanted) word[0] = *static_cast<const u32*>(address);
+#endif
+}
+
+// A cp_async_or_zeros() under a predicate, that has no wait in it on Turing either. There start()
+// loads into registers, and finish() stores them. Call that, and then cp_async_wait_all().
+struct AsyncCopy {
+#if __CUDA_ARCH__ >= 800
+  __device__ void start(bool wanted, u32 shared, const void* global, bool exists) {
+    asm volatile(
+        "{.reg .pred p, zeros; setp.ne.u32 p, %2, 0; setp.eq.u32 zeros, %3, 0;"
+        "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros;}"
+        :
+        : "r"(shared), "l"(__cvta_generic_to_global(global)), "r"(u32(wanted)), "r"(u32(exists))
+        : "memory");
+  }
+
+  __device__ void finish(bool, u32) const {}
+#else
+  u32 words[4];
+
+  __device__ void start(bool wanted, u32, const void* global, bool exists) {
+    words[0] = words[1] = words[2] = words[3] = 0;
+    load_once_if(wanted && exists, global, words);
+  }
+
+  __device__ void finish(bool wanted, u32 shared) const {
+    uint4* target = static_cast<uint4*>(__cvta_shared_to_generic(shared));
+    if (wanted) *target = {words[0], words[1], words[2], words[3]};
+  }
+#endif
+};
 
 // One store of 8 or 16 bytes. The compiler is apt to split a plain assignment into single words.
 template <int kWords>

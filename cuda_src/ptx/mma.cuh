@@ -1,4 +1,4 @@
-// mma.sync, ldmatrix and movmatrix: one warp's matrix product on the tensor cores, from sm_80 on.
+// mma.sync, ldmatrix and movmatrix: one warp's matrix product on the tensor cores.
 #pragma once
 
 #include "common/types.cuh"
@@ -13,12 +13,20 @@ using Accumulator = float[N / 2];
 
 constexpr int kQuad = 4;  // the lanes that share a row
 
+// The type in which the tensor cores take values of T. Turing's have no bfloat16.
+template <class T>
 #if __CUDA_ARCH__ >= 800
+using Operand = T;
+#else
+using Operand = f16;
+#endif
 
 // Adds A (16 x 16) times B (16 x 8) to the four accumulators at `d`. Of B, a thread has a pair at
 // (2t, g), and one at (2t + 8, g).
 template <class T>
 __device__ void mma(float* d, const Fragment& a, u32 b0, u32 b1) {
+  static_assert(kSame<T, Operand<T>>);
+#if __CUDA_ARCH__ >= 800
 #define MMA(type)                                                            \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -27,9 +35,18 @@ __device__ void mma(float* d, const Fragment& a, u32 b0, u32 b1) {
   if constexpr (kSame<T, f16>) MMA("f16");
   if constexpr (kSame<T, bf16>) MMA("bf16");
 #undef MMA
+#else
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
+        " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
+  }
+#endif
 }
 
-// mma() for A (16 x 8) and B (8 x 8) in TF32, where a word holds one value instead of a pair.
+// From sm_80 on: mma() for A (16 x 8) and B (8 x 8) in TF32, where a word holds one value.
 __device__ inline void mma_tf32(float* d, const Fragment& a, u32 b0, u32 b1) {
   asm volatile(
       "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
@@ -59,4 +76,12 @@ __device__ uint4 load_matrices(u32 row) {
   return m;
 }
 
-#endif
+// The first two of them, whose rows lanes 0 to 15 give.
+__device__ inline uint4 load_two_matrices(u32 row) {
+  uint4 m{};
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(m.x), "=r"(m.y)
+               : "r"(row)
+               : "memory");
+  return m;
+}

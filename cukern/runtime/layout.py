@@ -22,6 +22,11 @@ def per_vector(dtype: DType) -> int:
     return VECTOR_BYTES // dtype.itemsize
 
 
+def whole_vectors(count: int, dtype: DType) -> int:
+    """A number of elements, rounded up to fill its last vector."""
+    return count + -count % per_vector(dtype)
+
+
 class Rows(NamedTuple):
     """An array as a kernel addresses it, with strides in elements: see cuda_src/common/rows.cuh."""
 

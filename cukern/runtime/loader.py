@@ -33,8 +33,9 @@ def target_of(kernel: Declaration, device: int) -> Target:
     if older := _older_gpu():
         return Target.typical(older, processors)._replace(arch=arch.number, has_wgmma=wgmma)
     names = ("ThreadsPerMultiProcessor", "SharedMemoryPerMultiprocessor")
-    limits = (attributes[f"Max{name}"] for name in (*names, "SharedMemoryPerBlockOptin"))
-    return Target(arch.number, wgmma, processors, *limits)
+    threads, shared = (attributes[f"Max{name}"] for name in names)
+    block_shared = attributes["MaxSharedMemoryPerBlockOptin"]
+    return Target(arch.number, wgmma, processors, threads, shared, block_shared, gpu_of(device))
 
 
 @functools.cache

@@ -27,12 +27,15 @@ class Target(NamedTuple):
     processor_shared_bytes: int
     block_shared_bytes: int
     """Static and dynamic together."""
+    gpu: int
+    """The GPU's own compute capability."""
 
     @classmethod
     def typical(cls, arch: int, processors: int) -> "Target":
         """A GPU of that compute capability, running its own code."""
         threads, shared, block_shared = LIMITS[arch]
-        return cls(arch, arch == HOPPER, processors, threads, 1024 * shared, 1024 * block_shared)
+        limits = (threads, 1024 * shared, 1024 * block_shared)
+        return cls(arch, arch == HOPPER, processors, *limits, gpu=arch)
 
     @property
     def has_mma(self) -> bool:

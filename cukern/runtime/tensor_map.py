@@ -4,7 +4,7 @@ import ctypes
 from typing import NamedTuple
 
 from cukern.runtime import libcuda
-from cukern.runtime.layout import VECTOR_BYTES, Rows
+from cukern.runtime.layout import VECTOR_BYTES
 from cukern.runtime.structs import declare_struct
 from cukern.values import Shape
 
@@ -30,11 +30,6 @@ class TensorMap(NamedTuple):
     """What one copy moves."""
     swizzled: bool = False
     """Whether a box's rows, of 128 bytes, are swizzled as wgmma wants them."""
-
-
-def can_map(rows: Rows) -> bool:
-    stride = rows.stride * rows.dtype.itemsize
-    return rows.aligned and not rows.jump and rows.columns <= rows.stride and stride < MAX_STRIDE
 
 
 class Descriptor:

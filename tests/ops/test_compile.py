@@ -23,7 +23,8 @@ FOR_THE_HOST = (
     "attention",
     "attention_hopper",
     "quantize",
-    "quantized_linear",
+    "quantized_linear_hopper",
+    "quantized_linear_mma",
     "quantized_linear_general",
 )
 FILES = sorted({kernel.source.code for kernel in BUILT_IN})
@@ -78,8 +79,12 @@ def test_for_hopper(file, variants):
         assert resources.stack_bytes == 0, f"{variant} spills registers"
         unaligned = any(variant.template.get(name) is False for name in ("kVectors", "kAligned"))
         narrow = variant.kernel.name in NARROW or unaligned
-        if file.stem in ("quantized_linear", "attention_hopper"):
+        if file.stem.endswith("_hopper"):
             assert "wgmma.mma_async" in ptx
+        elif file.stem == "quantized_linear_mma":
+            ptx, tile_loads = re.subn(r"ld\.global\.L1::no_allocate", "", ptx)  # which may be early
+            assert tile_loads
+            assert re.search(r"cp\.async\.cg.*mma\.sync", ptx, re.DOTALL)
         elif variant.kernel.name == "patchify":
             assert re.search(r"st\.global\.v[24]", ptx)
         elif file.stem not in ("restride", "probes", "tiles") and not narrow:

@@ -126,16 +126,22 @@ def test_nested_scales_whose_sum_takes_two_rounds(cupy):
     assert_same_bits(q.nested_scales, expected.scales)
 
 
-@pytest.mark.parametrize("shape", [(4096, 4096), (4097, 4099)], ids=str)
-def test_linear_of_many_tokens(cupy, shape):
-    weight, tail = exact_weight(shape), whole_numbers((2, shape[1]), BFLOAT16)
+@pytest.mark.parametrize(
+    ("shape", "block_size"), [((4096, 4096), 64), ((256, 4099), 64), ((4097, 4099), 32)], ids=str
+)
+def test_linear_of_many_tokens(cupy, shape, block_size):
+    weight = exact_weight(shape, block_size=block_size)
+    tail = whole_numbers((2, shape[1]), BFLOAT16)
     y = layer_in(cupy, weight)(ending_in(cupy, (1048579, shape[1]), tail))
     assert_exact(y[-2:], weight, None, tail)
 
 
-@pytest.mark.parametrize(("format", "columns"), [("nf4", 8192), ("int8", 8192), ("nf4", 8200)])
-def test_linear_of_a_huge_weight(cupy, format, columns):
-    rows, tail = 2**33 // 8192 + 64, exact_weight((64, columns), format)
+@pytest.mark.parametrize(
+    ("format", "columns", "block_size"),
+    [("nf4", 8192, 64), ("int8", 8192, 64), ("nf4", 8201, 64), ("nf4", 8200, 32)],
+)
+def test_linear_of_a_huge_weight(cupy, format, columns, block_size):
+    rows, tail = 2**33 // 8192 + 64, exact_weight((64, columns), format, block_size=block_size)
     times = rows // 64
     weight = dataclasses.replace(
         tail.to_device(),

@@ -7,6 +7,7 @@ import pytest
 
 import cukern
 from cukern.ops.join_rows import join_by_kernel
+from cukern.ops.quantized_linear import hopper, mma
 from cukern.runtime import cublas
 from cukern.runtime.op import Op
 from cukern.testing import Guarded
@@ -18,13 +19,8 @@ from tests.support import KINDS
 from tests.support.cases import every_op
 from tests.support.plans import TARGETS, Planner, assert_fits
 
-HOPPERS = {
-    "attention_hopper",
-    "quantized_linear_tiled",
-    "tile_codes",
-    "tile_scales",
-    "untile_codes",
-}
+HOPPERS = {"attention_hopper", "quantized_linear_hopper"}
+NOT_HOPPERS = {"attention_prompt", "quantized_linear_mma"}
 ON_TENSOR_CORES = {"attention", "attention_merge", "attention_prompt"}
 NO_OPS = {"copy", "stall", "poison_shared"}
 
@@ -60,12 +56,12 @@ def call_row_ops(dtype):
 
 
 def call_layers(dtype, target):
-    for (format, nested), shape in itertools.product(KINDS, [(1536, 576), (64, 1056), (37, 203)]):
+    shapes = [(1536, 576), (64, 1056), (64, 1021), (37, 203)]
+    for (format, nested), shape in itertools.product(KINDS, shapes):
         weight = random_quantized(shape, format, nested=nested)
         layer = cukern.QuantizedLinear(weight, np.zeros(shape[0], dtype))
-        if target.has_wgmma:
-            layer._tile(weight)
-        for tokens in (1, 16, 64, 300):
+        layer._tile(weight, hopper.OP if target.has_wgmma else mma.OP, target)
+        for tokens in (1, 16, 64, 300, 20_000):
             x = np.empty((tokens, shape[1]), dtype)
             layer(x)
             cukern.linear(x, np.empty(shape, dtype), layer.bias)
@@ -95,7 +91,7 @@ def test_every_kernel_is_planned_and_fits_with_its_static_shared_memory(planner,
         call_decoder_ops(dtype)
         call_patchify(dtype)
 
-    unused = NO_OPS | ({"attention_prompt"} if target.has_wgmma else HOPPERS)
+    unused = NO_OPS | (NOT_HOPPERS if target.has_wgmma else HOPPERS)
     unused |= set() if target.has_mma else ON_TENSOR_CORES
     planned = {launch.variant.kernel.name for launch in planner.launches}
     assert planned == {kernel.name for kernel in BUILT_IN} - unused

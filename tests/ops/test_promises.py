@@ -11,7 +11,7 @@ from cukern.testing.layouts import WRITABLE
 from cukern.values import BFLOAT16
 from tests.support import assert_same_bits, get, put, run_python
 from tests.support.cases import every_op, every_op_with_out
-from tests.support.linear import on_hopper
+from tests.support.linear import on_turing
 
 
 @every_op
@@ -143,8 +143,10 @@ def test_only_the_output_is_allocated(cupy, case, layout):
         if outs:
             case(**inputs, **dict(zip(case.outputs, outs, strict=True)))
     scratch = [6 * 4, 8] if case.name == "quantize_nested" else []  # the exact scales; their sum
-    if case.name == "linear_tiled" and layout in ("offset", "reversed_rows") and on_hopper(cupy):
-        scratch = [host["x"].nbytes] * 2  # the copy engine cannot read x, in either call
+    if case.name == "linear_tiled" and layout in ("offset", "reversed_rows"):
+        scratch = [host["x"].nbytes] * 2  # neither TMA nor cp.async can read x, in either call
+    if case.name == "linear_tiled" and on_turing(cupy):
+        scratch = [6 * 4, host["x"].nbytes] * 2  # x in float16, after its tokens' factors
     if case.name == "attention_decode" and layout in ("offset", "reversed_rows"):
         copied = ("q", "k", "v") if layout == "offset" else ("k", "v")
         scratch = [host[name].nbytes for name in copied] * 2  # for the tensor cores, in either call

@@ -12,7 +12,7 @@ from cukern.testing import gpu
 from cukern.testing.data import random_quantized
 from cukern.values import BFLOAT16
 from tests.support import put, run_python
-from tests.support.linear import assert_exact, exact_weight, layer_in, on_hopper, whole_numbers
+from tests.support.linear import assert_exact, exact_weight, layer_in, whole_numbers
 
 ROUNDING = 8 * 512  # of a layer's allocations, by CuPy's pool
 
@@ -40,8 +40,6 @@ def test_a_layer_from_a_checkpoint_holds_its_nbytes(tmp_path, pool, format, nest
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", ["nf4", "int8"])
 def test_a_tiled_layer_from_a_slice_lets_the_rest_go(cupy, pool, format):
-    if not on_hopper(cupy):
-        pytest.skip("needs tiles")
     experts, x = exact_weight((8, 256, 512), format), whole_numbers((3, 512), BFLOAT16)
     layer = cukern.QuantizedLinear(experts.to_device()[3])
     assert 0 <= pool.used_bytes() - layer.nbytes < ROUNDING

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 import cukern
-from cukern.ops.quantized_linear.tiled import KERNEL
+from cukern.ops.quantized_linear import mma
 from cukern.runtime.loader import target_of
 from cukern.testing import assert_close
 from cukern.testing.data import random_quantized, random_values
@@ -15,9 +15,9 @@ from tests.support import get, put
 MOST_ERROR = {BFLOAT16: 4e-3, FLOAT16: 6e-4, FLOAT32: 2e-6}
 
 
-def on_hopper(cupy):
-    """Whether layers have the tiled kernel."""
-    return target_of(KERNEL, cupy.cuda.Device().id).has_wgmma
+def on_turing(cupy):
+    """Whether the code is for tensor cores that have no bfloat16."""
+    return not target_of(mma.OP.kernel, cupy.cuda.Device().id).has_mma
 
 
 def layer_in(xp, weight, bias=None):

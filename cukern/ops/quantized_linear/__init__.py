@@ -1,6 +1,7 @@
 """A linear layer with a quantized weight."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,16 @@ from cukern.devices import download, place_of
 from cukern.errors import import_extra, type_name, wrong_type, wrong_value
 from cukern.geometry import require
 from cukern.ops.patch_layout import patch_layout
-from cukern.ops.quantized_linear import general, tiled
+from cukern.ops.quantized_linear import crossover, general, hopper, mma
+from cukern.ops.quantized_linear.tiled import Decoding
 from cukern.ops.quantized_linear.tiles import Tiles, tile, tiles_for, untile
 from cukern.quantized import QuantizedArray
+from cukern.runtime import cublas
 from cukern.runtime.layout import Layout
 from cukern.runtime.loader import target_of
+from cukern.runtime.op import Op
 from cukern.runtime.placement import common_device, run_on, with_native
+from cukern.runtime.target import Target
 from cukern.values import FLOAT32, FLOATS, Array, Shape, require_dtype
 
 _GRANULE = 512  # CuPy's pool rounds sizes up to it
@@ -23,7 +28,7 @@ _GRANULE = 512  # CuPy's pool rounds sizes up to it
 class QuantizedLinear:
     """x @ W.T + bias, for a weight of shape (N, K) and x of shape (..., K), summed in float32.
 
-    The layer lives where its weight does. On Hopper it reorders the codes once, and keeps only
+    The layer lives where its weight does. On a GPU it reorders the codes once, and keeps only
     those. Making one waits for the GPU; calling one does not.
     """
 
@@ -41,12 +46,12 @@ class QuantizedLinear:
         """The result has shape (..., N), and x's dtype."""
         if self._tiles:
             try:
-                narrow = x.dtype.itemsize == 2
+                narrow, size = x.dtype.itemsize == 2, math.prod(x.shape)
             except AttributeError:
                 return with_native("x", x, stream, functools.partial(self, out=out, stream=stream))
-            if narrow:
+            if narrow and (size <= self._most_elements or not cublas.library()):
                 arrays = [self._parts[0], self._factors, self._bias, x, out]
-                return tiled.OP.run(arrays, self._tiled_options, stream)[0]
+                return self._tiled_op.run(arrays, self._tiled_options, stream)[0]
         arrays = [*self._parts, self._bias, x, out]
         return general.op(self._spec.format).run(arrays, (self._spec, self._tiles), stream)[0]
 
@@ -91,11 +96,11 @@ class QuantizedLinear:
         if stream.is_capturing():
             raise wrong_value("QuantizedLinear", "to be made before a capture", "a capture")
         self._bias = None if bias is None else with_native("bias", bias, None, _as_float32)
-        if target_of(tiled.KERNEL, device).has_wgmma:
-            self._tile(weight)
+        op = tiled_op(device)
+        self._tile(weight, op, target_of(op.kernel, device))
         stream.synchronize()  # any stream may call the layer, and reads its tiles early
 
-    def _tile(self, weight: QuantizedArray) -> None:
+    def _tile(self, weight: QuantizedArray, op: Op, target: Target) -> None:
         if not (tiles := tiles_for(weight)):
             return
         table = np.empty(0) if weight.table is None else download(_as_float32(weight.table))
@@ -103,8 +108,15 @@ class QuantizedLinear:
             self._parts[1:] = map(_detached, self._parts[1:])
             weight = weight.with_parts(dict(zip(weight.parts, self._parts, strict=True)))
             self._parts[0], self._factors = tile(weight, tiles)
-            self._tiles = tiles
-            self._tiled_options = (tiles, table.tobytes(), weight.spec.format.gain)
+            decoding = Decoding(tiles, weight.block_size, table.tobytes(), self._spec.format.gain)
+            self._tiles, self._tiled_op, self._tiled_options = tiles, op, (decoding,)
+            tokens = max(crossover.most_tokens(tiles, target), general.MOST_TOKENS)
+            self._most_elements = tokens * tiles.columns  # of x, for the tiled kernel
+
+
+def tiled_op(device: int) -> Op:
+    """That of the tiled kernel that suits the code on this GPU."""
+    return hopper.OP if target_of(hopper.OP.kernel, device).has_wgmma else mma.OP
 
 
 def _check(weight: QuantizedArray, bias: Array | None) -> int | None:

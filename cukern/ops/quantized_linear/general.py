@@ -3,10 +3,10 @@
 import functools
 
 from cukern import reference
-from cukern.geometry import ceil_div
+from cukern.geometry import ceil_div, integer
 from cukern.ops import dequantize
 from cukern.ops.linear import STRIP_ROWS, check_input, plan_by_cublas
-from cukern.ops.quantized_linear.tiles import Tiles, plan_untile
+from cukern.ops.quantized_linear.tiles import MAX_EXTENT, Tiles, plan_untile
 from cukern.ops.weight import Parts, WeightKernel, can_fetch, part_operands
 from cukern.quantized import QuantizedArray
 from cukern.quantized.formats.format import Format, Spec
@@ -52,6 +52,8 @@ def _plan(
     scratch: Scratch,
 ) -> Launch | list[Step]:
     codes = weight["codes"]
+    if tiles and x.dtype != FLOAT32:  # only cuBLAS takes this, so it must not be too many for it
+        integer("rows of x", x.count, MOST_TOKENS + 1, MAX_EXTENT)
     if x.count > MOST_TOKENS and cublas.takes(x.count, *spec.shape):
         steps: list[Step] = []
         if tiles:

@@ -1,7 +1,6 @@
 """A weight into the tiles of cuda_src/linear/tiles.cuh, and its codes back out of them."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 from cukern.geometry import ceil_div
@@ -28,23 +27,30 @@ _MOST_GROWTH = 1.15
 class Decoder(NamedTuple):
     """A tile decoder of cuda_src/linear/decoders.cuh."""
 
-    name: str
+    codes: str
+    """What a format's `tile_decoder` calls it."""
+    template: str
     bits: int
     scale_sets: int
     """In each tile. With none, the weight's own scales are the rows' factors."""
-    granule: int
-    """What K and the block size must be multiples of."""
     shared_bytes: int
+    column_granule: int
+    block_granule: int
+    """What K and the block size must be multiples of."""
 
     def type_for(self, dtype: DType) -> str:
-        sets = f", {self.scale_sets}" if self.scale_sets else ""
-        return f"{self.name}<{cpp.spell(dtype)}{sets}>"
+        return self.template.format(cpp.spell(dtype))
+
+    def suits(self, weight: QuantizedArray) -> bool:
+        ragged = weight.shape[1] % self.column_granule or weight.block_size % self.block_granule
+        return self.codes == weight.spec.format.tile_decoder and not ragged
 
 
-DECODERS = [
-    Decoder("TableDecoder", 4, scale_sets=1, granule=64, shared_bytes=32768),
-    Decoder("TableDecoder", 4, scale_sets=2, granule=32, shared_bytes=32768),
-    Decoder("Int8Decoder", 8, scale_sets=0, granule=8, shared_bytes=0),  # x is in vectors
+DECODERS = [  # the quickest first
+    Decoder("table", "TableDecoder<{}, 1>", 4, 1, 32768, column_granule=64, block_granule=64),
+    Decoder("table", "TableDecoder<{}, 2>", 4, 2, 32768, column_granule=32, block_granule=32),
+    Decoder("table", "StraddlingDecoder<{}>", 4, 2, 32768, column_granule=1, block_granule=64),
+    Decoder("int8", "Int8Decoder<{}>", 8, 0, 0, column_granule=1, block_granule=1),
 ]
 
 
@@ -74,7 +80,7 @@ class Tiles(NamedTuple):
     @property
     def code_bytes(self) -> int:
         """Before tiling."""
-        return self.rows * self.columns * self.decoder.bits // 8
+        return ceil_div(self.rows * self.columns * self.decoder.bits, 8)
 
     @property
     def members(self) -> dict[str, int]:
@@ -86,8 +92,7 @@ class Tiles(NamedTuple):
 def tiles_for(weight: QuantizedArray) -> Tiles | None:
     """None if the weight does not go into tiles, or would grow too much with their padding."""
     rows, columns = weight.shape
-    name, sharing = weight.spec.format.tile_decoder, math.gcd(weight.block_size, columns)
-    if not (suited := [d for d in DECODERS if d.name == name and sharing % d.granule == 0]):
+    if not (suited := [decoder for decoder in DECODERS if decoder.suits(weight)]):
         return None
     tiles = Tiles(rows, columns, suited[0])
     factor_bytes = rows * FLOAT32.itemsize * bool(tiles.decoder.scale_sets)
@@ -148,7 +153,7 @@ _TILE_SCALES = WeightKernel(
     _FILE,
     "tile_scales",
     f"u8* tiled; float* factors; {_SIZES}",
-    formats=[f for f in OWN for d in DECODERS if d.name == f.tile_decoder and d.scale_sets],
+    formats=[f for f in OWN for d in DECODERS if d.codes == f.tile_decoder and d.scale_sets],
     overlaps=False,
 )
 _UNTILE = Op(

@@ -30,7 +30,7 @@ class Codebook(Absmax):
         """`table` is the one that `encode` uses. An array is decoded with its own."""
         self.name, self.table, self.bits = name, table, log2(table.size)
         self.variants = [{"kBits": self.bits, "Scale": dtype} for dtype in (FLOAT32, UINT8)]
-        self.tile_decoder = "TableDecoder" if self.bits == 4 else None
+        self.tile_decoder = "table" if self.bits == 4 else None
 
     def parts(self, spec: Spec) -> dict[str, Part]:
         # Rows that start inside a block can need smaller ones than any that a file has.

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Int8(Absmax):
     name, bits, part_names, per_row = "int8", 8, ("codes", "scales"), True
     struct, members = "Int8", "const i8* codes; const float* scales; Divisor columns"
-    tile_decoder, gain = "Int8Decoder", 1 / 127
+    tile_decoder, gain = "int8", 1 / 127
 
     def parts(self, spec: Spec) -> dict[str, Part]:
         if not spec.shape:

@@ -31,12 +31,16 @@ from tests.support.linear import (
     assert_exact,
     exact_weight,
     layer_in,
+    on_turing,
     relative_error,
     slack,
     whole_numbers,
 )
 
-TILED, UNTILED = (95, 576), (37, 203)
+TILED, RAGGED, UNTILED = (95, 576), (95, 637), (37, 203)
+WAYS_TO_DECODE = pytest.mark.parametrize(
+    ("shape", "block_size"), [((256, 2048), 64), ((250, 1001), 64), ((250, 1001), 32)], ids=str
+)
 ROUTES = pytest.mark.parametrize(
     ("shape", "dtype", "tokens"),
     [
@@ -44,6 +48,10 @@ ROUTES = pytest.mark.parametrize(
         (TILED, FLOAT16, 300),
         (TILED, FLOAT32, 5),
         (TILED, FLOAT32, 70),
+        (TILED, BFLOAT16, 6000),  # by cuBLAS, where that has quicker instructions than the kernel
+        (RAGGED, BFLOAT16, 5),
+        (RAGGED, FLOAT16, 70),
+        (RAGGED, FLOAT32, 5),
         (UNTILED, BFLOAT16, 20),
         (UNTILED, FLOAT16, 70),
     ],
@@ -87,7 +95,7 @@ def test_every_term_of_any_shape(
 
 @pytest.mark.against_reference
 @pytest.mark.parametrize("format", ["nf4", "int8"])
-@pytest.mark.parametrize("shape", [TILED, (128, 1056), UNTILED, (24, 200)], ids=str)
+@pytest.mark.parametrize("shape", [TILED, (128, 1056), RAGGED, UNTILED, (24, 200)], ids=str)
 def test_under_the_harness(xp, check, format, shape):
     weight, bias = exact_weight(shape, format), np.full(shape[0], 1 / 16, FLOAT32)
     layer, reference = layer_in(xp, weight, bias), cukern.reference.QuantizedLinear(weight, bias)
@@ -104,9 +112,10 @@ def test_under_the_harness(xp, check, format, shape):
 @pytest.mark.against_reference
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize(("format", "nested"), KINDS)
-@pytest.mark.parametrize("shape", [(256, 2048), (250, 1001)], ids=str)
-def test_the_error_on_real_tables(xp, dtype, format, nested, shape):
-    weight = cukern.quantize(random_floats(shape, dtype) / dtype.type(50), format, nested=nested)
+@WAYS_TO_DECODE
+def test_the_error_on_real_tables(xp, dtype, format, nested, shape, block_size):
+    values = random_floats(shape, dtype) / dtype.type(50)
+    weight = cukern.quantize(values, format, nested=nested, block_size=block_size)
     bias = random_floats(shape[:1], dtype, 1)
     layer = layer_in(xp, weight, bias)
     for tokens in (1, 24, 200):
@@ -118,12 +127,12 @@ def test_the_error_on_real_tables(xp, dtype, format, nested, shape):
 
 @pytest.mark.against_reference
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
-@pytest.mark.parametrize("shape", [(256, 1024), (250, 1001)], ids=str)
+@WAYS_TO_DECODE
 @pytest.mark.parametrize(("table", "scales"), [(1, 1), (1e-9, 1e9), (1e9, 1e-9), (1, 1e-7)])
-def test_the_error_on_any_table_at_any_size(xp, dtype, shape, table, scales):
+def test_the_error_on_any_table_at_any_size(xp, dtype, shape, block_size, table, scales):
     """float16 holds none of these but the first."""
     for seed in range(3):
-        q = random_quantized(shape, "fp4", seed=seed)
+        q = random_quantized(shape, "fp4", seed=seed, block_size=block_size)
         weight = dataclasses.replace(q, table=q.table * table, scales=q.scales * scales)
         x = (random_floats((16, shape[1]), FLOAT32) * min(1e4, 1 / table / scales)).astype(dtype)
         assert relative_error(layer_in(xp, weight)(put(xp, x)), weight, x) < MOST_ERROR[dtype]
@@ -133,6 +142,12 @@ def test_a_row_is_as_exact_however_large_the_others_are(xp):
     q = exact_weight((64, 512))
     sizes = np.repeat(2.0 ** np.arange(-96, 96, 3), 8).astype(FLOAT32)
     weight, x = dataclasses.replace(q, scales=q.scales * sizes), whole_numbers((3, 512), BFLOAT16)
+    assert_exact(layer_in(xp, weight)(put(xp, x)), weight, None, x)
+
+
+def test_a_token_is_as_exact_however_large_the_others_are(xp):
+    sizes = 2.0 ** np.arange(-96, 96, 3)[:, None]
+    weight, x = exact_weight((64, 512)), (whole_numbers((64, 512)) * sizes).astype(BFLOAT16)
     assert_exact(layer_in(xp, weight)(put(xp, x)), weight, None, x)
 
 
@@ -206,7 +221,7 @@ def test_the_layers_that_bitsandbytes_saved(xp):
 
 
 @pytest.mark.parametrize(("format", "nested"), KINDS)
-@pytest.mark.parametrize("shape", [TILED, (64, 1056), UNTILED], ids=str)
+@pytest.mark.parametrize("shape", [TILED, (64, 1056), RAGGED, UNTILED], ids=str)
 def test_the_weight_comes_back_and_the_layer_pickles(xp, format, nested, shape):
     weight, bias = random_quantized(shape, format, nested=nested), random_floats(shape[:1])
     layer, x = layer_in(xp, weight, bias), put(xp, random_floats((3, shape[1])))
@@ -272,7 +287,7 @@ def test_making_a_layer_inside_a_capture_is_refused(cupy):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("format", "nested"), KINDS)
 @pytest.mark.parametrize("block_size", [32, 64, 4096])
-def test_a_layer_holds_one_copy_and_a_call_makes_none(cupy, format, nested, block_size):
+def test_a_layer_holds_one_copy_and_a_call_makes_none(cupy, kernel, format, nested, block_size):
     host = random_quantized((1536, 576), format, nested=nested, block_size=block_size)
     inputs = [put(cupy, random_floats((64, 1152), dtype))[:, :576] for dtype in FLOATS]
     pool = cupy.cuda.MemoryPool()
@@ -284,13 +299,14 @@ def test_a_layer_holds_one_copy_and_a_call_makes_none(cupy, format, nested, bloc
         sizes = []
         with cupy.cuda.using_allocator(lambda n, sizes=sizes: sizes.append(n) or pool.malloc(n)):
             y = layer(x)
-        assert sizes == [y.nbytes]
+        in_float16 = "tiled=True" in repr(layer) and x.dtype == BFLOAT16 and on_turing(cupy)
+        assert sizes == [y.nbytes] + [64 * 4, x.nbytes] * in_float16
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(512, 4096), (500, 1001)], ids=str)
+@pytest.mark.parametrize("shape", [(512, 4096), (500, 1001), UNTILED], ids=str)
 @pytest.mark.parametrize("tokens", [1, 64, 300])
-def test_two_streams_share_a_layer(cupy, stall, shape, tokens):
+def test_two_streams_share_a_layer(cupy, kernel, stall, shape, tokens):
     layer = layer_in(cupy, random_quantized(shape, "nf4"))
     inputs = [put(cupy, random_floats((tokens, shape[1]), seed=seed)) for seed in (0, 1)]
     expected = [get(layer(x)) for x in inputs]
@@ -308,10 +324,10 @@ def test_two_streams_share_a_layer(cupy, stall, shape, tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [576, 4096, 1001])
+@pytest.mark.parametrize("width", [576, 4096, 1001, 203])
 @pytest.mark.parametrize("tokens", [1, 40, 300])
 @pytest.mark.parametrize("captured", [False, True], ids=["eager", "graph"])
-def test_overlapped_launches_see_their_predecessors(cupy, stall, width, tokens, captured):
+def test_overlapped_launches_see_their_predecessors(cupy, kernel, stall, width, tokens, captured):
     """Each call reads what the last one wrote, and overwrites what that one read."""
     values = put(cupy, random_floats((width, width)))
     layers = [QuantizedLinear(cukern.quantize(values, format)) for format in ("nf4", "int8")]
@@ -338,7 +354,7 @@ def test_overlapped_launches_see_their_predecessors(cupy, stall, width, tokens, 
 
 
 @pytest.mark.gpu
-def test_a_layer_is_ready_for_any_stream(cupy, stall):
+def test_a_layer_is_ready_for_any_stream(cupy, kernel, stall):
     weight, x = exact_weight(TILED), whole_numbers((2, 576), BFLOAT16)
     on_gpu, placed = weight.to_device(), put(cupy, x)
     QuantizedLinear(on_gpu)(placed)  # loads the kernels
@@ -373,3 +389,10 @@ def test_many_tokens_without_cublas(cupy, monkeypatch):
     cublas._warn_of_absence.cache_clear()
     with pytest.warns(RuntimeWarning, match="cuBLAS was not found"):
         assert_exact(layer_in(cupy, weight)(put(cupy, x)), weight, None, x)
+
+
+@pytest.mark.gpu
+def test_a_tiled_layer_needs_no_cublas(cupy, kernel, monkeypatch):
+    monkeypatch.setattr(cublas, "library", lambda: None)
+    weight, x = exact_weight(TILED), whole_numbers((6000, 576), BFLOAT16)
+    assert_exact(layer_in(cupy, weight)(put(cupy, x)), weight, None, x)

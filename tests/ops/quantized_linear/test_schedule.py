@@ -1,124 +1,153 @@
-"""Which weights go into tiles, how a product is scheduled, and that every schedule is right."""
+"""How the tiled kernels schedule a product, and that every schedule is right."""
 
 import itertools
+import math
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cukern.ops.quantized_linear import tiled
-from cukern.ops.quantized_linear.schedule import BLOCKS, Config, Schedule, choose
+from cukern.ops.quantized_linear import crossover, hopper, hopper_schedule, mma_schedule
 from cukern.ops.quantized_linear.tiles import DECODERS, MAX_EXTENT, Tiles, tiles_for
+from cukern.runtime.loader import target_of
 from cukern.testing import Guarded
-from cukern.testing.data import random_quantized
 from cukern.toolchain.source import Source
 from cukern.values import BFLOAT16, FLOAT16
 from tests.support import assert_same_bits, get, put
-from tests.support.linear import assert_exact, exact_weight, layer_in, on_hopper, whole_numbers
-from tests.support.plans import H100
+from tests.support.linear import assert_exact, exact_weight, layer_in, whole_numbers
+from tests.support.plans import H100, TARGETS
 
-ONE_SET, TWO_SETS, INT8 = DECODERS
-MODELS = [(576, 576), (192, 576), (1536, 576), (576, 1536), (512, 3584), (1000, 4096)]
-
-
-@pytest.mark.parametrize("shape", MODELS, ids=str)
-@pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("block_size", [32, 64, 128, 4096])
-def test_the_layers_of_models_go_into_tiles(shape, nested, block_size):
-    weight = random_quantized(shape, "nf4", nested=nested, block_size=block_size)
-    assert tiles_for(weight) == Tiles(*shape, TWO_SETS if block_size == 32 else ONE_SET)
-    assert tiles_for(random_quantized(shape, "int8")) == Tiles(*shape, INT8)
-
-
-@pytest.mark.parametrize(
-    ("shape", "format", "block_size"),
-    [
-        ((8, 4096), "nf4", 64),  # padding would double it
-        ((64, 4304), "nf4", 64),  # a tile's row would lie in two blocks
-        ((64, 4096), "nf4", 16),
-        ((64, 4096), "dynamic8", 64),
-        ((64, 4100), "int8", 64),
-        ((0, 4096), "int8", 64),
-    ],
-    ids=str,
-)
-def test_others_stay_as_they_are(shape, format, block_size):
-    assert tiles_for(random_quantized(shape, format, block_size=block_size)) is None
-
+ONE_SET = DECODERS[0]
+OTHER_GPUS = [target for target in TARGETS.values() if not target.has_wgmma]
 
 sizes = st.integers(0, 20).flatmap(lambda power: st.integers(1, 2**power))
+batches, counts = sizes | st.just(MAX_EXTENT), st.integers(1, 200)
 
 
-@given(sizes, sizes, st.sampled_from(DECODERS), sizes | st.just(MAX_EXTENT), st.integers(1, 200))
-def test_any_product_has_a_schedule_that_covers_it(rows, columns, decoder, tokens, processors):
+def assert_covered(jobs, width, tiles, tokens):
+    assert (jobs.row_blocks - 1) * jobs.strips < tiles.strips <= jobs.row_blocks * jobs.strips
+    assert (jobs.token_blocks - 1) * width < tokens <= jobs.token_blocks * width
+    assert jobs.total < 2**31
+
+
+@given(sizes, sizes, st.sampled_from(DECODERS), batches, counts)
+def test_any_product_has_a_schedule_on_hopper(rows, columns, decoder, tokens, processors):
     tiles = Tiles(min(rows, 2**36 // tokens), columns, decoder)  # an output that a GPU could hold
-    schedule = choose(tiles, tokens, H100._replace(processors=processors))
-    config = schedule.config
-    for blocks, each, whole in [
-        (schedule.row_blocks, 16 * config.strips, tiles.rows),
-        (schedule.token_blocks, config.tokens, tokens),
-        (schedule.k_blocks, 64 * config.warp_splits * config.steps, columns),
-    ]:
-        assert (blocks - 1) * each < whole <= blocks * each
-    assert schedule.workers == schedule.jobs or config.block_splits == config.warp_splits == 1
-    assert config.block_splits <= schedule.k_blocks
-    assert schedule.jobs < 2**31
+    schedule = hopper_schedule.choose(tiles, tokens, H100._replace(processors=processors))
+    config, k_blocks = schedule.config, schedule.k_blocks
+    assert_covered(schedule.jobs, config.tokens, tiles, tokens)
+    depth = 64 * config.warp_splits * config.steps
+    assert (k_blocks - 1) * depth < columns <= k_blocks * depth
+    assert schedule.workers == schedule.jobs.total or config.block_splits == config.warp_splits == 1
+    assert config.block_splits <= k_blocks
     assert (
         32768 * bool(decoder.scale_sets) + schedule.stages * schedule.stage_bytes
         <= schedule.shared_bytes
     )
-    assert tiled.KERNEL.variant(
+    assert hopper.OP.kernel.variant(
         T=BFLOAT16, Decoder=decoder.type_for(BFLOAT16), kTokens=config.tokens, kSteps=config.steps
     )
 
 
+@given(sizes, sizes, st.sampled_from(DECODERS), batches, st.sampled_from(OTHER_GPUS), counts)
+def test_any_product_has_one_elsewhere(rows, columns, decoder, tokens, target, processors):
+    tiles = Tiles(min(rows, 2**36 // tokens), columns, decoder)
+    schedule = mma_schedule.choose(tiles, tokens, target._replace(processors=processors))
+    width, strips, team_warps, teams = schedule.config
+    assert_covered(schedule.jobs, width, tiles, tokens)
+    assert schedule.jobs.strips == strips * team_warps
+    assert 16 * team_warps >= width, "some lines of x would have no warp to copy them"
+    assert team_warps == 1 or teams <= 12, "there are no more named barriers"
+    assert schedule.shared_bytes <= min(target.block_shared_bytes, 99 * 1024)
+
+
+@pytest.mark.parametrize("target", OTHER_GPUS, ids=lambda target: f"sm_{target.arch}")
+def test_most_of_any_gpu_has_work_at_any_size(target):
+    for rows, tokens in itertools.product(range(2048, 40000, 1536), [1, 12, 48, 200, 1500]):
+        jobs = mma_schedule.choose(Tiles(rows, 4096, ONE_SET), tokens, target).jobs.total
+        assert jobs >= 0.6 * target.processors * math.ceil(jobs / target.processors), (rows, tokens)
+
+
+def test_cublas_takes_over_only_where_it_multiplies_faster():
+    tiles = Tiles(14336, 4096, ONE_SET)
+    most = {arch: crossover.most_tokens(tiles, target) for arch, target in TARGETS.items()}
+    assert {arch for arch in most if most[arch] == math.inf} == {75, 86, 89, 90, 120}
+    older_code_on_hopper = crossover.most_tokens(tiles, TARGETS[80]._replace(gpu=90))
+    assert 128 < most[100] < older_code_on_hopper < most[80] < 4096
+    assert crossover.most_tokens(tiles, TARGETS[100]._replace(gpu=103)) == most[100]
+    assert crossover.most_tokens(Tiles(576, 576, ONE_SET), TARGETS[100]) > 4096
+
+
 @pytest.mark.parametrize("shape", [(6144, 4096), (4096, 14336), (28672, 4096)], ids=str)
 def test_a_large_layer_decodes_with_two_blocks_on_most_multiprocessors(shape):
-    schedule = choose(Tiles(*shape, ONE_SET), 1, H100)
+    schedule = hopper_schedule.choose(Tiles(*shape, ONE_SET), 1, H100)
     assert schedule.config.resident == 2
     assert schedule.workers * schedule.config.block_splits > 1.4 * H100.processors
 
 
 @pytest.mark.parametrize("rows", range(2048, 40000, 1536))
 @pytest.mark.parametrize("tokens", [1, 12, 48, 200, 1500])
-def test_most_of_the_gpu_has_work_at_any_size(rows, tokens):
-    schedule = choose(Tiles(rows, 4096, ONE_SET), tokens, H100)
+def test_most_of_hopper_has_work_at_any_size(rows, tokens):
+    schedule = hopper_schedule.choose(Tiles(rows, 4096, ONE_SET), tokens, H100)
     assert schedule.workers * schedule.config.block_splits >= 0.6 * H100.processors
 
 
 def test_only_a_hopper_cubin_is_specialized(project):
-    assert tiled.KERNEL.source.specialized
+    assert hopper.OP.kernel.source.specialized
     kernel = SimpleNamespace(source=Source(project.write("k.cu"), specialized=True))
     project.build(kernel, arch="sm_80,sm_90,sm_90a,sm_100", ptx="compute_90")
     assert sorted(project.archs("k")) == ["compute_90", "sm_100", "sm_80", "sm_90a"]
 
 
+def those_that_fit(schedules):
+    fitting = [each for each in schedules if each.fits]
+    assert fitting, schedules[0].config
+    return fitting
+
+
+def hoppers_schedules(width, tiles, tokens, target):
+    """With two multiprocessors, so that a persistent block has several jobs."""
+    for block in hopper_schedule.BLOCKS[width]:
+        choices = itertools.product((1, 2, 3, 4, 6, 8), (1, 2))
+        configs = [hopper_schedule.Config(width, *block, *each) for each in choices]
+        few = target._replace(processors=2)
+        schedules = [hopper_schedule.Schedule(each, tiles, tokens, few) for each in configs]
+        yield from those_that_fit(schedules)
+
+
+def mma_schedules(width, tiles, tokens, target):
+    for strips in (strips for each, strips in mma_schedule.WARP_TILES if each == width):
+        choices = itertools.product(range(1, 17), repeat=2)
+        configs = [mma_schedule.Config(width, strips, *each) for each in choices]
+        schedules = [mma_schedule.Schedule(each, tiles, tokens, target) for each in configs]
+        yield from those_that_fit(schedules)
+
+
+WIDTHS = [("hopper", width) for width in hopper_schedule.BLOCKS]
+WIDTHS += [("mma", width) for width in dict(mma_schedule.WARP_TILES)]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
-@pytest.mark.parametrize(("format", "columns"), [("nf4", 4288), ("fp4", 4256), ("int8", 4264)])
-@pytest.mark.parametrize("width", BLOCKS)
-def test_every_configuration(cupy, monkeypatch, request, dtype, format, columns, width):
-    """Each edge is ragged, each pipeline goes round, and a persistent block has several jobs."""
-    if not on_hopper(cupy):
-        pytest.skip("needs code for sm_90a")
-    request.addfinalizer(forget := tiled.OP.forget_plans)
+@pytest.mark.parametrize(
+    ("format", "columns"), [("nf4", 4288), ("fp4", 4256), ("nf4", 4257), ("int8", 4264)]
+)
+@pytest.mark.parametrize(("kernel", "width"), WIDTHS, indirect=["kernel"])
+def test_every_configuration(cupy, monkeypatch, request, dtype, format, columns, kernel, width):
+    """Each edge is ragged, and each pipeline goes round."""
+    request.addfinalizer(forget := kernel.OP.forget_plans)
     weight, bias = exact_weight((397, columns), format), whole_numbers((397,))
     x = whole_numbers((5 * width + 3, columns), dtype)
     layer, placed = layer_in(cupy, weight, bias), put(cupy, x)
     expected = get(layer(placed))
     assert_exact(expected, weight, bias, x)
 
-    blocks_run = set()
-    for block, split, resident in itertools.product(BLOCKS[width], (1, 2, 3, 4, 6, 8), (1, 2)):
-        config = Config(width, *block, split, resident)
-        if (
-            schedule := Schedule(config, tiles_for(weight), len(x), H100._replace(processors=2))
-        ).fits:
-            monkeypatch.setattr(tiled, "choose", lambda *_, schedule=schedule: schedule)
-            forget()
-            out = Guarded.poisoned(cupy, expected, "dense")
-            layer(placed, out=out.array)
-            assert_same_bits(out.read(), expected)
-            blocks_run.add(block)
-    assert blocks_run == set(BLOCKS[width])
+    schedules = hoppers_schedules if kernel is hopper else mma_schedules
+    target = target_of(kernel.OP.kernel, cupy.cuda.Device().id)
+    for schedule in schedules(width, tiles_for(weight), len(x), target):
+        monkeypatch.setattr(kernel, "choose", lambda *_, schedule=schedule: schedule)
+        forget()
+        out = Guarded.poisoned(cupy, expected, "dense")
+        layer(placed, out=out.array)
+        assert_same_bits(out.read(), expected)

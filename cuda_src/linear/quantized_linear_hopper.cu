@@ -1,8 +1,8 @@
 // out = x @ W.T + bias on Hopper, for a weight in tiles (tiles.cuh) and 16-bit x.
 //
 // The product is taken transposed. Decoded weights are wgmma's A operand, which can stay in
-// registers, and the tokens are its columns, which can be as few as 8. A job is an output tile:
-// some strips of W against kTokens tokens. Blocks are warp-specialized. One thread, the producer,
+// registers, and the tokens are its columns, which can be as few as 8. A job (jobs.cuh) has
+// kTokens tokens. Blocks are warp-specialized. One thread, the producer,
 // keeps the pipeline stages full by TMA, which also pads every edge with zeros. The consumers, a
 // warp for each strip, decode and multiply.
 //
@@ -14,18 +14,17 @@
 //
 // A stage is tiles_deep = warp_splits * kSteps tiles along K, of which each warp takes kSteps.
 #include "common/pipeline.cuh"
-#include "common/rows.cuh"
-#include "linear/decoders.cuh"
+#include "linear/epilogue.cuh"
+#include "linear/jobs.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/tma.cuh"
 
-// From cukern/ops/quantized_linear/schedule.py.
-struct Schedule {
-  u32 strips;       // of a job, in whole warpgroups
+// From cukern/ops/quantized_linear/hopper_schedule.py.
+struct HopperSchedule {
+  Jobs jobs;        // whose strips are whole warpgroups
   u32 warp_splits;  // of K, within a block
-  u32 row_blocks, token_blocks;
-  u32 k_blocks;  // the stages in all of K
+  u32 k_blocks;     // the stages in all of K
   u32 stages, stage_bytes;
   u32 prefetch_stages;  // past the pipeline, into L2, at the start
 };
@@ -40,10 +39,18 @@ __host__ __device__ constexpr int most_threads(int tokens, int steps) {
 #include "ptx/wgmma.cuh"
 
 constexpr int kMaxStages = 12;
-constexpr int kBand = 4;  // token blocks that are worked on together, so that their x stays in L2
 constexpr int kLead = 4;  // the next kernel starts when this many stages are left to ask for
 
-enum NamedBarrier { kPrologueDone = 1, kMainloopDone, kPartialsStored };
+// A tile in shared memory.
+struct SharedTile {
+  const u8* bytes;
+
+  template <int kWords>
+  __device__ void read(u32 offset, u32 (&words)[kWords]) const {
+    const auto vector = load<float, kWords>(reinterpret_cast<const float*>(bytes + offset));
+    memcpy(words, vector.words, sizeof words);
+  }
+};
 
 struct Barriers {
   Barrier full[kMaxStages], empty[kMaxStages], delivered;
@@ -53,21 +60,13 @@ template <class T, class Decoder, int kTokens, int kSteps>
 struct Block {
   static constexpr int kXBytes = kTokens * kTileColumns * sizeof(T);  // beside one tile
 
-  struct Job {
-    u32 strip, token;  // the first of each
-  };
-
-  struct WarpTile {
-    u32 strip, split;  // a consumer warp's rows within the job, and its share of K
-  };
-
   u8* shared;  // split-K's partial sums overwrite it at the end
   Barriers& barriers;
-  const Schedule& schedule;
+  const HopperSchedule& schedule;
   // The blocks of a cluster lie along x, and each takes these stages of every job.
   u32 begin = schedule.k_blocks * blockIdx.x / gridDim.x;
   u32 end = schedule.k_blocks * (blockIdx.x + 1) / gridDim.x;
-  u32 jobs = schedule.row_blocks * schedule.token_blocks;
+  u32 jobs = schedule.jobs.row_blocks * schedule.jobs.token_blocks, strips = schedule.jobs.strips;
   u32 tiles_deep = schedule.warp_splits * kSteps;
 
   __device__ u8* x_of(u32 stage) const {
@@ -76,17 +75,11 @@ struct Block {
 
   __device__ u8* tiles_of(u32 stage) const { return x_of(stage) + tiles_deep * kXBytes; }
 
-  __device__ Job job(u32 index) const {
-    if (schedule.token_blocks == 1) return {index * schedule.strips, 0};
-    const u32 per_band = kBand * schedule.row_blocks;
-    const u32 first = index / per_band * kBand, within = index % per_band;
-    const u32 width = min(kBand, schedule.token_blocks - first);
-    return {within / width * schedule.strips, (first + within % width) * kTokens};
-  }
+  __device__ Job job(u32 index) const { return job_at<kTokens>(schedule.jobs, index); }
 
   __device__ void produce(const TensorMap& tiles, const TensorMap& x) const {
-    const u64 policy = l2_policy(schedule.token_blocks == 1);
-    const u32 bytes = tiles_deep * (kXBytes + schedule.strips * Decoder::kTileBytes);
+    const u64 policy = l2_policy(schedule.jobs.token_blocks == 1);
+    const u32 bytes = tiles_deep * (kXBytes + strips * Decoder::kTileBytes);
     Job now = job(blockIdx.y);
     const auto fetch_tiles = [&](u32 stage, u32 k) {
       barriers.full[stage].arrive_expecting(bytes);
@@ -132,11 +125,11 @@ struct Block {
 
   // A warp's part of one job. Fragments are double-buffered: one batch is decoded while the other
   // is multiplied. A batch is a whole tile, or half of one beside a large accumulator.
-  __device__ void mainloop(const Decoder& decoder, WarpTile warp, PipelineState& state,
+  __device__ void mainloop(const Decoder& decoder, WarpTile warp, u32 row, PipelineState& state,
                            Accumulator<kTokens>& acc) const {
     constexpr int kBatch = kTokens <= 32 && kSteps > 1 ? 4 : 2;
     const u32 first_tile = warp.split * kSteps;
-    const u32 tiles_offset = (warp.strip * tiles_deep + first_tile) * Decoder::kTileBytes;
+    const u32 tiles_offset = (warp.row * tiles_deep + first_tile) * Decoder::kTileBytes;
     const auto release = [&](u32 stage) {
       if (decoder.in_first_lane()) barriers.empty[stage].arrive();
     };
@@ -152,10 +145,11 @@ struct Block {
 #pragma unroll
       for (int batch = 0; batch < 4 * kSteps / kBatch; ++batch) {
         const int step = batch * kBatch / 4, first = batch * kBatch % 4;
-        if (first == 0) tile = decoder.load(tiles + step * Decoder::kTileBytes);
+        if (first == 0) decoder.load(SharedTile{tiles + step * Decoder::kTileBytes}, tile);
+        const Place place{row, (k * tiles_deep + first_tile + step) * kTileColumns};
         Fragment weights[kBatch];
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) decoder.decode(tile, first + i, weights[i]);
+        for (int i = 0; i < kBatch; ++i) decoder.decode(tile, place, first + i, weights[i]);
 
         wgmma_fence(weights);
 #pragma unroll
@@ -176,109 +170,53 @@ struct Block {
   // The split-K reduction of a job, which is then the block's only one. True for the warps that
   // end up with whole sums; the others have nothing more to do.
   __device__ bool reduce_split_k(WarpTile warp, Accumulator<kTokens>& acc) const {
-    using Partials = float4[kTokens / 8][kWarpSize];
-    const u32 lane = threadIdx.x % kWarpSize, strips = schedule.strips;
-    const auto four = [&](int i) {
-      return float4{acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3]};
-    };
-    const auto add_partials = [&](const Partials* partials, u32 count) {
-#pragma unroll 1
-      for (const Partials* partial = partials; partial < partials + count; ++partial) {
-#pragma unroll
-        for (int i = 0; i < kTokens / 8; ++i) {
-          const auto [a, b, c, d] = (*partial)[i][lane];
-          acc[4 * i] += a, acc[4 * i + 1] += b, acc[4 * i + 2] += c, acc[4 * i + 3] += d;
-        }
-      }
-    };
-
-    Partials* partials = reinterpret_cast<Partials*>(shared);
-    if (const u32 others = schedule.warp_splits - 1, warps = strips * schedule.warp_splits;
-        others) {
-      named_barrier_sync(kMainloopDone, warps);
-      if (warp.split) {
-        Partials& partial = partials[warp.strip * others + warp.split - 1];
-#pragma unroll
-        for (int i = 0; i < kTokens / 8; ++i) partial[i][lane] = four(i);
-        named_barrier_arrive(kPartialsStored, warps);
-        return false;
-      }
-      named_barrier_sync(kPartialsStored, warps);
-      add_partials(partials + warp.strip * others, others);
-      partials += strips * others;
-    }
+    using Sums = Partials<kTokens>;
+    Sums* partials = reinterpret_cast<Sums*>(shared);
+    if (!reduce_among_warps(partials, warp, strips, schedule.warp_splits, acc)) return false;
+    partials += strips * (schedule.warp_splits - 1);
 
     const u32 blocks = gridDim.x, rank = blockIdx.x, others = blocks - 1;
     if (!others) return true;
     // Each block owns some of the strips, and has room for every other block's Partials of them.
-    const u32 owner = warp.strip % blocks, owned = (strips + others - rank) / blocks;
-    partials += warp.strip / blocks * others;
-    if (threadIdx.x == 0) barriers.delivered.arrive_expecting(owned * others * sizeof(Partials));
+    const u32 owner = warp.row % blocks, owned = (strips + others - rank) / blocks;
+    partials += warp.row / blocks * others;
+    if (threadIdx.x == 0) barriers.delivered.arrive_expecting(owned * others * sizeof(Sums));
     cluster_sync_relaxed();  // every block has done with its table and its stages
     if (owner != rank) {
-      const Partials& partial = partials[rank - (rank > owner)];
+      Sums& partial = partials[rank - (rank > owner)];
 #pragma unroll
-      for (int i = 0; i < kTokens / 8; ++i)
-        send(owner, &partial[i][lane], four(i), barriers.delivered);
+      for (int i = 0; i < Sums::kVectors; ++i) {
+        send(owner, &partial.own(i), Sums::vector_of(acc, i), barriers.delivered);
+      }
       return false;
     }
     barriers.delivered.wait_for_cluster();
-    add_partials(partials, others);
+    add_partials(partials, others, acc);
     return true;
   }
 
-  __device__ void consume(const Decoder& decoder, WarpTile warp, const float* factors, float gain,
-                          const float* bias, const Rows<T>& out) const {
-    const u32 lane = threadIdx.x % kWarpSize, rows = out.columns.value, tokens = out.count;
-    const bool in_pairs = (phase(out.data) | out.stride | rows) % 2 == 0;
+  __device__ void consume(const Decoder& decoder, WarpTile warp,
+                          const Epilogue<T>& epilogue) const {
     PipelineState state;
     for (u32 index = blockIdx.y; index < jobs; index += gridDim.y) {
       const Job now = job(index);
-      const u32 row = (now.strip + warp.strip) * kStripRows + lane / 4 * 2;
-      float factor[2], offset[2];  // loaded here, to be at hand for the epilogue
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        factor[r] = factors[min(row + r, rows - 1)];
-        offset[r] = bias ? bias[min(row + r, rows - 1)] : 0.0f;
-      }
-
+      const u32 row = first_row_in(now.strip + warp.row);
+      const RowTerms terms = epilogue.load(row);
       Accumulator<kTokens> acc = {};
-      mainloop(decoder, warp, state, acc);
+      mainloop(decoder, warp, row, state, acc);
       if (!reduce_split_k(warp, acc)) return;
-
-      // The epilogue. The thread has two neighbouring tokens of every eight.
-      const u32 token = now.token + lane % 4 * 2;
-      const int left = row < rows ? tokens - token : 0;
-      const auto write = [&](auto store) {
-        T* to = out.data + token * out.stride + row;
-#pragma unroll
-        for (int i = 0; i < kTokens / 4; to += (i++ % 2 ? 7 : 1) * out.stride) {
-          const auto value = [&](int r) {
-            return fmaf(acc[i / 2 * 4 + i % 2 + 2 * r] * gain, factor[r], offset[r]);
-          };
-          store(i / 2 * 8 + i % 2 < left, to, Pair<T>::of(value(0), value(1)).bits);
-        }
-      };
-      if (in_pairs) {
-        write([](bool inside, T* to, u32 pair) { store_if(inside, to, pair); });
-      } else {
-        write([&](bool inside, T* to, u32 pair) {
-          store_if(inside, to, u16(pair));
-          store_if(inside && row + 1 < rows, to + 1, u16(pair >> 16));
-        });
-      }
+      epilogue.template store<kTokens>(acc, terms, row, now.token);
     }
   }
 };
 #endif
 
-// A weight is gain * factors[row] * what the Decoder makes of its code and scale.
 template <class T, class Decoder, int kTokens, int kSteps>
 __global__ void __launch_bounds__(most_threads(kTokens, kSteps), 1)
-    quantized_linear_tiled(const __grid_constant__ TensorMap tiles,
-                           const __grid_constant__ TensorMap x,
-                           const __grid_constant__ LookupTable table, const float* factors,
-                           float gain, const float* bias, Rows<T> out, Schedule schedule) {
+    quantized_linear_hopper(const __grid_constant__ TensorMap tiles,
+                            const __grid_constant__ TensorMap x,
+                            const __grid_constant__ DecoderParams params, Epilogue<T> epilogue,
+                            HopperSchedule schedule) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // 128 accumulators a thread fit only with the registers that a producer warpgroup gives up.
   constexpr bool kBorrows = kTokens == 256;
@@ -286,7 +224,7 @@ __global__ void __launch_bounds__(most_threads(kTokens, kSteps), 1)
   __shared__ Barriers barriers;
   const Block<T, Decoder, kTokens, kSteps> block{shared, *uniform(&barriers), schedule};
   const u32 warp = uniform(threadIdx.x / kWarpSize);
-  const u32 consumers = schedule.strips * schedule.warp_splits;
+  const u32 consumers = block.strips * schedule.warp_splits;
 
   if (warp >= consumers) {
     if constexpr (kBorrows) keep_registers<40>();
@@ -302,11 +240,12 @@ __global__ void __launch_bounds__(most_threads(kTokens, kSteps), 1)
     if (elected()) block.produce(tiles, x);
   } else {
     if constexpr (kBorrows) claim_registers<232>();
-    const auto decoder = Decoder::prepare(shared, table.entries, consumers * kWarpSize);
-    const u32 split = uniform(warp / schedule.strips);
+    Decoder::prepare(shared, params, threadIdx.x, consumers * kWarpSize);
+    const Decoder decoder(shared, params);
+    const u32 split = uniform(warp / block.strips);
     named_barrier_sync(kPrologueDone, consumers + 1);
     await_earlier_kernels<false>();
-    block.consume(decoder, {warp - split * schedule.strips, split}, factors, gain, bias, out);
+    block.consume(decoder, {warp - split * block.strips, split}, epilogue);
   }
 #else
   await_earlier_kernels();

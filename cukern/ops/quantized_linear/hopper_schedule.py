@@ -1,7 +1,7 @@
-"""The tiled kernel's tile sizes, split-K and pipeline depth. This is pure, and needs no GPU.
+"""Tile sizes, split-K and pipeline depth for Hopper's kernel. This is pure, and needs no GPU.
 
-cuda_src/linear/quantized_linear.cu explains the words. Of the configurations that fit, the one with
-the least estimated time is taken. `python -m benchmarks.schedules` shows how well that works.
+cuda_src/linear/quantized_linear_hopper.cu explains the words. Of the configurations that fit, the
+one with the least estimated time is taken. `python -m benchmarks.schedules` tries the others too.
 """
 
 import functools
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cukern.geometry import ceil_div
-from cukern.ops.linear import STRIP_ROWS
+from cukern.ops.quantized_linear.jobs import Jobs, partial_bytes, rounded
 from cukern.ops.quantized_linear.tiles import TILE_COLUMNS, Tiles
 from cukern.runtime.structs import declare_struct
 from cukern.runtime.target import Target
@@ -33,9 +33,7 @@ _MOST_WORKERS = 65535
 _LARGE_BYTES = 12_000_000
 
 declare_struct(
-    "Schedule",
-    """u32 strips, warp_splits, row_blocks, token_blocks, k_blocks, stages, stage_bytes,
-    prefetch_stages""",
+    "HopperSchedule", "Jobs jobs; u32 warp_splits, k_blocks, stages, stage_bytes, prefetch_stages"
 )
 
 
@@ -67,16 +65,14 @@ class Schedule:
 
     def __init__(self, config: Config, tiles: Tiles, tokens: int, target: Target) -> None:
         self.config, self._tiles, self._target = config, tiles, target
-        self.strips, self.warp_splits = config.strips, config.warp_splits
+        self.warp_splits = config.warp_splits
         self.tiles_deep = config.warp_splits * config.steps
-        self.row_blocks = ceil_div(tiles.strips, config.strips)
-        self.token_blocks = ceil_div(tokens, config.tokens)
+        self.jobs = Jobs.covering(tiles, tokens, config.strips, config.tokens)
         self.k_blocks = ceil_div(tiles.per_strip, self.tiles_deep)
-        self.jobs = self.row_blocks * self.token_blocks
         # A split-K reduction overwrites the table and the stages, so it is a block's only one.
         self.persistent = config.block_splits == config.warp_splits == 1
         room = target.processors * config.resident
-        self.workers = min(self.jobs, room) if self.persistent else self.jobs
+        self.workers = min(self.jobs.total, room) if self.persistent else self.jobs.total
 
         x_bytes, tile_bytes = 2 * config.tokens * TILE_COLUMNS, config.strips * tiles.tile_bytes
         self.stage_bytes = 1024 * ceil_div(self.tiles_deep * (x_bytes + tile_bytes), 1024)
@@ -96,14 +92,14 @@ class Schedule:
             and self.stages >= _FEWEST_STAGES
             and config.block_splits <= min(self.k_blocks, target.cluster_blocks)
             and self.workers <= _MOST_WORKERS
-            and partials * config.tokens * STRIP_ROWS * 4 <= self.shared_bytes
+            and partials * partial_bytes(config.tokens) <= self.shared_bytes
         )
 
     @property
     def cost(self) -> float:
         """Roughly nanoseconds. The figures were fitted on an H100, only to rank schedules."""
         tokens, strips, warp_splits, steps, split, resident = self.config
-        blocks, processors = self.jobs * split, self._target.processors
+        blocks, processors = self.jobs.total * split, self._target.processors
         busiest = ceil_div(blocks, self._target.usable_processors(split))
         waves, stages = ceil_div(busiest, resident), ceil_div(self.k_blocks, split)
 
@@ -132,7 +128,7 @@ class Schedule:
         A schedule that counts on a multiprocessor for each block then takes up to twice as long.
         One with two blocks on most of them does not, so a large layer prefers that.
         """
-        blocks = self.jobs * self.config.block_splits
+        blocks = self.jobs.total * self.config.block_splits
         doubled = self.config.resident == 2 and blocks > 1.4 * self._target.processors
         exposed = self.config.tokens == 8 and self._tiles.nbytes > _LARGE_BYTES and not doubled
         return self.cost * (1.3 if exposed else 1)
@@ -141,7 +137,7 @@ class Schedule:
     def _received(self) -> int:
         """The most partial sums that a block gets from the others of its cluster."""
         splits = self.config.block_splits
-        return ceil_div(self.strips, splits) * (splits - 1)
+        return ceil_div(self.config.strips, splits) * (splits - 1)
 
 
 def candidates(tiles: Tiles, tokens: int, target: Target) -> Iterator[Schedule]:
@@ -150,7 +146,7 @@ def candidates(tiles: Tiles, tokens: int, target: Target) -> Iterator[Schedule]:
     widest = next((each for each in BLOCKS if each >= tokens), max(BLOCKS))
     for width in (each for each in BLOCKS if min(widest, 32) <= each <= widest):
         for strips, warp_splits, steps in BLOCKS[width]:
-            jobs = ceil_div(tiles.strips, strips) * ceil_div(tokens, width)
+            jobs = Jobs.covering(tiles, tokens, strips, width).total
             if width < min(widest, 128) and jobs > 4 * processors:
                 continue
             for resident in (2, 1):
@@ -163,8 +159,7 @@ def candidates(tiles: Tiles, tokens: int, target: Target) -> Iterator[Schedule]:
 
 
 def choose(tiles: Tiles, tokens: int, target: Target) -> Schedule:
-    grain = 8 if tokens <= 32 else 32  # no schedule tells closer numbers apart
-    return _choose(tiles, grain * ceil_div(tokens, grain), target)
+    return _choose(tiles, rounded(tokens), target)
 
 
 @functools.lru_cache(maxsize=1024)

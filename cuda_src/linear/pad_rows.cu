@@ -1,0 +1,39 @@
+// Copies x into rows that the tiled kernels can take: whole, aligned vectors, padded with zeros.
+// A block takes a token.
+#include "common/rows.cuh"
+#include "common/team.cuh"
+#include "common/vector.cuh"
+#include "linear/tiles.cuh"
+#include "ptx/dependent_launch.cuh"
+
+// With `token_factors`, the copy holds the bits of float16, for Turing's tensor cores. Each token
+// is then relative to its RowFactor, and bfloat16 values above 2^-31 of its largest stay exact.
+template <class T>
+__global__ void __launch_bounds__(team::kMaxThreads)
+    pad_rows(Rows<const T> x, Rows<T> padded, float* token_factors) {
+  constexpr int N = kPerVector<T>;
+  const T* from = x.row(blockIdx.x);
+  T* to = padded.row(blockIdx.x);
+  const u32 columns = x.columns.value, first = threadIdx.x * N, step = blockDim.x * N;
+  const auto element = [&](u32 column) { return column < columns ? from[column] : T{}; };
+  await_earlier_kernels();
+
+  if (!token_factors) {
+    for (u32 at = first; at < columns; at += step) {
+      store(to + at, Vector<T>::of([&](int i) { return element(at + i); }));
+    }
+    return;
+  }
+
+  u32 largest = 0;
+#pragma unroll 8
+  for (u32 at = threadIdx.x; at < columns; at += blockDim.x) {
+    largest = max(largest, finite_exponent(convert<float>(from[at])));
+  }
+  const RowFactor factor(team::reduce(largest, [](u32 a, u32 b) { return max(a, b); }));
+  if (threadIdx.x == 0) token_factors[blockIdx.x] = factor.value;
+  for (u32 at = first; at < columns; at += step) {
+    const auto relative = [&](int i) { return factor.relative(convert<float>(element(at + i))); };
+    store(reinterpret_cast<f16*>(to + at), Vector<f16>::of(relative));
+  }
+}

@@ -1,0 +1,268 @@
+// out = x @ W.T + bias by mma.sync, for a weight in tiles (tiles.cuh) and 16-bit x. It is for every
+// GPU but Hopper, from Turing on.
+//
+// The product is taken transposed: decoded weights are the A operand, and the tokens are B's
+// columns, which can be as few as 8. A block takes one job (jobs.cuh), and each of its warps takes
+// kStrips strips against all kTokens tokens. So no two warps want the same tile, and tiles go from
+// global memory straight to registers. That leaves all the shared memory to the decoder and to x,
+// which comes by cp.async. Both W and x are double-buffered.
+//
+// A small layer has too few strips to fill the GPU, so it takes split-K, among a block's warps
+// only. That needs no workspace, no atomics and no second launch. The warps of one split are a
+// team, with pipeline stages and a named barrier of its own. The teams take turns along K, kSteps
+// tiles each.
+//
+//   block          (32, the warps of a team, teams); a team has a warp for every 16 tokens, or more
+//   shared memory  | the decoder's table | team 0: x stage 0, x stage 1 | team 1 | ... |
+//   registers      | W in flight: [kSteps][kStrips] tiles | W in use | accumulators |
+#include "common/pipeline.cuh"
+#include "linear/epilogue.cuh"
+#include "linear/jobs.cuh"
+#include "ptx/dependent_launch.cuh"
+
+#if __CUDA_ARCH__ >= 800
+constexpr int kSteps = 2;  // the tiles along K in a pipeline stage
+#else
+constexpr int kSteps = 1;  // Turing has half the room for x
+#endif
+
+// A warp's pipeline of tiles, from global memory to registers.
+//
+// It has only one stage in flight. ptxas gives one scoreboard to all the loads that a later turn of
+// a loop awaits, so a wait for one stage would be a wait for any behind it too.
+template <class Decoder, int kStrips>
+struct TilePipeline {
+  using Tile = typename Decoder::Tile;
+  using Stage = Tile[kSteps][kStrips];
+
+  struct Source {
+    const u8* tile;
+    bool wanted;
+    u64 policy;
+
+    template <int kWords>
+    __device__ void read(u32 offset, u32 (&words)[kWords]) const {
+      load_once_if(wanted, tile + offset, policy, words);
+    }
+  };
+
+  const u8* from;  // the next tile of the first strip
+  u32 per_strip;
+  int strips_left, tiles_left;
+  u64 policy;
+  Stage in_flight = {};
+
+  __device__ bool exists(int step, int strip) const {
+    return step < tiles_left && strip < strips_left;
+  }
+
+  __device__ void start(const Decoder& decoder) {
+#pragma unroll
+    for (int i = 0; i < kSteps * kStrips; ++i) {
+      const int step = i / kStrips, strip = i % kStrips;
+      const u8* tile = from + (u64(strip) * per_strip + step) * Decoder::kTileBytes;
+      decoder.load(Source{tile, exists(step, strip), policy}, in_flight[step][strip]);
+    }
+  }
+
+  // Waits for the stage in flight, and hands it over with zeros past the weight's edges. A byte
+  // permutation does that: ptxas would hoist plain moves, and so the wait, into the last product.
+  __device__ void take(Stage& stage) const {
+#pragma unroll
+    for (int i = 0; i < kSteps * kStrips; ++i) {
+      const int step = i / kStrips, strip = i % kStrips;
+      u32 words[sizeof(Tile) / sizeof(u32)];
+      memcpy(words, &in_flight[step][strip], sizeof words);
+#pragma unroll
+      for (u32& word : words) word = __byte_perm(word, 0, exists(step, strip) ? 0x3210 : 0x4444);
+      memcpy(&stage[step][strip], words, sizeof words);
+    }
+  }
+
+  __device__ void advance(u32 tiles) { from += tiles * Decoder::kTileBytes, tiles_left -= tiles; }
+};
+
+// A team's pipeline of x, from global to shared memory. A line is 64 columns of one token.
+//
+//   a stage   | step 0: line 0, line 1, ... line kTokens - 1 | step 1 |
+//   line t    eight vectors, of which v lies at v ^ t % 8, so that ldmatrix has no bank conflicts
+//
+// A warp copies 16 lines, four at a time. Lines past the last token stay as they are: a column of B
+// touches only its own column of the accumulator, and that one is never stored.
+template <class T, int kTokens>
+struct XPipeline {
+  static constexpr int kLineBytes = kTileColumns * sizeof(T), kStepBytes = kTokens * kLineBytes;
+  static constexpr int kStageBytes = kSteps * kStepBytes, kBytes = 2 * kStageBytes;
+  static constexpr int kCopies = kTokens < 16 ? 2 : 4;  // of a thread, in each step
+
+  const T* from;
+  i64 stride;
+  int lines_left, columns_left;
+  u32 write_address, read_address;  // in stage 0
+  u32 filling = 0;                  // the offset of the stage in flight
+  AsyncCopy copies[kSteps][kCopies];
+
+  __device__ static u32 offset_of(u32 line, u32 vector) {
+    return line * kLineBytes + (vector ^ line % 8) * kVectorBytes;
+  }
+
+  __device__ XPipeline(u32 stages, const Rows<const T>& x, u32 first_token, u32 first_tile) {
+    const u32 lane = threadIdx.x, line = threadIdx.y * 16 + lane / 8;
+    const u32 column = first_tile * kTileColumns + lane % 8 * kPerVector<T>;
+    from = x.data + (first_token + line) * x.stride + column, stride = x.stride;
+    lines_left = min(u32(x.count) - first_token, u32(kTokens)) - line;
+    columns_left = u32(x.columns.value) - column;
+    write_address = stages + offset_of(line, lane % 8);
+    read_address = pinned(stages + offset_of(lane / 16 * 8 + lane % 8, lane / 8 % 2));
+  }
+
+  // Calls copy(wanted, target, step, i) for each of the thread's vectors in the stage in flight.
+  template <class Copy>
+  __device__ void for_each_vector(Copy copy) const {
+#pragma unroll
+    for (int n = 0; n < kSteps * kCopies; ++n) {
+      const int step = n / kCopies, i = n % kCopies;
+      const u32 swizzled = write_address ^ i % 2 * 4 * kVectorBytes;
+      copy(4 * i < lines_left, swizzled + filling + step * kStepBytes + 4 * i * kLineBytes, step,
+           i);
+    }
+  }
+
+  __device__ void start() {
+    for_each_vector([&](bool wanted, u32 target, int step, int i) {
+      const int column = step * kTileColumns;
+      copies[step][i].start(wanted, target, from + 4 * i * stride + column, column < columns_left);
+    });
+  }
+
+  // Once the whole team has called this and has synchronised, the stage may be read.
+  __device__ void finish() const {
+    for_each_vector(
+        [&](bool wanted, u32 target, int step, int i) { copies[step][i].finish(wanted, target); });
+    cp_async_wait_all();
+  }
+
+  __device__ void advance(u32 tiles) {
+    from += tiles * kTileColumns, columns_left -= tiles * kTileColumns;
+    filling = kStageBytes - filling;
+  }
+
+  // Where ldmatrix finds B in the stage that is not in flight: for 16 columns, from `token` on.
+  __device__ u32 matrix_row(int step, int fragment, int token) const {
+    const u32 swizzled = read_address ^ fragment * 2 * kVectorBytes;
+    return swizzled + (kStageBytes - filling) + step * kStepBytes + token * kLineBytes;
+  }
+};
+
+// Adds a strip's Fragment times 8 or 16 tokens, for each strip.
+template <class T, int kTokens, int kStrips>
+__device__ void multiply_tokens(const Fragment (&a)[kStrips], u32 matrix_row, int token,
+                                Accumulator<kStrips * kTokens>& acc) {
+  const bool sixteen = token + 16 <= kTokens;
+  const uint4 b = sixteen ? load_matrices<false>(matrix_row) : load_two_matrices(matrix_row);
+#pragma unroll
+  for (int strip = 0; strip < kStrips; ++strip) {
+    float* sums = acc + (strip * kTokens + token) / 2;
+    mma<Operand<T>>(sums, a[strip], b.x, b.y);
+    if (sixteen) mma<Operand<T>>(sums + 4, a[strip], b.z, b.w);
+  }
+}
+
+// The threads of a block, at most. This caps their registers.
+__host__ __device__ constexpr int most_threads(int tokens, int strips) {
+  return tokens * strips <= 32 ? 512 : tokens * strips <= 64 ? 384 : 256;
+}
+
+// The rows of x are whole vectors. With `token_factors`, which only Turing has, x holds what
+// pad_rows made of bfloat16.
+template <class T, class Decoder, int kTokens, int kStrips>
+__global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
+    quantized_linear_mma(const void* tiles, Rows<const T> x, const float* token_factors,
+                         const __grid_constant__ DecoderParams params, Epilogue<T> epilogue,
+                         Jobs jobs) {
+  using W = TilePipeline<Decoder, kStrips>;
+  using X = XPipeline<T, kTokens>;
+  extern __shared__ __align__(1024) u8 shared[];
+
+  const u32 team_warps = blockDim.y, teams = blockDim.z;
+  const WarpTile warp{uniform(threadIdx.y), uniform(threadIdx.z)};
+  const Job job = job_at<kTokens>(jobs, blockIdx.x);
+  const u32 first_strip = job.strip + warp.row * kStrips, first_tile = warp.split * kSteps;
+  const u32 strips = (u32(epilogue.out.columns.value) + kStripRows - 1) / kStripRows;
+  const u32 per_strip = (params.columns + kTileColumns - 1) / kTileColumns, turn = teams * kSteps;
+
+  // The tiles are the layer's own, and were complete when it was made. So unlike all else, they
+  // may be read while the kernel before this one still runs.
+  const Decoder decoder(shared, params);
+  const u64 first = u64(first_strip) * per_strip + first_tile;
+  W w{static_cast<const u8*>(tiles) + first * Decoder::kTileBytes, per_strip,
+      int(strips - first_strip), int(per_strip - first_tile), l2_policy(jobs.token_blocks == 1)};
+  w.start(decoder);
+
+  // The decoder's table is filled during the longest wait: for the last kernel, or else for x.
+  const auto prepare_decoder = [&] {
+    const u32 thread = (warp.split * team_warps + warp.row) * kWarpSize + threadIdx.x;
+    Decoder::prepare(shared, params, thread, teams * team_warps * kWarpSize);
+  };
+  const u32 stages = shared_address(shared) + Decoder::kSharedBytes + warp.split * X::kBytes;
+  X xs(stages, x, job.token, first_tile);
+  if (kDependentLaunch) prepare_decoder();
+  await_earlier_kernels();
+  xs.start();
+  RowTerms terms[kStrips];
+  const auto load_terms = [&] {
+#pragma unroll
+    for (int s = 0; s < kStrips; ++s) terms[s] = epilogue.load(first_row_in(first_strip + s));
+  };
+  constexpr bool kSpareRegisters = kTokens <= 64;
+  if (kSpareRegisters) load_terms();
+  if (!kDependentLaunch) prepare_decoder();
+  __syncthreads();
+
+  Accumulator<kStrips * kTokens> acc = {};
+#pragma unroll 1
+  for (u32 k = first_tile; k < per_strip; k += turn) {
+    typename W::Stage stage;
+    xs.finish();
+    w.take(stage);
+    w.advance(turn);
+    w.start(decoder);
+    // After this barrier one stage of x is full, and the whole team has left the other.
+    team_warps > 1 ? named_barrier_sync(kFirstFreeBarrier + warp.split, team_warps) : __syncwarp();
+    xs.advance(turn);
+    xs.start();
+
+#pragma unroll
+    for (int i = 0; i < 4 * kSteps; ++i) {
+      const int step = i / 4, fragment = i % 4;
+      Fragment a[kStrips];
+#pragma unroll
+      for (int s = 0; s < kStrips; ++s) {
+        const Place place{first_row_in(first_strip + s), (k + step) * kTileColumns};
+        decoder.decode(stage[step][s], place, fragment, a[s]);
+      }
+#pragma unroll
+      for (int token = 0; token < kTokens; token += 16) {
+        multiply_tokens<T, kTokens>(a, xs.matrix_row(step, fragment, token), token, acc);
+      }
+    }
+  }
+  cp_async_wait_all();  // a last stage of zeros is in flight, where the partial sums may go
+
+  if (!kSpareRegisters) load_terms();
+  auto* partials = reinterpret_cast<Partials<kStrips * kTokens>*>(shared);
+  if (!reduce_among_warps(partials, warp, team_warps, teams, acc)) return;
+  if constexpr (!kSame<Operand<T>, T>) {
+#pragma unroll
+    for (int i = 0; i < kStrips * kTokens / 2; ++i) {
+      const u32 token = job.token + i % (kTokens / 2) / 4 * 8 + threadIdx.x % kQuad * 2 + i % 2;
+      acc[i] = multiply(acc[i] * epilogue.gain, token_factors[min(token, u32(x.count) - 1)]);
+    }
+    epilogue.gain = 1;  // it went first, or the product could overflow
+  }
+#pragma unroll
+  for (int s = 0; s < kStrips; ++s) {
+    const u32 row = first_row_in(first_strip + s);
+    epilogue.template store<kTokens>(acc + s * kTokens / 2, terms[s], row, job.token);
+  }
+}

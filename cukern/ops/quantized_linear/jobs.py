@@ -1,0 +1,37 @@
+"""How the tiled kernels divide a product among blocks: see cuda_src/linear/jobs.cuh."""
+
+from typing import NamedTuple
+
+from cukern.geometry import ceil_div
+from cukern.ops.linear import STRIP_ROWS
+from cukern.ops.quantized_linear.tiles import Tiles
+from cukern.runtime.structs import declare_struct
+
+declare_struct("Jobs", "u32 strips, row_blocks, token_blocks")
+
+
+class Jobs(NamedTuple):
+    strips: int
+    """Of each."""
+    row_blocks: int
+    token_blocks: int
+
+    @classmethod
+    def covering(cls, tiles: Tiles, tokens: int, strips: int, width: int) -> "Jobs":
+        """Those of `strips` strips and `width` tokens each."""
+        return cls(strips, ceil_div(tiles.strips, strips), ceil_div(tokens, width))
+
+    @property
+    def total(self) -> int:
+        return self.row_blocks * self.token_blocks
+
+
+def partial_bytes(tokens: int) -> int:
+    """Those of one strip's sums, in a split-K reduction."""
+    return tokens * STRIP_ROWS * 4
+
+
+def rounded(tokens: int) -> int:
+    """No schedule tells closer numbers of tokens apart, so they share one in a cache."""
+    grain = 8 if tokens <= 32 else 16 if tokens <= 64 else 32
+    return grain * ceil_div(tokens, grain)
