@@ -40,17 +40,32 @@ struct AccumulatorFor : Tf32Accumulator {};
 template <>
 struct AccumulatorFor<float> : FmaAccumulator {};
 
-// Gathers a run's codes from tiles, for a tiled layer that is called with float32.
-template <int kBits>
-__device__ u64 gather_codes(const u8* tiled, Tiles tiles, i64 row, u32 column) {
-  tiles.bits = kBits;  // as it was, but now a constant
-  u64 bytes = 0;
+// A run that is gathered from tiles, for a tiled layer that is called with float32. Where K is no
+// multiple of kRun, a row's last run ends in the tiles' padding, and any may straddle two blocks.
+struct GatheredRun {
+  u64 codes = 0;
+  float scales[2];
+  int in_first;  // how many of its elements surely have the first scale
+
+  template <class Weight>
+  __device__ GatheredRun(const Weight& weight, Tiles tiles, i64 row, u32 column, u32 columns) {
+    constexpr int kBits = Weight::kTileBits;
+    const auto* tiled = reinterpret_cast<const u8*>(weight.codes);
+    tiles.bits = kBits;  // as it was, but now a constant
+    column = min(column, (columns - 1) / kRun * kRun);
 #pragma unroll
-  for (int i = 0; i < kBits; ++i) {
-    bytes |= u64(tiled[tiles.code(row, column + i * 8 / kBits)]) << 8 * i;
+    for (int i = 0; i < kBits; ++i) {
+      codes |= u64(tiled[tiles.code(row, column + i * 8 / kBits)]) << 8 * i;
+    }
+    const i64 first = row * columns + column;
+    const int count = min(columns - column, kRun);
+    in_first = kRun - u32(first) % kRun;
+    scales[0] = weight.scale(first);
+    scales[1] = in_first < count ? weight.scale(first + in_first) : scales[0];
   }
-  return bytes;
-}
+
+  __device__ Group group_of(int i) const { return {codes, i < in_first ? scales[0] : scales[1]}; }
+};
 
 // `in_runs` says that the weight can fetch every run whole. 16-bit x with 8-bit codes is bound to
 // two blocks a multiprocessor: unbound (0), the compiler would spill to fit three.
@@ -58,7 +73,7 @@ template <class T, class Weight>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits != 4 ? 2 : 0)
     quantized_linear_general(Weight weight, Tiles tiles, bool in_runs, Rows<const T> x,
                              const float* bias, Rows<T> out) {
-  constexpr int kTokens = AccumulatorFor<T>::kTokens, kTileBits = Weight::kTileBits;
+  constexpr int kTokens = AccumulatorFor<T>::kTokens;
   const Strip<T, kTokens> strip{out};
   const i64 columns = x.columns.value;
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
@@ -73,28 +88,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
 
   // Past the end, a lane reads the last run again. x is zero there.
   const auto fetch = [&](int r, i64 column) {
-    column = min(column, columns - kRun);
-    const i64 row = strip.row(r), index = row * columns + column;
-    if constexpr (kSame<T, float> && kTileBits) {
-      if (tiles.per_strip) {
-        const auto* tiled = reinterpret_cast<const u8*>(weight.codes);
-        return Group{gather_codes<kTileBits>(tiled, tiles, row, column), weight.scale(index)};
-      }
-    }
-    return weight.template fetch<kRun>(index);
-  };
-
-  // An element by itself. Whole warps call this.
-  const auto element = [&](int r, i64 column, int i) {
-    const i64 row = strip.row(r), index = row * columns + min(column + i, columns - 1);
-    if constexpr (kSame<T, float> && kTileBits) {
-      if (tiles.per_strip) {
-        const auto* tiled = reinterpret_cast<const u8*>(weight.codes);
-        return decode(
-            Group{gather_codes<kTileBits>(tiled, tiles, row, column), weight.scale(index)}, i);
-      }
-    }
-    return weight.value(index);
+    return weight.template fetch<kRun>(strip.row(r) * columns + min(column, columns - kRun));
   };
 
   AccumulatorFor<T> accumulator;
@@ -107,10 +101,20 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
     });
   };
 
-  // A warp takes kDepth steps in a row. Both loops add the same terms in the same order.
+  // A warp takes kDepth steps in a row. All three paths add the same terms in the same order.
   constexpr int kDepth = AccumulatorFor<T>::kDepth;
   const int offset = lane % kQuad * kRun;
   for (i64 start = warp * kDepth * kStep; start < columns; start += kWarps * kDepth * kStep) {
+    if constexpr (kSame<T, float> && Weight::kTileBits) {
+      static_assert(kDepth == 1);
+      if (tiles.per_strip) {
+        const GatheredRun runs[2] = {
+            GatheredRun(weight, tiles, strip.row(0), start + offset, columns),
+            GatheredRun(weight, tiles, strip.row(1), start + offset, columns)};
+        add(start + offset, [&](int r, int i) { return decode(runs[r].group_of(i), i); });
+        continue;
+      }
+    }
     const int steps = min((columns - start + kStep - 1) / kStep, i64(kDepth));
     if (in_runs) {
       decltype(fetch(0, 0)) groups[kDepth][2];  // all loaded before any is needed
@@ -129,8 +133,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
       for (int step = 0; step < steps; ++step) {
         const i64 column = start + step * kStep + offset;
         add(column, [&](int r, int i) {
-          const float value = element(r, column, i);
-          return column + i < columns ? value : 0.0f;
+          return column + i < columns ? weight.value(strip.row(r) * columns + column + i) : 0.0f;
         });
       }
     }

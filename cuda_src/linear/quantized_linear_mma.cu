@@ -38,18 +38,17 @@ struct TilePipeline {
   struct Source {
     const u8* tile;
     bool wanted;
-    u64 policy;
 
     template <int kWords>
     __device__ void read(u32 offset, u32 (&words)[kWords]) const {
-      load_once_if(wanted, tile + offset, policy, words);
+      // The policy is a constant, or sm_86 would move it to uniform registers for every load.
+      load_once_if(wanted, tile + offset, l2_policy(true), words);
     }
   };
 
   const u8* from;  // the next tile of the first strip
   u32 per_strip;
   int strips_left, tiles_left;
-  u64 policy;
   Stage in_flight = {};
 
   __device__ bool exists(int step, int strip) const {
@@ -61,7 +60,7 @@ struct TilePipeline {
     for (int i = 0; i < kSteps * kStrips; ++i) {
       const int step = i / kStrips, strip = i % kStrips;
       const u8* tile = from + (u64(strip) * per_strip + step) * Decoder::kTileBytes;
-      decoder.load(Source{tile, exists(step, strip), policy}, in_flight[step][strip]);
+      decoder.load(Source{tile, exists(step, strip)}, in_flight[step][strip]);
     }
   }
 
@@ -196,7 +195,7 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
   const Decoder decoder(shared, params);
   const u64 first = u64(first_strip) * per_strip + first_tile;
   W w{static_cast<const u8*>(tiles) + first * Decoder::kTileBytes, per_strip,
-      int(strips - first_strip), int(per_strip - first_tile), l2_policy(jobs.token_blocks == 1)};
+      int(strips - first_strip), int(per_strip - first_tile)};
   w.start(decoder);
 
   // The decoder's table is filled during the longest wait: for the last kernel, or else for x.
@@ -227,10 +226,12 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
     w.take(stage);
     w.advance(turn);
     w.start(decoder);
-    // After this barrier one stage of x is full, and the whole team has left the other.
-    team_warps > 1 ? named_barrier_sync(kFirstFreeBarrier + warp.split, team_warps) : __syncwarp();
     xs.advance(turn);
-    xs.start();
+    // After the barrier one stage of x is full, and the whole team has left the other. Loads into
+    // registers need not wait for that, and ptxas cannot sink them into the product from here.
+    if (AsyncCopy::kThroughRegisters) xs.start();
+    team_warps > 1 ? named_barrier_sync(kFirstFreeBarrier + warp.split, team_warps) : __syncwarp();
+    if (!AsyncCopy::kThroughRegisters) xs.start();
 
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; ++i) {

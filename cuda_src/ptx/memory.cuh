@@ -113,7 +113,9 @@ __device__ inline void load_once_if(bool wanted, const void* address, u64 policy
       : "+r"(word[0])
       : "l"(__cvta_generic_to_global(address)), "r"(u32(wanted)), "l"(policy));
 #else
-  if (wanted) word[0] = *static_cast<const u32*>(address);
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.L1::no_allocate.u32 %0, [%1];}"
+               : "+r"(word[0])
+               : "l"(__cvta_generic_to_global(address)), "r"(u32(wanted)));
 #endif
 }
 
@@ -121,6 +123,8 @@ __device__ inline void load_once_if(bool wanted, const void* address, u64 policy
 // loads into registers, and finish() stores them. Call that, and then cp_async_wait_all().
 struct AsyncCopy {
 #if __CUDA_ARCH__ >= 800
+  static constexpr bool kThroughRegisters = false;
+
   __device__ void start(bool wanted, u32 shared, const void* global, bool exists) {
     asm volatile(
         "{.reg .pred p, zeros; setp.ne.u32 p, %2, 0; setp.eq.u32 zeros, %3, 0;"
@@ -132,6 +136,7 @@ struct AsyncCopy {
 
   __device__ void finish(bool, u32) const {}
 #else
+  static constexpr bool kThroughRegisters = true;
   u32 words[4];
 
   __device__ void start(bool wanted, u32, const void* global, bool exists) {

@@ -16,6 +16,28 @@ LIMITS = {
 """For planning as a GPU that is not at hand. The driver gives those of one that is."""
 
 
+class Rates(NamedTuple):
+    """Of one multiprocessor, in one clock. Products are of 16-bit values, summed in float32."""
+
+    mma_flops: float
+    """By mma.sync."""
+    peak_flops: float
+    """By the GPU's newest instructions, which cuBLAS has."""
+    memory_bytes: float
+
+
+_RATES = {  # by compute capability
+    75: Rates(1024, 1024, 5.0),  # T4
+    80: Rates(2048, 2048, 13),  # A100
+    86: Rates(512, 512, 6.7),  # RTX 3090
+    89: Rates(512, 512, 3.1),  # RTX 4090
+    90: Rates(2730, 4096, 13),  # H100
+    100: Rates(2730, 8192, 28),  # B200, taking its mma.sync for Hopper's
+    120: Rates(512, 512, 4.4),  # RTX 5090
+}
+"""From the data sheets, for weighing one plan against another."""
+
+
 class Target(NamedTuple):
     arch: int
     """The compute capability that the code was built for, which may be older than the GPU's."""
@@ -40,6 +62,11 @@ class Target(NamedTuple):
     @property
     def has_mma(self) -> bool:
         return self.arch >= AMPERE
+
+    @property
+    def rates(self) -> Rates:
+        """Those of the GPU, or of the last one before it that is known."""
+        return _RATES[max((gpu for gpu in _RATES if gpu <= self.gpu), default=min(_RATES))]
 
     @property
     def cluster_blocks(self) -> int:

@@ -5,32 +5,11 @@ is an estimate from data sheets: the kernel's own costs were measured on an H100
 """
 
 import math
-from typing import NamedTuple
 
 from cukern.ops.linear import STRIP_ROWS
 from cukern.ops.quantized_linear.tiles import TILE_COLUMNS, Tiles
 from cukern.runtime.target import Target
 
-
-class Rates(NamedTuple):
-    """Of one multiprocessor, in one clock. Products are of 16-bit values, summed in float32."""
-
-    mma_flops: float
-    """By mma.sync."""
-    peak_flops: float
-    """By the GPU's newest instructions, which cuBLAS has."""
-    memory_bytes: float
-
-
-_RATES = {  # by compute capability
-    75: Rates(1024, 1024, 5.0),  # T4
-    80: Rates(2048, 2048, 13),  # A100
-    86: Rates(512, 512, 6.7),  # RTX 3090
-    89: Rates(512, 512, 3.1),  # RTX 4090
-    90: Rates(2730, 4096, 13),  # H100
-    100: Rates(2730, 8192, 28),  # B200, taking its mma.sync for Hopper's
-    120: Rates(512, 512, 4.4),  # RTX 5090
-}
 _CUBLAS_SHARE = 0.85  # of the peak
 _DECODING_CLOCKS = 45 / 128  # that the kernel adds to its MMAs, for one tile and one token
 _LAUNCH_CLOCKS = 8000  # of the route's two further kernels
@@ -38,8 +17,7 @@ _LAUNCH_CLOCKS = 8000  # of the route's two further kernels
 
 def most_tokens(tiles: Tiles, target: Target) -> float:
     """The most that the tiled kernel should take. It may be infinite."""
-    rates = _RATES[max((gpu for gpu in _RATES if gpu <= target.gpu), default=min(_RATES))]
-    weights = STRIP_ROWS * TILE_COLUMNS  # of a tile
+    rates, weights = target.rates, STRIP_ROWS * TILE_COLUMNS  # of a tile
     by_mma = 2 * weights / rates.mma_flops + _DECODING_CLOCKS
     by_cublas = 2 * weights / (rates.peak_flops * _CUBLAS_SHARE)
     if target.has_wgmma or by_mma <= by_cublas:

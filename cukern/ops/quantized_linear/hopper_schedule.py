@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cukern.geometry import ceil_div
 from cukern.ops.quantized_linear.jobs import Jobs, partial_bytes, rounded
-from cukern.ops.quantized_linear.tiles import TILE_COLUMNS, Tiles
+from cukern.ops.quantized_linear.tiles import LINE_BYTES, Tiles
 from cukern.runtime.structs import declare_struct
 from cukern.runtime.target import Target
 
@@ -74,7 +74,7 @@ class Schedule:
         room = target.processors * config.resident
         self.workers = min(self.jobs.total, room) if self.persistent else self.jobs.total
 
-        x_bytes, tile_bytes = 2 * config.tokens * TILE_COLUMNS, config.strips * tiles.tile_bytes
+        x_bytes, tile_bytes = config.tokens * LINE_BYTES, config.strips * tiles.tile_bytes
         self.stage_bytes = 1024 * ceil_div(self.tiles_deep * (x_bytes + tile_bytes), 1024)
         # All of its share, or two of the kernel's blocks might crowd one multiprocessor.
         self.shared_bytes = target.processor_shared_bytes // config.resident - _FIXED_BYTES

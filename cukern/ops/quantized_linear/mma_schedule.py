@@ -10,25 +10,14 @@ from typing import NamedTuple
 
 from cukern.geometry import ceil_div
 from cukern.ops.quantized_linear.jobs import Jobs, partial_bytes, rounded
-from cukern.ops.quantized_linear.tiles import TILE_COLUMNS, Tiles
+from cukern.ops.quantized_linear.tiles import LINE_BYTES, Tiles
 from cukern.runtime.target import Target
 
-WARP_TILES = [
-    (8, 1),
-    (8, 2),
-    (16, 1),
-    (16, 2),
-    (24, 2),
-    (32, 1),
-    (32, 2),
-    (48, 2),
-    (64, 2),
-    (96, 2),
-    (128, 2),
-]
-"""The tokens and the strips that a warp may take."""
+# The (tokens, strips) that a warp may take. One strip suits a layer with few of them.
+WARP_TILES = [(8, 1), (16, 1), (32, 1), *((n, 2) for n in (8, 16, 24, 32, 48, 64, 96, 128))]
 
-_MOST_SHARED_BYTES = 99 * 1024
+_MOST_SHARED_BYTES = 99 * 1024  # as on sm_86. With more, a GPU has less L1 for the tiles in flight
+_SCHEDULERS = 4  # of a multiprocessor
 
 
 class Config(NamedTuple):
@@ -39,11 +28,10 @@ class Config(NamedTuple):
     teams: int
     """Split-K among a block's warps."""
 
-    @property
-    def most_warps(self) -> int:
-        """most_threads() in the kernel."""
-        sums = self.tokens * self.strips
-        return 16 if sums <= 32 else 12 if sums <= 64 else 8
+
+def _most_warps(tokens: int, strips: int) -> int:
+    """most_threads() in the kernel."""
+    return 16 if tokens * strips <= 32 else 12 if tokens * strips <= 64 else 8
 
 
 class Schedule:
@@ -51,9 +39,9 @@ class Schedule:
 
     def __init__(self, config: Config, tiles: Tiles, tokens: int, target: Target) -> None:
         self.config, self._tiles, self._tokens, self._target = config, tiles, tokens, target
-        self.steps = 2 if target.has_mma else 1  # kSteps
+        self._steps = 2 if target.has_mma else 1  # kSteps
         self.jobs = Jobs.covering(tiles, tokens, config.team_warps * config.strips, config.tokens)
-        stage_bytes = self.steps * config.tokens * TILE_COLUMNS * 2
+        stage_bytes = self._steps * config.tokens * LINE_BYTES
         self.shared_bytes = max(
             tiles.decoder.shared_bytes + config.teams * 2 * stage_bytes,
             (config.teams - 1) * self.jobs.strips * partial_bytes(config.tokens),
@@ -61,31 +49,53 @@ class Schedule:
 
     @property
     def fits(self) -> bool:
-        config = self.config
+        tokens, strips, team_warps, teams = self.config
         return (
-            config.team_warps * config.teams <= config.most_warps
-            and config.tokens <= 16 * config.team_warps
+            team_warps * teams <= _most_warps(tokens, strips)
+            and tokens <= 16 * team_warps
             and self.shared_bytes <= min(self._target.block_shared_bytes, _MOST_SHARED_BYTES)
         )
 
     @property
     def cost(self) -> float:
+        """Roughly nanoseconds, with one block on a multiprocessor at a time.
+
+        The figures were fitted on an H100, only to rank schedules. The rates are each GPU's own.
+        """
         tokens, strips, team_warps, teams = self.config
-        turns = ceil_div(self._tiles.per_strip, teams * self.steps)
-        return ceil_div(self.jobs.total, self._target.processors) * (
-            2000
-            + turns
-            * (500 + ceil_div(team_warps * teams, 4) * strips * self.steps * (80 + 2 * tokens))
+        tiles, steps, processors = self._tiles, self._steps, self._target.processors
+        rates = self._target.rates
+        warps, waves = team_warps * teams, ceil_div(self.jobs.total, processors)
+        turns = waves * ceil_div(tiles.per_strip, teams * steps)
+        one_turn = steps * strips * (31 + 4400 * tokens / rates.mma_flops) + 71  # of a warp
+        step_bytes = self.jobs.strips * tiles.tile_bytes + min(tokens, self._tokens) * LINE_BYTES
+
+        limits = (
+            turns * ceil_div(warps, _SCHEDULERS) * one_turn,  # a scheduler and its tensor core
+            turns * steps * warps * (14.4 * strips + 0.68 * tokens),  # shared memory
+            turns * (300 + one_turn * 2 / steps),  # a warp's chain of waits
+            turns * teams * steps * step_bytes / 84,  # L2
+            tiles.nbytes / processors / rates.memory_bytes / 1.75,  # memory
         )
+        ending = 1.9 * tokens * strips * (teams - 1 + team_warps)  # the reduction and the epilogue
+        return float(sum(limit**4 for limit in limits) ** 0.25 + waves * (1080 + ending))
 
 
 def candidates(tiles: Tiles, tokens: int, target: Target) -> Iterator[Schedule]:
+    """Those that fit, and that are not plainly too wide, too small or too little split."""
     for width, strips in WARP_TILES:
-        for team_warps in range(1, 17):
-            for teams in range(1, 16 // team_warps + 1):
-                config = Config(width, strips, team_warps, teams)
-                if (schedule := Schedule(config, tiles, tokens, target)).fits:
-                    yield schedule
+        if width > max(1.5 * tokens, 8):
+            continue
+        most = _most_warps(width, strips)
+        for team_warps in range(1, most + 1):
+            jobs = Jobs.covering(tiles, tokens, team_warps * strips, width).total
+            is_small = width < min(tokens, 64) or 4 * team_warps < most
+            if is_small and jobs > 2 * target.processors:
+                continue
+            configs = [Config(width, strips, team_warps, n + 1) for n in range(most // team_warps)]
+            schedules = [Schedule(config, tiles, tokens, target) for config in configs]
+            fitting = [each for each in schedules if each.fits]
+            yield from fitting[(len(fitting) - 1) // 2 :]
 
 
 def choose(tiles: Tiles, tokens: int, target: Target) -> Schedule:

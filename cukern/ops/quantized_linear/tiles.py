@@ -19,6 +19,7 @@ from cukern.runtime.team import WARP
 from cukern.values import FLOAT32, Array, DType
 
 TILE_COLUMNS = 64  # kTileColumns
+LINE_BYTES = 2 * TILE_COLUMNS  # of one token of x, beside a tile
 MAX_EXTENT = 2**30  # TMA's coordinates are int32, and run past the edges
 
 _MOST_GROWTH = 1.15
