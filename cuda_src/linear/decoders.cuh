@@ -5,8 +5,7 @@
 //                                 fills that. The threads must synchronise before they decode.
 //   Decoder(shared, params)       a whole warp makes one
 //   load(source, tile)            a lane's part of a tile into a Tile, which is words in registers.
-//                                 It only calls source.read(offset, words), so it waits for
-//                                 nothing.
+//                                 It only calls source.read(offset, words), and does not wait.
 //   decode(tile, place, fragment, values)
 //                                 one of a Tile's four Fragments. A Tile of zeros gives zeros.
 #pragma once
@@ -52,9 +51,9 @@ struct DecoderParams {
   u32 columns, block_size;
 };
 
-// Where a lane's part of a tile lies in the weight: its first row, and the tile's first column.
+// Where a tile lies in the weight.
 struct Place {
-  u32 row, column;
+  u32 strip, column;
 };
 
 // 4-bit codes into a table. One load turns a byte into its two values, from a table of all 256
@@ -125,24 +124,28 @@ struct StraddlingDecoder : TableDecoder<T, 2> {
   using typename Base::Tile;
   using typename Base::Values;
 
-  u32 columns, block_size;  // a power of two
+  // Each half of a word is for one of the lane's two rows. A block has at most 4096 elements.
+  static constexpr u32 kBoth = 0x10001;
+  u32 columns, mask;
+  u32 row_offsets;  // within their blocks, in strip 0
 
   __device__ StraddlingDecoder(const u8* shared, const DecoderParams& params)
-      : Base(shared, params), columns(params.columns), block_size(params.block_size) {}
+      : Base(shared, params), columns(params.columns), mask(params.block_size - 1) {
+    const u32 start = first_row_in(0) * columns;
+    row_offsets = (start & mask) | ((start + columns) & mask) << 16;
+  }
 
   __device__ void decode(const Tile& tile, Place place, int fragment, Fragment& values) const {
     // Columns count from 8 before the lane's first, so none is negative. Small integers have the
     // order of the float16 with their bits, and those can be compared two at a time.
-    const auto end_of_block = [&](u32 r) {
-      const u32 within = ((place.row + r) * columns + place.column) & (block_size - 1);
-      return min(block_size - within, kTileColumns) + 8 - threadIdx.x % kQuad * 2;
-    };
+    const u32 tile_offset = (place.strip * kStripRows * columns + place.column) & mask;
+    const u32 offsets = (row_offsets + tile_offset * kBoth) & mask * kBoth;
+    const Pair<f16> block_ends{(mask + 1 + 8 - threadIdx.x % kQuad * 2) * kBoth - offsets};
     const Values before = tile.scales_in(0), after = tile.scales_in(1);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const u32 r = i % 2, column = 8 + 16 * fragment + i / 2 * 8;
-      const u32 end = Pair<f16>{end_of_block(r)}.spread(0).bits;
-      const u32 past = at_least_mask(column | (column + 1) << 16, end);
+      const u32 past = at_least_mask(column | (column + 1) << 16, block_ends.spread(r).bits);
       const Values scales{(before.spread(r).bits & ~past) | (after.spread(r).bits & past)};
       values[i] = (this->look_up(tile.codes[fragment], i) * scales).bits;
     }

@@ -5,7 +5,7 @@
 #include "ptx/barrier.cuh"
 #include "ptx/mma.cuh"
 
-// From cukern/ops/quantized_linear/schedule.py.
+// From cukern/ops/quantized_linear/jobs.py.
 struct Jobs {
   u32 strips;  // of each
   u32 row_blocks, token_blocks;

@@ -125,7 +125,7 @@ struct Block {
 
   // A warp's part of one job. Fragments are double-buffered: one batch is decoded while the other
   // is multiplied. A batch is a whole tile, or half of one beside a large accumulator.
-  __device__ void mainloop(const Decoder& decoder, WarpTile warp, u32 row, PipelineState& state,
+  __device__ void mainloop(const Decoder& decoder, WarpTile warp, u32 strip, PipelineState& state,
                            Accumulator<kTokens>& acc) const {
     constexpr int kBatch = kTokens <= 32 && kSteps > 1 ? 4 : 2;
     const u32 first_tile = warp.split * kSteps;
@@ -146,7 +146,7 @@ struct Block {
       for (int batch = 0; batch < 4 * kSteps / kBatch; ++batch) {
         const int step = batch * kBatch / 4, first = batch * kBatch % 4;
         if (first == 0) decoder.load(SharedTile{tiles + step * Decoder::kTileBytes}, tile);
-        const Place place{row, (k * tiles_deep + first_tile + step) * kTileColumns};
+        const Place place{strip, (k * tiles_deep + first_tile + step) * kTileColumns};
         Fragment weights[kBatch];
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) decoder.decode(tile, place, first + i, weights[i]);
@@ -200,10 +200,10 @@ struct Block {
     PipelineState state;
     for (u32 index = blockIdx.y; index < jobs; index += gridDim.y) {
       const Job now = job(index);
-      const u32 row = first_row_in(now.strip + warp.row);
+      const u32 strip = now.strip + warp.row, row = first_row_in(strip);
       const RowTerms terms = epilogue.load(row);
       Accumulator<kTokens> acc = {};
-      mainloop(decoder, warp, row, state, acc);
+      mainloop(decoder, warp, strip, state, acc);
       if (!reduce_split_k(warp, acc)) return;
       epilogue.template store<kTokens>(acc, terms, row, now.token);
     }

@@ -167,6 +167,19 @@ __device__ void multiply_tokens(const Fragment (&a)[kStrips], u32 matrix_row, in
   }
 }
 
+// What the calling warp takes of its block's job. Since the compiler does not merge shuffles,
+// making one anew after the main loop spares the registers that would hold the first throughout.
+template <int kTokens, int kStrips>
+struct WarpJob {
+  WarpTile warp{uniform(threadIdx.y), uniform(threadIdx.z)};
+  u32 strip, token;  // the first of each
+
+  __device__ explicit WarpJob(const Jobs& jobs) {
+    const Job job = job_at<kTokens>(jobs, uniform(blockIdx.x));
+    strip = job.strip + warp.row * kStrips, token = job.token;
+  }
+};
+
 // The threads of a block, at most. This caps their registers.
 __host__ __device__ constexpr int most_threads(int tokens, int strips) {
   return tokens * strips <= 32 ? 512 : tokens * strips <= 64 ? 384 : 256;
@@ -184,26 +197,25 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
   extern __shared__ __align__(1024) u8 shared[];
 
   const u32 team_warps = blockDim.y, teams = blockDim.z;
-  const WarpTile warp{uniform(threadIdx.y), uniform(threadIdx.z)};
-  const Job job = job_at<kTokens>(jobs, blockIdx.x);
-  const u32 first_strip = job.strip + warp.row * kStrips, first_tile = warp.split * kSteps;
+  WarpJob<kTokens, kStrips> job(jobs);
+  const u32 first_tile = job.warp.split * kSteps;
   const u32 strips = (u32(epilogue.out.columns.value) + kStripRows - 1) / kStripRows;
   const u32 per_strip = (params.columns + kTileColumns - 1) / kTileColumns, turn = teams * kSteps;
 
   // The tiles are the layer's own, and were complete when it was made. So unlike all else, they
   // may be read while the kernel before this one still runs.
   const Decoder decoder(shared, params);
-  const u64 first = u64(first_strip) * per_strip + first_tile;
+  const u64 first = u64(job.strip) * per_strip + first_tile;
   W w{static_cast<const u8*>(tiles) + first * Decoder::kTileBytes, per_strip,
-      int(strips - first_strip), int(per_strip - first_tile)};
+      int(strips - job.strip), int(per_strip - first_tile)};
   w.start(decoder);
 
   // The decoder's table is filled during the longest wait: for the last kernel, or else for x.
   const auto prepare_decoder = [&] {
-    const u32 thread = (warp.split * team_warps + warp.row) * kWarpSize + threadIdx.x;
+    const u32 thread = (job.warp.split * team_warps + job.warp.row) * kWarpSize + threadIdx.x;
     Decoder::prepare(shared, params, thread, teams * team_warps * kWarpSize);
   };
-  const u32 stages = shared_address(shared) + Decoder::kSharedBytes + warp.split * X::kBytes;
+  const u32 stages = shared_address(shared) + Decoder::kSharedBytes + job.warp.split * X::kBytes;
   X xs(stages, x, job.token, first_tile);
   if (kDependentLaunch) prepare_decoder();
   await_earlier_kernels();
@@ -211,7 +223,7 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
   RowTerms terms[kStrips];
   const auto load_terms = [&] {
 #pragma unroll
-    for (int s = 0; s < kStrips; ++s) terms[s] = epilogue.load(first_row_in(first_strip + s));
+    for (int s = 0; s < kStrips; ++s) terms[s] = epilogue.load(first_row_in(job.strip + s));
   };
   constexpr bool kSpareRegisters = kTokens <= 64;
   if (kSpareRegisters) load_terms();
@@ -230,7 +242,8 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
     // After the barrier one stage of x is full, and the whole team has left the other. Loads into
     // registers need not wait for that, and ptxas cannot sink them into the product from here.
     if (AsyncCopy::kThroughRegisters) xs.start();
-    team_warps > 1 ? named_barrier_sync(kFirstFreeBarrier + warp.split, team_warps) : __syncwarp();
+    team_warps > 1 ? named_barrier_sync(kFirstFreeBarrier + job.warp.split, team_warps)
+                   : __syncwarp();
     if (!AsyncCopy::kThroughRegisters) xs.start();
 
 #pragma unroll
@@ -239,7 +252,7 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
       Fragment a[kStrips];
 #pragma unroll
       for (int s = 0; s < kStrips; ++s) {
-        const Place place{first_row_in(first_strip + s), (k + step) * kTileColumns};
+        const Place place{job.strip + s, (k + step) * kTileColumns};
         decoder.decode(stage[step][s], place, fragment, a[s]);
       }
 #pragma unroll
@@ -250,9 +263,10 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
   }
   cp_async_wait_all();  // a last stage of zeros is in flight, where the partial sums may go
 
+  job = WarpJob<kTokens, kStrips>(jobs);
   if (!kSpareRegisters) load_terms();
   auto* partials = reinterpret_cast<Partials<kStrips * kTokens>*>(shared);
-  if (!reduce_among_warps(partials, warp, team_warps, teams, acc)) return;
+  if (!reduce_among_warps(partials, job.warp, team_warps, teams, acc)) return;
   if constexpr (!kSame<Operand<T>, T>) {
 #pragma unroll
     for (int i = 0; i < kStrips * kTokens / 2; ++i) {
@@ -263,7 +277,7 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
   }
 #pragma unroll
   for (int s = 0; s < kStrips; ++s) {
-    const u32 row = first_row_in(first_strip + s);
+    const u32 row = first_row_in(job.strip + s);
     epilogue.template store<kTokens>(acc + s * kTokens / 2, terms[s], row, job.token);
   }
 }
