@@ -1,4 +1,4 @@
-"""Measure everything, and rewrite the tables and the charts of docs/performance.md."""
+"""Measure, and rewrite the tables and the charts of docs/performance.md."""
 
 import argparse
 import os
@@ -47,13 +47,16 @@ def table(title: str, rows: Callable[[], list[list[str]]]) -> Part:
     return lambda: [page.markdown(title, rows())]
 
 
-def quantized_layers() -> list[str]:
-    linear_results.update(quantized_linear.results())
-    return linear_report.tables(linear_results)
+def quantized_layers(suites: Iterable[quantized_linear.Suite]) -> Part:
+    def run() -> list[str]:
+        linear_results.update({each.title: quantized_linear.measure(each) for each in suites})
+        return linear_report.tables(linear_results)
+
+    return run
 
 
 SECTIONS: dict[str, dict[str, Part]] = {
-    "measured linear": {"quantized_linear": quantized_layers},
+    "measured linear": {"quantized_linear": quantized_layers(quantized_linear.OWN_CODE)},
     "measured decoder": {
         "llama": table("Llama-3-8B's shape in NF4", llama.rows),
         "decoding": suite("attention, one token", attention.decoding, chart=False),
@@ -75,6 +78,13 @@ SECTIONS: dict[str, dict[str, Part]] = {
         "overheads": table("Overheads", overheads.rows),
     },
 }
+AS_OLDER_GPUS: dict[str, dict[str, Part]] = {
+    "sm_86": {
+        "quantized_linear": quantized_layers(quantized_linear.AS_SM_86),
+        "llama": table("Llama-3-8B's shape as sm_86", llama.rows),
+    },
+    "sm_75": {"quantized_linear": quantized_layers(quantized_linear.AS_SM_75)},
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument(
@@ -90,15 +100,22 @@ arguments = parser.parse_args()
 only = arguments.only
 if arguments.as_gpu:
     os.environ[AS_GPU] = arguments.as_gpu
-if os.environ.get(AS_GPU) and not only:
-    parser.error("the page has the figures of the GPU's own code: use --as-gpu with --only")
+older = os.environ.get(AS_GPU)
+sections = SECTIONS
+if older and only:
+    everything = {name: part for parts in SECTIONS.values() for name, part in parts.items()}
+    sections = {older: everything | AS_OLDER_GPUS.get(older, {})}
+elif older in AS_OLDER_GPUS:
+    sections = {f"measured as {older}": AS_OLDER_GPUS[older]}
+elif older:
+    parser.error(f"the page has no figures as {older}: use --as-gpu with --only")
 
-for section, parts in SECTIONS.items():
+for section, parts in sections.items():
     tables = [each for name, part in parts.items() if not only or name in only for each in part()]
     if tables:
         print(text := "\n\n".join([report.setting(), *tables]), end="\n\n", flush=True)
         if not only:
             page.replace_figures(section, text)
-if not only:
+if not (only or older):
     report.chart(page.PAGE.with_suffix(".svg"), charted)
     linear_report.chart(page.PAGE.with_name("quantized_linear.svg"), linear_results["NF4"])

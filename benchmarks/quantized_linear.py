@@ -1,4 +1,4 @@
-"""QuantizedLinear against cuBLAS on the unquantized weight, bitsandbytes and Humming."""
+"""QuantizedLinear against other libraries' 4-bit layers, and cuBLAS on the unquantized weight."""
 
 import functools
 import sys
@@ -7,122 +7,125 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import bitsandbytes
 import cupy
 import torch
-from humming.layer import HummingLayer
 
-import cukern
-from benchmarks.measure import PAUSE, in_torch, random
-from benchmarks.quantize import BLOCK_SIZE, as_quantized_array, by_bitsandbytes
+from benchmarks.linear_contenders import CONTENDERS, Contender
+from benchmarks.measure import PAUSE, Call, in_torch, random
 from benchmarks.read import time_read
 from cukern.testing import timing
 
 Shape = tuple[int, int]
 
-SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)]
-TOKENS = (1, 8, 16, 32, 64, 256, 4096)
-MODELS = {
-    "Qwen2.5-7B": [(3584, 3584), (512, 3584), (18944, 3584), (3584, 18944)],
-    "SmolLM2-135M": [(576, 576), (192, 576), (1536, 576), (576, 1536)],
-}
-UNTILED = (4096, 4304)
-MODEL_TOKENS = (1, 12, 48, 200, 1500)
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: int
+    chained: bool = False
+    """A plain kernel writes x before each call, so that no two calls overlap. It is timed too."""
+
+
+@dataclass(frozen=True)
+class Suite:
+    title: str
+    shapes: Sequence[Shape]
+    batches: Sequence[Batch]
+    contenders: Sequence[str]
+    dtype: Any = torch.bfloat16
 
 
 @dataclass(frozen=True)
 class Result:
     shape: Shape
-    tokens: int
+    batch: Batch
     times: Mapping[str, float]
     """Microseconds a call, for each contender."""
     reads: Mapping[str, float]
     """Microseconds to read the checkpoint's bytes, for each of cukern's."""
 
 
-@dataclass(frozen=True)
-class Contender:
-    layer: Callable[[Any], Any]
-    weight: Callable[[], Any]
-    """What its result is checked against, in float32."""
-    most_error: float = 4e-3
-    checkpoint_bytes: int = 0
-    """Only for cukern's, which take CuPy arrays."""
+def _batches(*tokens: int) -> list[Batch]:
+    return [*map(Batch, tokens)]
 
 
-def contenders(weight: Any, names: Sequence[str]) -> dict[str, Contender]:
-    linear = functools.partial(torch.nn.functional.linear, weight=weight)
-    found = {"cuBLAS": Contender(linear, weight.float)}
-    for suffix in ("", " nested"):
-        codes, state = by_bitsandbytes(weight, "nf4", bool(suffix))
-        found[f"cukern{suffix}"] = ours = _ours(as_quantized_array(weight, "nf4", codes, state))
-        theirs = functools.partial(bitsandbytes.matmul_4bit, B=codes, quant_state=state)
-        found[f"bitsandbytes{suffix}"] = Contender(theirs, ours.weight)
-    if "cukern int8" in names:
-        found["cukern int8"] = _ours(cukern.quantize(weight, "int8"))
-    if "Humming" in names:
-        found["Humming"] = Contender(_humming(weight), weight.float, most_error=0.15)
-    return {name: found[name] for name in names}
+_SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)]
+_RAGGED = [(4096, 4304), (4096, 4352), (1280, 3420), (1280, 3456)]  # each, then its neighbour
+_MODELS = {
+    "Qwen2.5-7B": [(3584, 3584), (512, 3584), (18944, 3584), (3584, 18944)],
+    "SmolLM2-135M": [(576, 576), (192, 576), (1536, 576), (576, 1536)],
+}
+_PLAIN = ("cuBLAS", "bitsandbytes", "cukern")
+_BOTH = (*_PLAIN, "bitsandbytes nested", "cukern nested")
+_DECODING = [Batch(1, chained=True), *_batches(1, 8, 16, 32, 64)]
+
+# The first of each list is summarized.
+OWN_CODE = [
+    Suite(
+        "NF4", _SHAPES, _DECODING + _batches(256, 4096), ("Humming", "Marlin", "Machete", *_BOTH)
+    ),
+    Suite("int8", _SHAPES, _batches(1, 16, 64), ("cuBLAS", "cukern int8")),
+    *(
+        Suite(name, shapes, _batches(1, 12, 48, 200, 1500), _PLAIN)
+        for name, shapes in _MODELS.items()
+    ),
+    Suite("NF4 with ragged rows", _RAGGED, _batches(1, 16, 64, 256, 4096), _PLAIN),
+    Suite(
+        "The general kernel", _SHAPES[:1], _batches(1, 16, 64, 256), ("cuBLAS", "cukern dynamic8")
+    ),
+]
+AS_SM_86 = [
+    Suite(
+        "NF4 as sm_86",
+        _SHAPES,
+        _DECODING + _batches(256),
+        ("Humming for Ampere", "Marlin", *_BOTH[1:]),
+    ),
+    Suite("int8 as sm_86", _SHAPES, _batches(1, 16), ("cukern int8",)),
+    Suite("Ragged rows as sm_86", _RAGGED, _batches(1, 16, 64, 256), _PLAIN[1:]),
+]
+AS_SM_75 = [Suite("NF4 as sm_75", _SHAPES, _DECODING[1:], _BOTH[1:], torch.float16)]
 
 
-def _ours(q: cukern.QuantizedArray) -> Contender:
-    return Contender(
-        cukern.QuantizedLinear(q),
-        lambda: torch.from_dlpack(cukern.dequantize(q, dtype="float32")),
-        checkpoint_bytes=q.nbytes,
-    )
+def measure(suite: Suite) -> list[Result]:
+    return [result for shape in suite.shapes for result in _measure_shape(suite, shape)]
 
 
-def _humming(weight: Any) -> Any:
-    """It quantizes for itself, to int4, so its error is that of the quantization."""
-    rows, columns = weight.shape
-    config = {"dtype": "int4", "group_size": BLOCK_SIZE}
-    layer = HummingLayer(rows, columns, weight_config=config, torch_dtype=weight.dtype).cuda()
-    layer.load_from_unquantized(weight)
-    layer.transform()
-    return layer
-
-
-def measure(shape: Shape, batches: Sequence[int], names: Sequence[str]) -> Iterator[Result]:
-    print(f"measuring QuantizedLinear, {shape}", file=sys.stderr)
+def _measure_shape(suite: Suite, shape: Shape) -> Iterator[Result]:
+    print(f"measuring {suite.title}, {shape}", file=sys.stderr)
     rows, columns = shape
     sets = timing.buffer_sets(rows * columns // 2)
-    layers = [contenders(random(*shape), names) for _ in range(sets)]
+    weights = [random(*shape, dtype=suite.dtype) for _ in range(sets)]
+    layers = {name: [*map(CONTENDERS[name], weights)] for name in suite.contenders}
     torch.cuda.synchronize()
-    sizes = {name: each.checkpoint_bytes for name, each in layers[0].items()}
+    sizes = {name: each[0].checkpoint_bytes for name, each in layers.items()}
     reads = {name: time_read(size) for name, size in sizes.items() if size}
-    for tokens in batches:
-        used = timing.buffer_sets(rows * columns // 2 + 2 * tokens * (rows + columns))
-        inputs = [random(tokens, columns) for _ in range(used)]
-        times = {name: _time(name, [each[name] for each in layers], inputs) for name in names}
-        yield Result(shape, tokens, times, reads)
-    del layers
+    for batch in suite.batches:
+        used = timing.buffer_sets(rows * columns // 2 + 2 * batch.tokens * (rows + columns))
+        inputs = [random(batch.tokens, columns, dtype=suite.dtype) for _ in range(used)]
+        times = {name: _quickest(name, each, inputs, batch) for name, each in layers.items()}
+        yield Result(shape, batch, times, reads)
+    del weights, layers
     cupy.get_default_memory_pool().free_all_blocks()
     torch.cuda.empty_cache()
 
 
-def _time(name: str, sets: Sequence[Contender], inputs: Sequence[Any]) -> float:
-    def call(each: Contender, x: Any) -> Callable[[], Any]:
-        if each.checkpoint_bytes:
-            return functools.partial(each.layer, cupy.from_dlpack(x))
-        return functools.partial(in_torch, functools.partial(each.layer, x))
+def _quickest(name: str, sets: Sequence[Contender], inputs: Sequence[Any], batch: Batch) -> float:
+    """Microseconds a call, with the best of a contender's settings."""
+    first, times = sets[0], []
+    for layers in zip(*(each.settings for each in sets), strict=True):
+        call = functools.partial(_call, by_cupy=bool(first.checkpoint_bytes), chained=batch.chained)
+        calls = [*map(call, layers, inputs)]
+        actual, exact = torch.from_dlpack(calls[0]()), inputs[0].float() @ first.weight().T
+        error = float((actual - exact).norm() / exact.norm())
+        assert error < first.most_error, f"{name} is off by {error}"
+        time.sleep(PAUSE)
+        times.append(timing.time_calls(calls))
+    return min(times)
 
-    calls = list(map(call, sets, inputs))
-    actual, exact = torch.from_dlpack(calls[0]()), inputs[0].float() @ sets[0].weight().T
-    error = float((actual - exact).norm() / exact.norm())
-    assert error < sets[0].most_error, f"{name} is off by {error}"
-    time.sleep(PAUSE)
-    return timing.time_calls(calls)
 
-
-def results() -> dict[str, list[Result]]:
-    def suite(shapes: Sequence[Shape], batches: Sequence[int], *names: str) -> list[Result]:
-        return [result for shape in shapes for result in measure(shape, batches, names)]
-
-    plain = ("cuBLAS", "bitsandbytes", "cukern")
-    return {
-        "NF4": suite(SHAPES, TOKENS, "Humming", *plain, "bitsandbytes nested", "cukern nested"),
-        "int8": suite(SHAPES, (1, 16, 64), "cuBLAS", "cukern int8"),
-        **{model: suite(shapes, MODEL_TOKENS, *plain) for model, shapes in MODELS.items()},
-        "NF4 that does not go into tiles": suite([UNTILED], (1, 16, 64, 256), "cuBLAS", "cukern"),
-    }
+def _call(layer: Callable[[Any], Any], x: Any, by_cupy: bool, chained: bool) -> Call:
+    if by_cupy:
+        call = functools.partial(layer, cupy.from_dlpack(x))
+    else:
+        call = functools.partial(in_torch, functools.partial(layer, x))
+    return (lambda: (in_torch(x.neg_), call())[1]) if chained else call

@@ -20,6 +20,7 @@ def setting() -> str:
         "liger-kernel",
         "bitsandbytes",
         "humming-kernels",
+        "vllm",
         "transformers",
         "pillow",
         "safetensors",

@@ -87,8 +87,10 @@ def plan_padding(
     """The launch that copies x into rows of whole vectors, and that copy. See pad_rows.cu."""
     padded = scratch((x.count, whole_vectors(x.columns, x.dtype)), x.dtype)
     threads = min(WARP * ceil_div(padded.columns, WARP * per_vector(x.dtype)), _MOST_THREADS)
-    arrays = {"x": x, "padded": padded, "token_factors": token_factors}
-    return [_PAD_ROWS.variant(T=x.dtype).launch(grid=x.count, block=threads, **arrays)], padded
+    copy = _PAD_ROWS.variant(T=x.dtype).launch(
+        grid=x.count, block=threads, x=x, padded=padded, token_factors=token_factors
+    )
+    return [copy], padded
 
 
 _MOST_THREADS = 512  # team::kMaxThreads

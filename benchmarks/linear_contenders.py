@@ -1,4 +1,7 @@
-"""Other libraries' int4 layers, with a 16-bit scale for every 64 weights."""
+"""The layers that QuantizedLinear's benchmark times, each made from a plain weight.
+
+Humming, Marlin and Machete have int4, with a 16-bit scale for every 64 weights.
+"""
 
 import functools
 import importlib.util
@@ -7,12 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import bitsandbytes
 import torch
 from humming.layer import HummingLayer
 from humming.tune import get_heuristics_config
 from humming.tune.sm8x import Sm80Heuristics
 
-from benchmarks.quantize import BLOCK_SIZE
+import cukern
+from benchmarks.quantize import BLOCK_SIZE, as_quantized_array, by_bitsandbytes
 
 _U4B8 = 1125899907892224  # vLLM's id for 4-bit integers with a bias of 8
 _SCALE = 0.375  # of every block, which spares Marlin's reordering of the scales
@@ -29,7 +34,29 @@ class Contender:
     """Only for cukern's, which take CuPy arrays."""
 
 
-def humming(weight: Any) -> Contender:
+def _cukern(q: cukern.QuantizedArray) -> Contender:
+    return Contender([cukern.QuantizedLinear(q)], _dequantizer(q), checkpoint_bytes=q.nbytes)
+
+
+def _dequantizer(q: cukern.QuantizedArray) -> Callable[[], Any]:
+    return lambda: torch.from_dlpack(cukern.dequantize(q, dtype="float32"))
+
+
+def _nf4(weight: Any, nested: bool = False) -> Contender:
+    return _cukern(as_quantized_array(weight, "nf4", *by_bitsandbytes(weight, "nf4", nested)))
+
+
+def _bitsandbytes(weight: Any, nested: bool = False) -> Contender:
+    codes, state = by_bitsandbytes(weight, "nf4", nested)
+    layer = functools.partial(bitsandbytes.matmul_4bit, B=codes, quant_state=state)
+    return Contender([layer], _dequantizer(as_quantized_array(weight, "nf4", codes, state)))
+
+
+def _cublas(weight: Any) -> Contender:
+    return Contender([functools.partial(torch.nn.functional.linear, weight=weight)], weight.float)
+
+
+def _humming(weight: Any) -> Contender:
     """By default, and with dependent launch."""
     layer = _humming_layer(weight)
 
@@ -40,7 +67,7 @@ def humming(weight: Any) -> Contender:
     return Contender([layer, overlapped], weight.float, most_error=0.15)
 
 
-def humming_for_ampere(weight: Any) -> Contender:
+def _humming_for_ampere(weight: Any) -> Contender:
     layer = _humming_layer(weight)
 
     def by_mma(x: Any) -> Any:
@@ -59,7 +86,7 @@ def _humming_layer(weight: Any) -> Any:
     return layer
 
 
-def marlin(weight: Any) -> Contender:
+def _marlin(weight: Any) -> Contender:
     """With its split-K reduced in float32, which is vLLM's default, and in 16 bits."""
     rows, columns = weight.shape
     packed, scales = _as_gptq(weight)
@@ -75,7 +102,7 @@ def marlin(weight: Any) -> Contender:
     return Contender(settings, lambda: _SCALE * _integers(weight), most_error=6e-3)
 
 
-def machete(weight: Any) -> Contender:
+def _machete(weight: Any) -> Contender:
     packed, scales = _as_gptq(weight)
     packed = _vllm().machete_prepack_B(packed.T.contiguous().T, weight.dtype, _U4B8, weight.dtype)
 
@@ -105,3 +132,18 @@ def _vllm() -> Any:
         raise SystemExit("Marlin and Machete are vLLM's: pip install vllm==0.26.0")
     torch.ops.load_library(Path(spec.submodule_search_locations[0], "_C_stable_libtorch.abi3.so"))
     return torch.ops._C
+
+
+CONTENDERS: dict[str, Callable[[Any], Contender]] = {
+    "cuBLAS": _cublas,
+    "Humming": _humming,
+    "Humming for Ampere": _humming_for_ampere,
+    "Marlin": _marlin,
+    "Machete": _machete,
+    "bitsandbytes": _bitsandbytes,
+    "bitsandbytes nested": functools.partial(_bitsandbytes, nested=True),
+    "cukern": _nf4,
+    "cukern nested": functools.partial(_nf4, nested=True),
+    "cukern int8": lambda weight: _cukern(cukern.quantize(weight, "int8")),
+    "cukern dynamic8": lambda weight: _cukern(cukern.quantize(weight, "dynamic8")),
+}
