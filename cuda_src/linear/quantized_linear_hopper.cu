@@ -203,7 +203,7 @@ struct Block {
       const u32 strip = now.strip + warp.row, row = first_row_in(strip);
       const RowTerms terms = epilogue.load(row);
       Accumulator<kTokens> acc = {};
-      mainloop(decoder, warp, strip, state, acc);
+      mainloop(decoder, warp, uniform(strip), state, acc);
       if (!reduce_split_k(warp, acc)) return;
       epilogue.template store<kTokens>(acc, terms, row, now.token);
     }

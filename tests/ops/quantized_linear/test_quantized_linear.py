@@ -1,6 +1,7 @@
 import dataclasses
 import gc
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import cukern
 from cukern import QuantizedLinear, testing
+from cukern.ops.quantized_linear import crossover
 from cukern.runtime import cublas
 from cukern.testing import Guarded, gpu
 from cukern.testing.data import random_floats, random_quantized
@@ -48,7 +50,6 @@ ROUTES = pytest.mark.parametrize(
         (TILED, FLOAT16, 300),
         (TILED, FLOAT32, 5),
         (TILED, FLOAT32, 70),
-        (TILED, BFLOAT16, 6000),  # by cuBLAS, where that has quicker instructions than the kernel
         (RAGGED, BFLOAT16, 5),
         (RAGGED, FLOAT16, 70),
         (RAGGED, FLOAT32, 5),
@@ -392,7 +393,23 @@ def test_many_tokens_without_cublas(cupy, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_tiled_layer_needs_no_cublas(cupy, kernel, monkeypatch):
+@pytest.mark.parametrize("shape", [TILED, RAGGED], ids=str)
+@pytest.mark.parametrize("format", ["nf4", "int8"])
+def test_past_the_crossover_cublas_takes_over_if_it_is_there(
+    cupy, kernel, monkeypatch, shape, format
+):
+    monkeypatch.setattr(crossover, "most_tokens", lambda tiles, target: 100)
+    monkeypatch.setattr(kernel.OP, "run", tiled := mock.Mock(wraps=kernel.OP.run))
+    weight, bias = exact_weight(shape, format), whole_numbers(shape[:1])
+    layer = layer_in(cupy, weight, bias)
+
+    def goes_by_tiles(tokens):
+        tiled.reset_mock()
+        x = whole_numbers((tokens, shape[1]), BFLOAT16)
+        assert_exact(layer(put(cupy, x)), weight, bias, x)
+        return tiled.called
+
+    assert goes_by_tiles(100)
+    assert not goes_by_tiles(101)
     monkeypatch.setattr(cublas, "library", lambda: None)
-    weight, x = exact_weight(TILED), whole_numbers((6000, 576), BFLOAT16)
-    assert_exact(layer_in(cupy, weight)(put(cupy, x)), weight, None, x)
+    assert goes_by_tiles(101)

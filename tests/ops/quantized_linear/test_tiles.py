@@ -77,8 +77,9 @@ def test_what_follows_a_row_of_x_has_no_effect(cupy, kernel, dtype, tokens):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("columns", [1020, 1021])
-def test_a_bad_scale_spoils_only_the_rows_that_have_it(cupy, kernel, columns):
-    clean, x = exact_weight((64, columns)), whole_numbers((2, columns), BFLOAT16)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_bad_scale_spoils_only_the_rows_that_have_it(cupy, kernel, columns, dtype):
+    clean, x = exact_weight((64, columns)), whole_numbers((2, columns), dtype)
     scales = clean.scales.copy()
     scales[[15, 31, 32, 255]] = np.nan  # the last block of row 15 ends with it, if K is 1020
     y = get(layer_in(cupy, dataclasses.replace(clean, scales=scales))(put(cupy, x)))
