@@ -57,14 +57,15 @@ def _cublas(weight: Any) -> Contender:
 
 
 def _humming(weight: Any) -> Contender:
-    """By default, and with dependent launch."""
+    """With its own choice of tiles, without dependent launch and with it."""
     layer = _humming_layer(weight)
 
-    def overlapped(x: Any) -> Any:
+    def tuned(overlaps: bool, x: Any) -> Any:
         config = get_heuristics_config(layer.humming_config, len(x))
-        return layer(x, tuning_config={**config, "use_pdl": True})
+        return layer(x, tuning_config={**config, "use_pdl": overlaps})
 
-    return Contender([layer, overlapped], weight.float, most_error=0.15)
+    settings = [functools.partial(tuned, overlaps) for overlaps in (False, True)]
+    return Contender(settings, weight.float, most_error=0.15)
 
 
 def _humming_for_ampere(weight: Any) -> Contender:

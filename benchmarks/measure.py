@@ -123,5 +123,7 @@ def _tensors(result: Any) -> Sequence[Any]:
 
 def in_torch(call: Call) -> Any:
     """Runs a peer on CuPy's current stream, the one being captured."""
-    with torch.cuda.stream(torch.cuda.ExternalStream(cupy.cuda.get_current_stream().ptr)):
+    pointer = cupy.cuda.get_current_stream().ptr  # for 0, ExternalStream would make a new stream
+    stream = torch.cuda.ExternalStream(pointer) if pointer else torch.cuda.default_stream()
+    with torch.cuda.stream(stream):
         return call()
