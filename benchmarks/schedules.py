@@ -1,7 +1,7 @@
 """How much slower the tiled kernel's chosen schedule is than its quickest, on several layers.
 
-Neither kernel's estimate was fitted on any of these shapes. CUKERN_AS_GPU=sm_86 takes the mma
-kernel on Hopper.
+Neither kernel's estimate was fitted on any of these shapes. On Hopper, CUKERN_AS_GPU=sm_80 times
+the mma kernel.
 """
 
 import functools
@@ -41,10 +41,10 @@ def main() -> None:
         layers = [cukern.QuantizedLinear(weight) for _ in range(timing.buffer_sets(weight.nbytes))]
         for tokens in TOKENS:
             x = upload(random_floats((tokens, shape[1])), 0)
-            chosen = schedules.choose(tiles, tokens, target)
-            tried = {s.config: s for s in (chosen, *schedules.candidates(tiles, tokens, target))}
+            choice = schedules.choose(tiles, tokens, target)
+            tried = {s.config: s for s in (choice, *schedules.candidates(tiles, tokens, target))}
             times = {config: _time(kernel, each, layers, x) for config, each in tried.items()}
-            chosen, best = chosen.config, min(times, key=times.__getitem__)
+            chosen, best = choice.config, min(times, key=times.__getitem__)
             losses.append(times[chosen] / times[best] - 1)
             figures = (f"{tuple(config)} {times[config]:.1f} µs" for config in (chosen, best))
             print(f"{shape} × {tokens}: chosen {{}}, quickest {{}}".format(*figures), flush=True)

@@ -108,9 +108,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
     if constexpr (kSame<T, float> && Weight::kTileBits) {
       static_assert(kDepth == 1);
       if (tiles.per_strip) {
-        const GatheredRun runs[2] = {
-            GatheredRun(weight, tiles, strip.row(0), start + offset, columns),
-            GatheredRun(weight, tiles, strip.row(1), start + offset, columns)};
+        const u32 column = start + offset;
+        const GatheredRun runs[2] = {GatheredRun(weight, tiles, strip.row(0), column, columns),
+                                     GatheredRun(weight, tiles, strip.row(1), column, columns)};
         add(start + offset, [&](int r, int i) { return decode(runs[r].group_of(i), i); });
         continue;
       }

@@ -242,8 +242,11 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
     // After the barrier one stage of x is full, and the whole team has left the other. Loads into
     // registers need not wait for that, and ptxas cannot sink them into the product from here.
     if (AsyncCopy::kThroughRegisters) xs.start();
-    team_warps > 1 ? named_barrier_sync(kFirstFreeBarrier + job.warp.split, team_warps)
-                   : __syncwarp();
+    if (team_warps > 1) {
+      named_barrier_sync(kFirstFreeBarrier + job.warp.split, team_warps);
+    } else {
+      __syncwarp();  // there are too few named barriers for 16 teams
+    }
     if (!AsyncCopy::kThroughRegisters) xs.start();
 
 #pragma unroll
