@@ -43,8 +43,11 @@ struct RowFactor {
   static constexpr u32 kLeastNormal = 0x00800000;
   float value, inverse;
 
-  __device__ explicit RowFactor(u32 largest_exponent)
-      : value(__uint_as_float(max(largest_exponent, kLeastNormal))), inverse(reciprocal(value)) {}
+  // nvcc's host compiler would see an initializer list, and it lacks these intrinsics.
+  __device__ explicit RowFactor(u32 largest_exponent) {
+    value = __uint_as_float(max(largest_exponent, kLeastNormal));
+    inverse = reciprocal(value);
+  }
 
   __device__ f16 relative(float absolute) const {
     return convert<f16>(multiply(multiply(absolute, inverse), 1 << kStoredExponent));
