@@ -2,6 +2,7 @@
 
 from cukern import geometry, reference, testing
 from cukern.checkpoint import load_checkpoint, save_checkpoint
+from cukern.emulator import emulate
 from cukern.errors import CukernError
 from cukern.ops.attention import attention
 from cukern.ops.dequantize import dequantize
@@ -31,6 +32,7 @@ __all__ = [
     "attention",
     "build",
     "dequantize",
+    "emulate",
     "fit_size",
     "gated_activation",
     "geometry",

@@ -53,6 +53,13 @@ class DeviceMemoryError(DeviceError, MemoryError):
     """The driver or cuBLAS found no room on the GPU."""
 
 
+class KernelFault(CukernError, RuntimeError):
+    """A kernel did something in the emulator that is an error, or is undefined, on a GPU."""
+
+    fault = "crash"
+    """What `cukern.testing` calls it."""
+
+
 class MissingDependencyError(CukernError, ImportError):
     """A package from one of the extras is not installed."""
 

@@ -8,8 +8,8 @@ from cukern.toolchain.options import CUDA_SRC
 from tests.support import ROOT
 
 LAYERS = [
-    *("cli", "dask", "testing", "checkpoint", "ops", "reference", "runtime", "toolchain"),
-    "quantized",
+    *("cli", "dask", "testing", "checkpoint", "ops", "reference", "runtime", "emulator"),
+    *("toolchain", "quantized"),
 ]
 PACKAGE = ROOT / "cukern"
 MODULES = {

@@ -56,7 +56,7 @@ def _check(x: Layout, weight: Layout, bias: Layout | None) -> Outputs:
 def _plan(
     target: Target, x: Rows, weight: Rows, bias: Rows | None, out: Rows, scratch: Scratch
 ) -> Launch | list[Step]:
-    if x.count > MOST_TOKENS and cublas.takes(x.count, *weight.shape):
+    if x.count > MOST_TOKENS and cublas.takes(target, x.count, *weight.shape):
         return plan_by_cublas(x, weight, bias, out, scratch)
     by_mmas = target.has_mma and x.dtype != FLOAT32
     tokens, strips = 16 if by_mmas and x.count > 8 else 8, ceil_div(out.columns, STRIP_ROWS)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from cukern.errors import DeviceError, DeviceMemoryError, import_extra
 from cukern.runtime import capture
 from cukern.runtime.layout import Rows
+from cukern.runtime.target import Target
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32
 
 WORKSPACE_BYTES = 32 * 2**20
@@ -34,13 +35,18 @@ _idle_handles = collections.defaultdict[int, list[ctypes.c_void_p]](list)
 """By device. A handle holds a stream and a workspace, so a call takes one for itself."""
 
 
-def takes(*sizes: int) -> bool:
+def serves(target: Target) -> bool:
+    """In the emulator, NumPy stands in for it."""
+    return target.emulated or library() is not None
+
+
+def takes(target: Target, *sizes: int) -> bool:
     """Whether it can multiply matrices with such sides. Warns, once, if it is not installed."""
     if not all(0 < size <= _MAX_SIZE for size in sizes):
         return False
-    if library() is None:
+    if not serves(target):
         _warn_of_absence()
-    return library() is not None
+    return serves(target)
 
 
 class Product(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from cukern import emulator
 from cukern.devices import count_gpus
 from cukern.errors import import_extra, type_name, wrong_type, wrong_value
 from cukern.runtime import cpp
@@ -76,7 +77,8 @@ class DirectCall:
             key += (options := [values[place] for place in self._option_places])
             key[2] = tuple(str(each) for each in options if isinstance(each, _FLOATS) and not each)
         device = None
-        if self._needs_no_array and all(each is None for each in arrays):
+        no_array = self._needs_no_array and all(each is None for each in arrays)
+        if no_array and not emulator.CURRENT.get():
             count_gpus()
             device = import_extra("cupy").cuda.runtime.getDevice()
         self._op.run(arrays, tuple(key), stream, scalars, device)
@@ -128,9 +130,8 @@ class DirectCall:
 
     def _refuse_host(self, /, **values: Any) -> NoReturn:
         name = next(name for name in self._elements if values[name] is not None)
-        raise wrong_type(
-            name, "an array on a GPU, since a Kernel has no reference", "a NumPy array"
-        )
+        got = "a NumPy array, which it takes only within cukern.emulate()"
+        raise wrong_type(name, "an array on a GPU, since a Kernel has no reference", got)
 
 
 def matching(kernel: Declaration, template: Mapping[str, Any]) -> list[Variant]:

@@ -9,16 +9,27 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from cukern import emulator
 from cukern.devices import on_device, with_room
+from cukern.emulator.process import Memory
 from cukern.errors import CukernError, DeviceMemoryError, wrong_type, wrong_value
 from cukern.geometry import product
-from cukern.runtime import capture, cpp, placement, restride
+from cukern.runtime import capture, cpp, emulated, placement, restride
 from cukern.runtime.cublas import Product
 from cukern.runtime.declaration import Declaration, Launch
 from cukern.runtime.driver import Launcher
 from cukern.runtime.layout import VECTOR_BYTES, Layout, Rows
 from cukern.runtime.loader import target_of
-from cukern.runtime.operands import Layouts, Operand, Overlaps, address_of, require_output
+from cukern.runtime.operands import (
+    Layouts,
+    Operand,
+    Overlaps,
+    address_of,
+    placed_layout,
+    require_output,
+)
 from cukern.runtime.structs import Scalar, scalar_encoder
 from cukern.runtime.target import Target
 from cukern.values import Array, DType, Shape
@@ -221,9 +232,9 @@ class Op:
     def _run_on_host(
         self, arrays: list[Array], options: dict[str, Any], stream: Any, scalars: Sequence[Any]
     ) -> Sequence[Array]:
-        """The reference, behind the same checks as the kernel."""
-        layouts = [None if array is None else Layout.of(array) for array in arrays]
-        self.complete(layouts, options)
+        """The reference or the emulator, behind the same checks as on a GPU."""
+        layouts = [None if array is None else placed_layout(array) for array in arrays]
+        completed = self.complete(layouts, options)
         Overlaps(self.operands, self.first_output, layouts).refuse(list(map(address_of, arrays)))
         if stream is not None:
             raise wrong_type("stream", "None with NumPy arrays", repr(stream))
@@ -231,6 +242,8 @@ class Op:
         for operand, out in zip(self.operands[self.first_output :], outs, strict=True):
             if out is not None and not out.flags.writeable:
                 raise wrong_value(operand.name, "a writable array", "a read-only one")
+        if emulation := emulator.CURRENT.get():
+            return self._emulate(emulation, arrays, completed, options, scalars)
         assert self._reference
         others = options | dict(zip(self.scalars, scalars, strict=True))
         results = self._reference(self._named(arrays, others))
@@ -239,6 +252,27 @@ class Op:
             if out is not None:
                 out[...] = result
         return results
+
+    def _emulate(
+        self,
+        emulation: emulator.Emulation,
+        arrays: list[Array],
+        layouts: Layouts,
+        options: dict[str, Any],
+        scalars: Sequence[Any],
+    ) -> Sequence[Array]:
+        steps, scratch = self.launches(emulated.target_of(emulation), layouts, options)
+        arrays = [
+            np.empty(layout.shape, layout.dtype) if array is None and layout else array
+            for array, layout in zip(arrays, layouts, strict=True)
+        ]
+        operands = [
+            Memory(operand.name, array, writable=slot >= self.first_output)
+            for slot, (operand, array) in enumerate(zip(self.operands, arrays, strict=True))
+        ]
+        encoded = list(map(operator.call, self._encoders, scalars))
+        emulated.run(emulation, steps, operands, scratch, encoded)
+        return arrays[self.first_output :]
 
 
 def _by_name(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from cukern.errors import wrong_value
 from cukern.geometry import require
-from cukern.runtime.layout import Layout, may_share_bytes
+from cukern.runtime.layout import VECTOR_BYTES, Layout, may_share_bytes
 from cukern.values import Array, DType, Shape, require_dtype
 
 Layouts = Sequence[Layout | None]
@@ -76,6 +76,11 @@ class Overlaps:
                 alias = f", or exactly {operand.name}" if in_place else ""
                 expected = f"memory apart from {operand.name}{alias}"
                 raise wrong_value(written.name, expected, "an overlap")
+
+
+def placed_layout(array: Array) -> Layout:
+    """With its phase, as a plan needs it."""
+    return Layout.of(array)._replace(phase=address_of(array) % VECTOR_BYTES)
 
 
 def address_of(array: Array | None) -> int:

@@ -51,6 +51,7 @@ class Target(NamedTuple):
     """Static and dynamic together."""
     gpu: int
     """The GPU's own compute capability."""
+    emulated: bool = False
 
     @classmethod
     def typical(cls, arch: int, processors: int) -> "Target":

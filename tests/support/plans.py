@@ -5,8 +5,7 @@ import math
 import numpy as np
 
 from cukern.runtime.declaration import Launch
-from cukern.runtime.layout import VECTOR_BYTES, Layout
-from cukern.runtime.operands import address_of
+from cukern.runtime.operands import placed_layout
 from cukern.runtime.target import Target
 
 # T4, A100, RTX 3060, RTX 4090, H100, B200 and RTX 5090
@@ -36,7 +35,7 @@ class Planner:
         self.target, self.launches = target, []
 
     def run(self, op, arrays, options, stream):
-        given = [None if each is None else _layout(each) for each in arrays]
+        given = [None if each is None else placed_layout(each) for each in arrays]
         steps, scratch = plan_of(op, self.target, given, *options)
         layouts = op.complete(given, op.parse(*options))
         slots = {*(slot for slot, each in enumerate(layouts) if each)}
@@ -47,7 +46,3 @@ class Planner:
             assert slots.issuperset(used), "it would be given a null pointer"
             self.launches.append(launch)
         return [each and np.zeros(each.shape, each.dtype) for each in layouts[op.first_output :]]
-
-
-def _layout(array):
-    return Layout.of(array)._replace(phase=address_of(array) % VECTOR_BYTES)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from cukern import emulator
 from cukern.devices import download, place_of
 from cukern.errors import import_extra, type_name, wrong_type, wrong_value
 from cukern.geometry import require
@@ -14,7 +15,7 @@ from cukern.ops.quantized_linear import crossover, general, hopper, mma
 from cukern.ops.quantized_linear.tiled import Decoding
 from cukern.ops.quantized_linear.tiles import Tiles, tile, tiles_for, untile
 from cukern.quantized import QuantizedArray
-from cukern.runtime import cublas
+from cukern.runtime import cublas, emulated
 from cukern.runtime.layout import Layout
 from cukern.runtime.loader import target_of
 from cukern.runtime.op import Op
@@ -37,8 +38,10 @@ class QuantizedLinear:
         self._spec, self._dtype, self._parts = weight.spec, weight.dtype, [*weight.parts.values()]
         self._tiles: Tiles | None = None
         self._factors: Array | None = None
+        self._twins: dict[int, QuantizedLinear] | None = None
+        """Of a layer on the host: the same as each emulated GPU would hold it."""
         if device is None:
-            self._bias = None if bias is None else bias.astype(FLOAT32)
+            self._bias, self._twins = None if bias is None else bias.astype(FLOAT32), {}
         else:
             run_on(device, None, functools.partial(self._prepare, weight, bias, device))
 
@@ -49,9 +52,11 @@ class QuantizedLinear:
                 narrow, size = x.dtype.itemsize == 2, math.prod(x.shape)
             except AttributeError:
                 return with_native("x", x, stream, functools.partial(self, out=out, stream=stream))
-            if narrow and (size <= self._most_elements or not cublas.library()):
+            if narrow and (size <= self._most_elements or not cublas.serves(self._target)):
                 arrays = [self._parts[0], self._factors, self._bias, x, out]
                 return self._tiled_op.run(arrays, self._tiled_options, stream)[0]
+        elif self._twins is not None and (emulation := emulator.CURRENT.get()):
+            return self._twin(emulated.target_of(emulation))(x, out=out, stream=stream)
         arrays = [*self._parts, self._bias, x, out]
         return general.op(self._spec.format).run(arrays, (self._spec, self._tiles), stream)[0]
 
@@ -100,6 +105,15 @@ class QuantizedLinear:
         self._tile(weight, op, target_of(op.kernel, device))
         stream.synchronize()  # any stream may call the layer, and reads its tiles early
 
+    def _twin(self, target: Target) -> "QuantizedLinear":
+        assert self._twins is not None
+        if target.arch not in self._twins:
+            twin = QuantizedLinear(self.weight, self._bias)
+            twin._twins = None
+            twin._tile(self.weight, mma.OP, target)
+            self._twins[target.arch] = twin
+        return self._twins[target.arch]
+
     def _tile(self, weight: QuantizedArray, op: Op, target: Target) -> None:
         if not (tiles := tiles_for(weight)):
             return
@@ -110,6 +124,7 @@ class QuantizedLinear:
             self._parts[0], self._factors = tile(weight, tiles)
             decoding = Decoding(tiles, weight.block_size, table.tobytes(), self._spec.format.gain)
             self._tiles, self._tiled_op, self._tiled_options = tiles, op, (decoding,)
+            self._target = target
             tokens = max(crossover.most_tokens(tiles, target), general.MOST_TOKENS)
             self._most_elements = tokens * tiles.columns  # of x, for the tiled kernel
 

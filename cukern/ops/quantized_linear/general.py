@@ -54,7 +54,7 @@ def _plan(
     codes = weight["codes"]
     if tiles and x.dtype != FLOAT32:  # only cuBLAS takes this, so it must not be too many for it
         integer("rows of x", x.count, MOST_TOKENS + 1, MAX_EXTENT)
-    if x.count > MOST_TOKENS and cublas.takes(x.count, *spec.shape):
+    if x.count > MOST_TOKENS and cublas.takes(target, x.count, *spec.shape):
         steps: list[Step] = []
         if tiles:
             weight = {**weight, "codes": scratch((tiles.code_bytes,), codes.dtype)}
