@@ -1,17 +1,21 @@
 """All the checks of one case, in the order that gives the clearest diagnosis."""
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from cukern import emulator
 from cukern.devices import gpu_number
 from cukern.errors import (
+    BuildError,
     BundleError,
     CheckFailure,
     CompileError,
+    KernelFault,
     MissingDependencyError,
     type_name,
     wrong_type,
@@ -23,7 +27,7 @@ from cukern.testing.case import Case, Poison, flatten
 from cukern.testing.compare import Ulps, mismatch
 from cukern.testing.guarded import HUGE, NAN, filled, guard_bytes
 from cukern.testing.pattern import describe_places
-from cukern.testing.runs import GpuRuns, HostRuns, Results, failure
+from cukern.testing.runs import EmulatedRuns, GpuRuns, HostRuns, Results, failure
 from cukern.testing.samples import Output
 
 SKIPPABLE = ("repeat", "stream", "graph")
@@ -54,9 +58,19 @@ def check_case(
     An argument is a `Sample`, a `QuantizedSample`, an `Output`, an array or any other value.
     """
     __tracebackhide__ = True
-    case, skipped, number = Case(function, arguments), skipped_checks(skip), gpu_number(device)
+    plain = contextvars.copy_context()  # samples and references are never emulated
+    plain.run(emulator.CURRENT.set, None)
+    case, skipped, number = (
+        plain.run(Case, function, arguments),
+        skipped_checks(skip),
+        gpu_of(device),
+    )
     guard_bytes(guard)
-    judge = _Judge(case, reference, ulps, atol, repeats="repeat" not in skipped)
+    judge = plain.run(_Judge, case, reference, ulps, atol, repeats="repeat" not in skipped)
+    emulation = emulator.CURRENT.get()
+    if device == "emulator" or (number is None and emulation):
+        _check_plain_runs(EmulatedRuns(case, guard, emulation or emulator.start()), judge)
+        return
     if number is None:
         _check_plain_runs(HostRuns(case, guard), judge)
         return
@@ -71,6 +85,13 @@ def check_case(
                 _unless_a_race(name, functools.partial(check, runs, judge, first))
 
     run_on(number, None, check_on_gpu)
+
+
+def gpu_of(device: str) -> int | None:
+    """Which GPU `device` names, or None if a case runs on NumPy arrays."""
+    if not isinstance(device, str) or not device.startswith(("cpu", "cuda", "emulator")):
+        raise wrong_value("device", '"cpu", "cuda", "cuda:<number>" or "emulator"', repr(device))
+    return None if device == "emulator" else gpu_number(device)
 
 
 def skipped_checks(skip: str | Collection[str]) -> tuple[str, ...]:
@@ -207,8 +228,10 @@ def _blaming(runs: HostRuns, fault: str, headline: str) -> Iterator[None]:
     """Turns an error of the function into a failure, unless no case could do better."""
     try:
         yield
-    except (CheckFailure, BundleError, CompileError, MissingDependencyError):
+    except (CheckFailure, BuildError, BundleError, CompileError, MissingDependencyError):
         raise
+    except KernelFault as error:
+        raise failure(error.fault, str(error)) from error
     except Exception as error:
         if isinstance(runs, GpuRuns) and gpu.is_lost():
             cure = "This process can no longer use the GPU. compute-sanitizer names the line"

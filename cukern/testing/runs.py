@@ -1,20 +1,28 @@
 """The ways to run a case. Each gives its results, once it has checked the memory around them."""
 
+import contextvars
 import time
+import zlib
 from collections.abc import Callable, Iterator
+from random import Random
 from typing import Any, TypeAlias
+from unittest import mock
 
 import numpy as np
 
+from cukern import emulator
 from cukern.devices import download, upload
 from cukern.errors import CheckFailure, import_extra
 from cukern.testing import gpu
 from cukern.testing.case import Call, Case, Poison, flatten
 from cukern.testing.compare import mismatch
+from cukern.testing.guarded import filled
+from cukern.testing.samples import Recipe
 
 Results: TypeAlias = dict[str, np.ndarray]
 
 _SHORTEST_STALL, _LONGEST_STALL = 0.002, 0.5
+_EMPTY, _EMPTY_LIKE = np.empty, np.empty_like
 _REPLAYS = 2  # the second shows a counter or a sum that is not reset
 
 
@@ -46,6 +54,34 @@ class HostRuns:
                 report = mismatch(values, given) or "in the payload of a NaN"
                 raise failure("input", f"it changed its input {name}: {report}")
         return results
+
+
+class EmulatedRuns(HostRuns):
+    """Each run has another order of threads, which the case decides: a snippet fails again."""
+
+    def __init__(self, case: Case, guard: int | None, emulation: emulator.Emulation) -> None:
+        super().__init__(case, guard)
+        recipes = [each for each in case.arguments.values() if isinstance(each, Recipe)]
+        seed = zlib.crc32(repr((recipes, emulation.seeds.getstate())).encode())
+        self._emulation = emulation._replace(seeds=Random(seed))
+
+    def plain(self, poison: Poison) -> Results:
+        call, context = Call(self.case, np, self._guard, poison), contextvars.copy_context()
+        context.run(emulator.CURRENT.set, self._emulation._replace(poison=poison.shared))
+
+        def poisoning(allocate: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+            def allocate_poisoned(*arguments: Any, **options: Any) -> np.ndarray:
+                array = allocate(*arguments, **options)
+                if emulator.CURRENT.get() and array.dtype.itemsize and not array.dtype.hasobject:
+                    np.copyto(array, filled((), array.dtype, poison.outputs))
+                return array
+
+            return allocate_poisoned
+
+        # NumPy takes another allocator only from C.
+        with mock.patch.multiple(np, empty=poisoning(_EMPTY), empty_like=poisoning(_EMPTY_LIKE)):
+            returned = context.run(call)
+        return self._collect(call, returned)
 
 
 class GpuRuns(HostRuns):

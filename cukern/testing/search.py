@@ -11,12 +11,11 @@ from hypothesis import Phase
 from hypothesis import strategies as st
 from hypothesis.errors import NoSuchExample, UnsatisfiedAssumption
 
-from cukern.devices import gpu_number
 from cukern.errors import CheckFailure, type_name, wrong_type, wrong_value
 from cukern.geometry import INT64_MAX, integer
 from cukern.testing import snippet
 from cukern.testing.case import parameters_of
-from cukern.testing.checks import SKIPPABLE, check_case, skipped_checks
+from cukern.testing.checks import SKIPPABLE, check_case, gpu_of, skipped_checks
 from cukern.testing.compare import Ulps
 from cukern.testing.samples import Recipe
 
@@ -53,13 +52,13 @@ def check(
     raised as a `CheckFailure` with the code that reproduces it. docs/testing.md has the details.
     """
     __tracebackhide__ = True
-    skipped, on_gpu = skipped_checks(skip), gpu_number(device) is not None
+    skipped, on_gpu = skipped_checks(skip), gpu_of(device) is not None
     options = {"ulps": ulps, "atol": atol, "skip": skipped, "device": device, "guard": guard}
     settings = hypothesis.settings()
     wanted = settings.max_examples if examples is None else integer("examples", examples, 1, 2**31)
     if seed is not None or settings.derandomize:
         seed = integer("seed", seed or 0, 0, INT64_MAX)
-    search = _Search(lambda case: check_case(function, reference, case, **options))
+    search = _Search(lambda case: check_case(function, reference, case, **options), on_gpu)
     found = search.run(_cases(arguments), wanted, random.Random(seed))
     if found is None:
         checks = [name for name in (SKIPPABLE if on_gpu else ["repeat"]) if name not in skipped]
@@ -90,8 +89,8 @@ class _Stop(BaseException):
 class _Search:
     """Runs no case twice: a race may not show again, and Hypothesis would call that an error."""
 
-    def __init__(self, check: Callable[[Arguments], None]) -> None:
-        self._check = check
+    def __init__(self, check: Callable[[Arguments], None], on_gpu: bool) -> None:
+        self._check, self._on_gpu = check, on_gpu
         self._passed: set[str] = set()
         self._failed: dict[str, CheckFailure] = {}
         self.first: _Found | None = None
@@ -134,7 +133,7 @@ class _Search:
             except UnsatisfiedAssumption:
                 raise
             except Exception as error:
-                if not isinstance(error, CheckFailure) or error.fault == "crash":
+                if not isinstance(error, CheckFailure) or (error.fault == "crash" and self._on_gpu):
                     raise _Stop(case, error) from None
                 self._failed[key], self.first = error, self.first or _Found(case, error)
         faults = [each.fault for each in self._failed.values()]

@@ -70,6 +70,28 @@ __global__ void missing_barrier(const T* x, T* out, i64 columns) {
   out[blockIdx.x] = sum;
 }
 
+__device__ float block_sum(float sum, float* of_warp) {
+  for (int step = 16; step; step /= 2) sum += __shfl_xor_sync(~0u, sum, step);
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = sum;
+  __syncthreads();
+  return of_warp[0] + of_warp[1] + of_warp[2] + of_warp[3];
+}
+
+// A layer norm. A fast warp stores its share of the variance while a slow one still reads the
+// mean's.
+template <bool kPlanted>
+__global__ void reused_shared_buffer(const float* x, float* out, i64 columns) {
+  __shared__ float of_warp[4];
+  x += blockIdx.x * columns, out += blockIdx.x * columns;
+  float sum = 0, squares = 0;
+  for (i64 i = threadIdx.x; i < columns; i += 128) sum += x[i];
+  const float mean = block_sum(sum, of_warp) / columns;
+  if (!kPlanted) __syncthreads();
+  for (i64 i = threadIdx.x; i < columns; i += 128) squares += (x[i] - mean) * (x[i] - mean);
+  const float scale = rsqrtf(block_sum(squares, of_warp) / columns + 1);
+  for (i64 i = threadIdx.x; i < columns; i += 128) out[i] = (x[i] - mean) * scale;
+}
+
 template <bool kPlanted, class T>
 __global__ void uncleared_shared_memory(const T* x, T* out, i64 size) {
   __shared__ volatile float sums[256];

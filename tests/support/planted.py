@@ -30,11 +30,16 @@ UNWRITTEN_OUTPUT = declare("unwritten_output")
 NARROW_ACCUMULATION = declare("narrow_accumulation")
 TRUNCATING_CAST = declare("truncating_cast", "const float*", "bf16*")
 MISSING_BARRIER = declare("missing_barrier")
+REUSED_SHARED_BUFFER = declare("reused_shared_buffer", "const float*", "float*")
 UNCLEARED_SHARED_MEMORY = declare("uncleared_shared_memory")
 CHANGED_INPUT = declare("changed_input", "T*")
 READ_PAST_THE_END = declare("read_past_the_end")
 UNORDERED_SUM = declare("unordered_sum", "const float*", "float*")
 MISALIGNED_VECTOR = declare("misaligned_vector", "const float*", "float*")
+
+
+def module_of(x):
+    return np if isinstance(x, np.ndarray) else import_extra("cupy")
 
 
 def flat(dtype=FLOATS, **options):
@@ -108,6 +113,20 @@ def missing_barrier(planted):
     return row_sum(MISSING_BARRIER, planted, block=256)
 
 
+def reused_shared_buffer(planted):
+    def function(x, out):
+        REUSED_SHARED_BUFFER(x, out, x.shape[1], grid=len(x), block=128, kPlanted=planted)
+
+    def reference(x):
+        x = x.astype(np.float64)
+        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1)
+
+    shape = testing.sizes(1, 8), testing.sizes(1, 4096)
+    x = testing.arrays(shape, FLOAT32, values="normal", layouts="dense")
+    arguments = {"x": x, "out": like_x}
+    return {"function": function, "reference": reference, "arguments": arguments, "atol": 1e-4}
+
+
 def uncleared_shared_memory(planted):
     return elementwise(UNCLEARED_SHARED_MEMORY, planted, lambda x: x, ulps=0.5)
 
@@ -151,7 +170,7 @@ def read_past_the_end(planted):
 
 def allocating(kernel, planted, reference):
     def function(x):
-        return each_element(kernel, planted, x, import_extra("cupy").empty_like(x))
+        return each_element(kernel, planted, x, module_of(x).empty_like(x))
 
     return {"function": function, "reference": reference, "arguments": {"x": flat()}}
 
@@ -164,9 +183,13 @@ def write_past_its_own_allocation(planted):
     return allocating(WRITE_PAST_THE_END, planted, lambda x: x)
 
 
-def total(planted, allocate):
+def total(planted, allocator):
+    def function(x):
+        out = getattr(module_of(x), allocator)((), FLOAT32)
+        return each_element(UNORDERED_SUM, planted, x, out)
+
     return {
-        "function": lambda x: each_element(UNORDERED_SUM, planted, x, allocate((), FLOAT32)),
+        "function": function,
         "reference": lambda x: x.astype(np.float64).sum(),
         "arguments": {"x": testing.arrays((testing.sizes(),), FLOAT32, layouts="dense")},
         "atol": lambda x: x.size * 2.0**-24 * abs(x).sum(),
@@ -174,11 +197,11 @@ def total(planted, allocate):
 
 
 def unordered_sum(planted):
-    return total(planted, import_extra("cupy").zeros)
+    return total(planted, "zeros")
 
 
 def sum_that_is_not_cleared(planted):
-    return total(False, getattr(import_extra("cupy"), "empty" if planted else "zeros"))
+    return total(False, "empty" if planted else "zeros")
 
 
 def misaligned_vector(planted):

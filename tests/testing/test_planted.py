@@ -1,4 +1,4 @@
-"""The harness catches each planted fault on the GPU, names it, and passes its correct twin."""
+"""The harness catches each planted fault, names it, and passes its correct twin."""
 
 import re
 
@@ -31,6 +31,17 @@ CAUGHT = {
     planted.sum_that_is_not_cleared: ("poison", r"reads an output or an allocation before"),
 }
 RACES = (planted.missing_barrier, planted.uncleared_shared_memory, planted.unordered_sum)
+OF_STREAMS = (planted.wrong_stream, planted.ignored_stream_argument, planted.host_synchronization)
+# The emulator stops at a stray access, where a GPU shows only what comes of it.
+EMULATED = {test: caught for test, caught in CAUGHT.items() if test not in OF_STREAMS} | {
+    planted.write_past_the_end: ("bounds", r"thread \(1, 0, 0\) \w+ 2 bytes outside.*\(\(1,\)"),
+    planted.ignored_stride: ("bounds|values", CAUGHT[planted.ignored_stride][1]),
+    planted.read_past_the_end: ("bounds", r"at byte 2 of x, which has 2\n  at .*planted.cu:\d+"),
+    planted.write_past_its_own_allocation: ("bounds", r"outside its arrays"),
+    planted.sum_that_is_not_cleared: ("unwritten", r"of result"),  # the CPU keeps a NaN's payload
+    planted.misaligned_vector: ("crash", r"16 bytes at a misaligned address.*layout='offset'"),
+    planted.reused_shared_buffer: ("repeat|values", r"a race|disagrees"),
+}
 
 
 @pytest.mark.parametrize("kernel", planted.KERNELS, ids=lambda kernel: kernel.name)
@@ -52,8 +63,20 @@ def test_the_fault_is_caught(test):
         assert again.value.fault == caught.value.fault
 
 
+@pytest.mark.parametrize("test", EMULATED, ids=lambda test: test.__name__)
+def test_the_emulator_catches_the_fault_and_passes_its_twin(test):
+    (fault, pattern), parts = EMULATED[test], test(planted=True)
+    with pytest.raises(testing.CheckFailure, match=f"(?s){pattern}") as caught:
+        testing.check(**parts, device="emulator", seed=0)
+    assert re.fullmatch(fault, caught.value.fault)
+    with pytest.raises(testing.CheckFailure) as again:
+        exec(caught.value.snippet, parts)
+    assert again.value.fault == caught.value.fault
+    assert testing.check(**test(planted=False), device="emulator", examples=10).cases >= 9
+
+
 @gpu
-@pytest.mark.parametrize("test", [*CAUGHT, planted.misaligned_vector], ids=lambda t: t.__name__)
+@pytest.mark.parametrize("test", CAUGHT | EMULATED, ids=lambda test: test.__name__)
 def test_its_twin_passes(test):
     passed = testing.check(**test(planted=False), examples=100)
     assert passed.cases >= 99
