@@ -1,0 +1,232 @@
+"""Every kernel but Hopper's, in the emulator: against its reference, and against a GPU."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+import pytest
+
+import cukern
+from cukern import emulator, testing
+from cukern.runtime import emulated
+from cukern.testing import assert_close
+from cukern.testing.case import flatten, map_arrays
+from cukern.testing.data import random_floats, random_quantized, random_values
+from cukern.toolchain.source import BUILT_IN
+from cukern.values import BFLOAT16, FLOAT16, FLOAT32
+from tests.ops.attention import test_attention
+from tests.support import KINDS, assert_same_bits, get, put
+from tests.support.images import CLIP, noise
+from tests.support.linear import exact_weight, slack, whole_numbers
+
+NOT_EMULATED = {"attention_hopper", "quantized_linear_hopper", "copy", "stall", "poison_shared"}
+
+
+@dataclasses.dataclass
+class Call:
+    kernels: str
+    """Those that it must launch."""
+    label: object
+    function: Callable
+    make: Callable
+    """Gives the arguments, on the host."""
+    bound: Callable = lambda *arguments: {}
+    """From them to the keywords of `assert_close`, or to none if the op promises exact bits."""
+    arch: str = "sm_80"
+
+    def results(self, arguments):
+        return [get(each) for each in flatten("result", self.function(*arguments)).values()]
+
+    def assert_emulates(self, arguments, expected):
+        with cukern.emulate(self.arch):
+            actual = self.results(arguments)
+        for pair in zip(actual, expected, strict=True):
+            bound = self.bound(*arguments)
+            assert_close(*pair, **bound) if bound else assert_same_bits(*pair)
+
+
+def one_ulp(*arguments):
+    return {"ulps": 1}
+
+
+def norm(kernel, width, dtype):
+    def make():
+        return *random_floats((2, 3, width), dtype), random_floats((width,), dtype, 1)
+
+    def both(x, residual, weight):
+        return cukern.add_rms_norm(x, residual, weight), cukern.rms_norm(x)
+
+    return Call(kernel, (width, dtype), both, make, one_ulp)
+
+
+def quantize(kernels, format, nested, shape):
+    def function(x):
+        return cukern.quantize(x, format, nested=nested)
+
+    return Call(kernels, (format, nested, shape), function, lambda: [random_floats(shape)])
+
+
+def dequantize(format, nested):
+    def make():
+        return [random_quantized((37, 203), format, nested=nested)]
+
+    return Call("dequantize", (format, nested), cukern.dequantize, make)
+
+
+def join(format, columns):
+    def make():
+        return [cukern.quantize(random_floats((n, columns), seed=n), format) for n in (64, 37)]
+
+    return Call("join_rows", (format, columns), lambda *q: cukern.join_rows(q), make)
+
+
+def layer(kernels, format, shape, tokens, dtype=BFLOAT16, arch="sm_80", **options):
+    def make():
+        x = whole_numbers((tokens, shape[1]), dtype)
+        return exact_weight(shape, format, **options), whole_numbers(shape[:1]), x
+
+    def function(weight, bias, x):
+        return cukern.QuantizedLinear(weight, bias)(x)
+
+    def bound(weight, bias, x):
+        return {"ulps": 0} | slack(weight, x)
+
+    return Call(kernels, (format, shape, tokens, dtype), function, make, bound, arch)
+
+
+def linear(kernel, tokens, columns, dtype, arch="sm_80"):
+    def make():
+        return [whole_numbers(s, dtype) for s in ((tokens, columns), (37, columns), (37,))]
+
+    return Call(kernel, (tokens, columns, dtype), cukern.linear, make, lambda *_: {"ulps": 0}, arch)
+
+
+def attention(kernels, way, dtype, width, arch="sm_80"):
+    def make():
+        return test_attention.inputs(way, dtype, width)
+
+    def bound(*arrays):
+        return {"ulps": 0.5, "atol": test_attention.error_bound(*arrays)}
+
+    return Call(kernels, (way, dtype, width), cukern.attention, make, bound, arch)
+
+
+def patchify(kernels, shape, patch_size, size=None):
+    def function(frames):
+        return cukern.patchify(frames, patch_size=patch_size, size=size, pillow="13", **CLIP)[0]
+
+    return Call(kernels, (shape, size), function, lambda: [noise(*shape)])
+
+
+def rotary(dtype, width):
+    def make():
+        cos, sin = random_floats((2, 9, width // 2), FLOAT32)
+        return random_floats((2, 3, 5, width), dtype), cos, sin, np.array([8, 0, 3], np.int32)
+
+    return Call("rotary", (dtype, width), cukern.rotary, make)
+
+
+def gated(shape, dtype):
+    def make():
+        return random_floats((2, *shape), dtype)
+
+    return Call("gated_activation", (shape, dtype), cukern.gated_activation, make, one_ulp)
+
+
+def patch_layout(kernel, shape, transposed=False):
+    def function(x):
+        return cukern.patch_layout(x.T if transposed else x)
+
+    return Call(kernel, shape, function, lambda: [random_values("bits", shape, FLOAT32, 0)])
+
+
+CALLS = [
+    norm("rms_norm_held", 4096, BFLOAT16),
+    norm("rms_norm_held", 576, FLOAT16),
+    norm("rms_norm_streamed", 203, FLOAT16),
+    norm("rms_norm_streamed", 140_000, BFLOAT16),
+    *(quantize("quantize_blockwise", each, False, (37, 203)) for each in ("nf4", "fp4")),
+    quantize("quantize_blockwise sum_tiles quantize_scales", "dynamic8", True, (300, 256)),
+    *(quantize("quantize_rowwise", "int8", False, (5, width)) for width in (203, 4096)),
+    *(dequantize(*kind) for kind in KINDS),
+    join("nf4", 128),
+    join("int8", 203),
+    layer("tile_codes tile_scales quantized_linear_mma", "nf4", (95, 576), 1),
+    layer("quantized_linear_mma", "nf4", (95, 1088), 19, FLOAT16, "sm_86", nested=True),
+    layer("quantized_linear_mma pad_rows", "nf4", (95, 637), 5),
+    layer("quantized_linear_general", "dynamic8", (40, 637), 5),
+    layer("quantized_linear_mma", "int8", (95, 576), 64),
+    layer("quantized_linear_mma", "nf4", (95, 576), 9, BFLOAT16, "sm_75"),
+    layer("quantized_linear_general", "nf4", (37, 203), 20),
+    layer("untile_codes dequantize add_bias", "nf4", (95, 576), 70, FLOAT32),
+    linear("linear", 3, 1056, BFLOAT16),
+    linear("linear", 11, 203, FLOAT32),
+    linear("linear", 11, 576, FLOAT16, "sm_75"),
+    linear("add_bias", 300, 40, BFLOAT16),
+    attention("attention", (3, 1, 4, 2, 30), BFLOAT16, 64),
+    attention("attention attention_merge", (2, 2, 6, 2, 1500), FLOAT16, 80, "sm_86"),
+    attention("attention_prompt", (2, 150, 4, 2, 170), BFLOAT16, 64),
+    attention("attention_general", (2, 3, 4, 2, 70), FLOAT32, 70),
+    attention("attention_general", (2, 3, 4, 2, 70), FLOAT16, 64, "sm_75"),
+    patchify("patchify", (2, 56, 84, 3), 14),
+    patchify("bicubic_weights resize_across", (45, 70, 3), 14, (28, 56)),
+    patchify("resize_down", (3000, 20, 3), 14, (28, 28)),
+    patchify("patchify_elements", (2, 6, 10, 3), 1),
+    rotary(BFLOAT16, 64),
+    rotary(FLOAT32, 6),
+    gated((5, 576), BFLOAT16),
+    gated((3, 203), FLOAT16),
+    patch_layout("patch_layout", (21, 3, 2, 14, 14)),
+    patch_layout("restride", (7, 5, 2, 3, 4), transposed=True),
+]
+every_call = pytest.mark.parametrize(
+    "call", CALLS, ids=lambda call: f"{call.kernels.split()[-1]}-{call.label}-{call.arch}"
+)
+
+
+def test_the_calls_cover_every_kernel():
+    covered = {name for call in CALLS for name in call.kernels.split()}
+    assert covered == {kernel.name for kernel in BUILT_IN} - NOT_EMULATED
+
+
+@every_call
+def test_against_the_reference(call, monkeypatch):
+    launched, launch = set(), emulated._launch
+
+    def recording(emulation, step, *rest):
+        launched.add(step.variant.kernel.name)
+        launch(emulation, step, *rest)
+
+    monkeypatch.setattr(emulated, "_launch", recording)
+    arguments = call.make()
+    expected = call.results(arguments)
+    assert not launched
+    call.assert_emulates(arguments, expected)
+    assert launched >= set(call.kernels.split())
+
+
+@pytest.mark.gpu
+@every_call
+def test_against_the_gpu(call, cupy):
+    arguments = call.make()
+    on_gpu = [map_arrays("", each, lambda _, part: put(cupy, part)) for each in arguments]
+    call.assert_emulates(arguments, call.results(on_gpu))
+
+
+@pytest.mark.parametrize(("way", "width"), [((2, 2, 6, 2, 700), 64), ((2, 150, 4, 2, 170), 64)])
+def test_attention_counts_each_key_once(way, width):
+    with cukern.emulate():
+        test_attention.assert_each_key_counts_once(np, way, BFLOAT16, width)
+
+
+def test_the_harness_emulates_the_function_and_not_the_reference():
+    archs = []
+
+    def norm(x):
+        archs.append(getattr(emulator.CURRENT.get(), "arch", None))
+        return cukern.rms_norm(x)
+
+    x = testing.Sample((3, 4096), BFLOAT16)
+    with cukern.emulate("sm_86"):
+        testing.check_case(norm, norm, {"x": x}, ulps=1, device="emulator")
+    assert archs == [None, 86, 86, 86]
