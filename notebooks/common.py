@@ -15,6 +15,10 @@ except (ImportError, RuntimeError):
     xp, device, machine = np, "cpu", "no GPU: the ops run their NumPy references"
 
 
+def address(array: Any) -> int:
+    return int(array.ctypes.data if xp is np else array.data.ptr)
+
+
 def needs_gpu(what: str) -> bool:
     """Whether there is a GPU. If not, the cell says what it leaves out."""
     if device == "cpu":

@@ -1,8 +1,7 @@
-"""`cukern demo`: run each op, check it against its reference, and time it."""
+"""`cukern demo`: run each op, check it against its reference, and time it on a GPU."""
 
 import argparse
 import functools
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,14 +13,20 @@ from cukern import QuantizedArray, QuantizedLinear, testing
 from cukern.checkpoint.load import Checkpoint
 from cukern.devices import count_gpus, download, upload
 from cukern.display import printable
-from cukern.errors import CheckpointError, DeviceError, MissingDependencyError, import_extra
+from cukern.errors import (
+    BuildError,
+    CheckpointError,
+    DeviceError,
+    MissingDependencyError,
+    import_extra,
+)
 from cukern.testing.data import random_bits, random_floats, random_quantized
 from cukern.toolchain.architectures import Arch
 from cukern.toolchain.nvrtc import compile_program
 from cukern.toolchain.source import BUILT_IN
 from cukern.values import FLOAT32, UINT8
 
-_GPU_ROWS, _CPU_ROWS, _COLUMNS = 8192, 256, 4096
+_GPU_ROWS, _CPU_ROWS, _COLUMNS = 8192, 64, 4096
 _LINEAR_ERROR = 4e-3
 
 
@@ -60,7 +65,11 @@ def run(arguments: argparse.Namespace) -> int:
     except MissingDependencyError as error:
         print(f"No kernel will run or compile: {error}")
     except DeviceError as error:
-        print(f"No kernel will run: {error}.")
+        print(f"No kernel will run on a GPU: {error}.")
+        try:
+            return 0 if _run_emulated(_examples(_CPU_ROWS, layers)) else 1
+        except (BuildError, MissingDependencyError) as obstacle:
+            print(f"No kernel will run in the emulator: {obstacle}")
         _compile_kernels()
     else:
         return 0 if _run_on_gpu(_examples(_GPU_ROWS, layers)) else 1
@@ -127,9 +136,42 @@ def _run_on_gpu(examples: Iterator[Example]) -> bool:
     runtime = import_extra("cupy").cuda.runtime
     print(f"On {runtime.getDeviceProperties(runtime.getDevice())['name'].decode()}:\n")
     print(f"{'op':<16} {'input':<44} {'vs reference':<13} {'time':>10}  of copy speed")
-    verdicts = [*map(_check_and_time, examples), _check_and_time_linear()]
+    return _conclude([*map(_check_and_time, examples), _check_and_time_linear()])
+
+
+def _run_emulated(examples: Iterator[Example]) -> bool:
+    print("\nThe kernels run in the emulator, on the CPU, so they are not timed:\n")
+    print(f"{'op':<16} {'input':<44} vs reference")
+    verdicts = []
+    for example in examples:
+        with cukern.emulate():
+            results = example.run(example.inputs)
+        verdicts.append(_report(example.label, _verdict(example, results)))
+    label, weight, x = _linear(_CPU_ROWS)
+    with cukern.emulate():
+        result = QuantizedLinear(weight)(x)
+    return _conclude([*verdicts, _report(label, _linear_verdict(result, weight, x))])
+
+
+def _conclude(verdicts: list[bool]) -> bool:
     print("\nAll results are right." if all(verdicts) else "\nSOME RESULTS ARE WRONG.")
     return all(verdicts)
+
+
+def _verdict(example: Example, results: list[Any]) -> str | None:
+    """How near they are to the reference's, or None if they are wrong."""
+    pairs = list(zip(results, example.run(example.inputs), strict=True))
+    if all(testing.same_bits(*pair) for pair in pairs):
+        return "same bits"
+    if example.ulps and all(np.all(testing.ulps(*pair) <= example.ulps) for pair in pairs):
+        return f"within {example.ulps} ulp"
+    return None
+
+
+def _linear_verdict(result: Any, weight: QuantizedArray, x: np.ndarray) -> str | None:
+    exact = QuantizedLinear(weight)(x.astype(FLOAT32))
+    error = np.linalg.norm(download(result).astype(FLOAT32) - exact) / np.linalg.norm(exact)
+    return f"error {error:.2%}" if error < _LINEAR_ERROR else None
 
 
 def _check_and_time(example: Example) -> bool:
@@ -137,16 +179,9 @@ def _check_and_time(example: Example) -> bool:
         name: each.to_device() if isinstance(each, QuantizedArray) else upload(each, None)
         for name, each in example.inputs.items()
     }
-    pairs = list(zip(example.run(inputs), example.run(example.inputs), strict=True))
-    if all(testing.same_bits(*pair) for pair in pairs):
-        verdict = "same bits"
-    elif example.ulps and all(np.all(testing.ulps(*pair) <= example.ulps) for pair in pairs):
-        verdict = f"within {example.ulps} ulp"
-    else:
-        print(f"{example.label} WRONG", flush=True)
-        return False
-    _report(example.label, verdict, testing.measure(example.op, example.inputs))
-    return True
+    verdict = _verdict(example, example.run(inputs))
+    speed = testing.measure(example.op, example.inputs) if verdict else None
+    return _report(example.label, verdict, speed)
 
 
 def _linear(rows: int) -> tuple[str, QuantizedArray, np.ndarray]:
@@ -164,22 +199,19 @@ def _check_and_time_linear() -> bool:
     from cukern.testing import timing
 
     label, weight, host = _linear(_GPU_ROWS)
-    x, exact = upload(host, None), QuantizedLinear(weight)(host.astype(FLOAT32))
+    x = upload(host, None)
     layers = [QuantizedLinear(weight.to_device()) for _ in range(timing.buffer_sets(weight.nbytes))]
-    error = np.linalg.norm(download(layers[0](x)).astype(FLOAT32) - exact) / np.linalg.norm(exact)
-    if not error < _LINEAR_ERROR:
-        print(f"{label} WRONG", flush=True)
-        return False
+    if not (verdict := _linear_verdict(layers[0](x), weight, host)):
+        return _report(label, verdict)
     taken = timing.time_calls([functools.partial(layer, x) for layer in layers])
     speed = testing.Speed(taken, timing.time_copy(weight.nbytes), weight.nbytes)
-    _report(label, f"error {error:.2%}", speed)
-    return True
+    return _report(label, verdict, speed)
 
 
-def _report(label: str, verdict: str, speed: "testing.Speed") -> None:
-    print(
-        f"{label} {verdict:<13} {speed.microseconds:7.1f} us  {speed.share_of_copy:.0%}", flush=True
-    )
+def _report(label: str, verdict: str | None, speed: "testing.Speed | None" = None) -> bool:
+    taken = f"{speed.microseconds:7.1f} us  {speed.share_of_copy:.0%}" if speed else ""
+    print(f"{label} {verdict or 'WRONG':<13} {taken}".rstrip(), flush=True)
+    return verdict is not None
 
 
 def _compile_kernels() -> None:
@@ -198,7 +230,5 @@ def _run_references(examples: Iterator[Example]) -> None:
     calls = [(each.label, functools.partial(each.run, each.inputs)) for each in examples]
     calls.append((linear, lambda: [QuantizedLinear(weight)(x)]))
     for label, call in calls:
-        start = time.perf_counter()
         result = call()[0]
-        taken = 1000 * (time.perf_counter() - start)
-        print(f"  {label} {taken:6.1f} ms  -> {result.shape} {result.dtype}", flush=True)
+        print(f"  {label} -> {result.shape} {result.dtype}", flush=True)

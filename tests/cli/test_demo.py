@@ -8,6 +8,7 @@ from safetensors.numpy import save_file
 import cukern
 from cukern.cli import demo, main
 from cukern.errors import DeviceError
+from cukern.runtime import emulated
 from tests.support import FIXTURES
 
 LAYERS = str(FIXTURES / "bitsandbytes_layers.safetensors")
@@ -27,18 +28,34 @@ OPS = (
 )
 
 
-def test_without_a_gpu_it_compiles_and_runs_the_references(monkeypatch, capsys):
-    def no_gpu():
-        raise DeviceError("no usable GPU")
+def no_gpu():
+    raise DeviceError("no usable GPU")
 
+
+def test_without_a_gpu_it_emulates_and_prints_no_speed(monkeypatch, capsys):
     monkeypatch.setattr(demo, "count_gpus", no_gpu)
+    assert main(["demo"]) == 0
+    printed = capsys.readouterr().out
+    assert "run in the emulator" in printed
+    assert all(re.search(rf"\n{op} .*(same bits|1 ulp|error 0.\d+%)\n", printed) for op in OPS)
+
+    monkeypatch.setattr("cukern.runtime.emulated.run", lambda *arguments: None)
+    assert main(["demo"]) == 1
+    assert re.search(r"patch_layout .* WRONG", capsys.readouterr().out)
+
+
+def test_without_a_host_compiler_it_compiles_and_runs_the_references(monkeypatch, capsys):
+    monkeypatch.setattr(demo, "count_gpus", no_gpu)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    emulated._program.cache_clear()
     monkeypatch.setattr(demo, "BUILT_IN", [k for k in demo.BUILT_IN if "norm" in k.name])
     assert main(["demo", LAYERS]) == 0
     printed = capsys.readouterr().out
-    assert "No kernel will run: no usable GPU" in printed
+    assert "No kernel will run on a GPU: no usable GPU" in printed
+    assert "apt install g++" in printed
     assert re.search(r"rms_norm_held<.*> +\d+ registers", printed)
     assert "(2, 33, 128) experts.weight" in printed
-    assert all(re.search(rf"  {op} .* ms", printed) for op in OPS)
+    assert all(re.search(rf"  {op} .* -> ", printed) for op in OPS)
 
 
 def test_without_cupy_it_names_the_install_command(monkeypatch, capsys):
@@ -46,7 +63,7 @@ def test_without_cupy_it_names_the_install_command(monkeypatch, capsys):
     assert main(["demo"]) == 0
     printed = capsys.readouterr().out
     assert "pip install '.[cuda13]'" in printed
-    assert all(re.search(rf"  {op} .* ms", printed) for op in OPS)
+    assert all(re.search(rf"  {op} .* -> ", printed) for op in OPS)
 
 
 def test_a_file_that_is_of_no_use(tmp_path, capsys):
