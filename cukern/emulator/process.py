@@ -1,5 +1,6 @@
 """One launch, in a process of its own: whatever a kernel does, Python goes on and Ctrl-C works."""
 
+import ctypes
 import re
 import struct
 import subprocess
@@ -15,7 +16,7 @@ from numpy.lib.array_utils import byte_bounds
 from cukern.emulator.program import FAULT_STATUS, FOLDER, GLOBAL_MEMORY, tool
 from cukern.errors import CACHE_CURE, BuildError, KernelFault
 
-_READ, _WRITE = 1, 2  # Rights
+_BETWEEN, _READ, _WRITE = 1, 2, 3  # Rights
 _GAP = 2**26  # between arrays, so that an overrun of one does not land in the next
 _VECTOR_BYTES = 16
 
@@ -67,8 +68,10 @@ def run(
         def view(array: np.ndarray, dtype: np.dtype, shift: int = 0) -> np.ndarray:
             return np.ndarray(array.shape, dtype, memory, start_of(array) + shift, array.strides)
 
+        for (low, high), start in starts.items():
+            ctypes.memmove(memory.ctypes.data + start, low, high - low)
+            memory[size + start :][: high - low] = _BETWEEN
         for _, array, writable in sorted(pointers.values(), key=lambda each: each.writable):
-            view(array, array.dtype)[...] = array
             rights = bytes([_WRITE if writable else _READ]) * array.itemsize
             view(array, np.dtype((np.void, array.itemsize)), size)[...] = rights
         try:
@@ -77,7 +80,8 @@ def run(
             raise BuildError(f"{name} did not start: {error}. {CACHE_CURE}") from error
         sys.stdout.write(done.stdout.decode(errors="replace"))
         if done.returncode:
-            raise _fault(program, name, done, {start_of(m.array): m for m in pointers.values()})
+            placed = {starts[byte_bounds(each.array)]: each for each in pointers.values()}
+            raise _fault(program, name, done, placed)
         for _, array, writable in pointers.values():
             if writable:
                 array[...] = view(array, array.dtype)
@@ -91,8 +95,9 @@ def _fault(
         return KernelFault(f"{name} ended with status {done.returncode}. {printed}".strip())
     what, thread, address, callers = printed.rsplit("\n", 3)
     for start, (operand, array, _) in arrays.items():
-        if -_GAP // 2 <= (at := int(address) - GLOBAL_MEMORY - start) < array.nbytes + _GAP // 2:
-            what += f", at byte {at} of {operand}, which has {array.nbytes}"
+        (low, high), at = byte_bounds(array), int(address) - GLOBAL_MEMORY - start
+        if -_GAP // 2 <= at < high - low + _GAP // 2:
+            what += f", at byte {at} of {operand}, which spans {high - low}"
     lines = tool("addr2line", "--inlines", "--exe", program, *callers.split())
     places = re.findall(r"^[^?].*:[1-9]\d*", lines, re.MULTILINE)
     own = [f"\n  at {each}" for each in places if not each.startswith((str(FOLDER), "/usr/inc"))]

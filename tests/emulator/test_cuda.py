@@ -37,11 +37,13 @@ VALUES = {
     "__float2int_rz(t * 1e10f)": np.where(T, 2**31 - 1, 0),
     "fmaxf(t, __int_as_float(0x7f800001 + t))": T,
     "__bfloat162float(__float2bfloat16(257 + 2 * t))": np.rint((257 + 2 * T) / 4) * 4,
+    "float(__nv_fp8_e4m3(32.0f + t % 32))": np.rint((32 + LANE) / 4) * 4,
     "make_float4(1, 2, t, 4).z + __high2float(__floats2half2_rn(1, t))": 2 * T,
 }
 SOURCE = """
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 __global__ void values(int* out) {
   __shared__ int cell;
   const int t = threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);

@@ -23,7 +23,7 @@ FAULTS = {
     "mask without its caller": ("__syncwarp(1);", "with mask 0x00000001, which leaves it out"),
     "past the end": (
         "if (t == 7) out[64] = 1;",
-        r"thread \(7, 0, 0\) writes 4 bytes outside its arrays, at byte 256 of out, which has 256",
+        r"thread \(7, 0, 0\) writes 4 bytes outside .* at byte 256 of out, which spans 256",
     ),
     "before the start": ("out[t] = x[t - 1];", r"thread \(0, 0, 0\) reads .* at byte -4 of x"),
     "struct through a call": ("out[t] = first(((const int4*)x)[16]);", "reads .* outside"),
@@ -73,6 +73,17 @@ def test_a_fault_names_the_kernel_the_block_the_thread_and_the_line(which, name)
     assert caught.match(r"^faulty: in block \(2, 0, 0\), thread \(\d+, 0, 0\) ")
     assert caught.match(rf"(?m)^  at .*:{HEAD.count(chr(10)) + which + 1}$")
     assert (out == 9).all()
+
+
+def test_between_the_elements_of_a_strided_array_it_may_read_and_not_write():
+    source = "__global__ void gaps(int* out, int to) { out[to] = out[1]; }"
+    kernel = cukern.Kernel(source, "gaps", {"out": "int*", "to": "int"}, strided="out")
+    whole = np.arange(5, dtype=np.int32)
+    with cukern.emulate():
+        kernel(whole[::2], 4, grid=1, block=1)
+        with pytest.raises(KernelFault, match="writes 4 bytes outside its arrays, at byte 12 of"):
+            kernel(whole[::2], 3, grid=1, block=1)
+    assert whole.tolist() == [0, 1, 2, 3, 1]
 
 
 def test_two_barriers_are_not_one():

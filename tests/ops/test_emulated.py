@@ -113,7 +113,8 @@ def attention(kernels, way, dtype, width, arch="sm_80"):
 
 def patchify(kernels, shape, patch_size, size=None):
     def function(frames):
-        return cukern.patchify(frames, patch_size=patch_size, size=size, pillow="13", **CLIP)[0]
+        rgb = frames[..., :3]
+        return cukern.patchify(rgb, patch_size=patch_size, size=size, pillow="13", **CLIP)[0]
 
     return Call(kernels, (shape, size), function, lambda: [noise(*shape)])
 
@@ -169,6 +170,7 @@ CALLS = [
     attention("attention_general", (2, 3, 4, 2, 70), FLOAT32, 70),
     attention("attention_general", (2, 3, 4, 2, 70), FLOAT16, 64, "sm_75"),
     patchify("patchify", (2, 56, 84, 3), 14),
+    patchify("patchify", (1, 56, 84, 4), 14),
     patchify("bicubic_weights resize_across", (45, 70, 3), 14, (28, 56)),
     patchify("resize_down", (3000, 20, 3), 14, (28, 28)),
     patchify("patchify_elements", (2, 6, 10, 3), 1),

@@ -35,8 +35,8 @@ OF_STREAMS = (planted.wrong_stream, planted.ignored_stream_argument, planted.hos
 # The emulator stops at a stray access, where a GPU shows only what comes of it.
 EMULATED = {test: caught for test, caught in CAUGHT.items() if test not in OF_STREAMS} | {
     planted.write_past_the_end: ("bounds", r"thread \(1, 0, 0\) \w+ 2 bytes outside.*\(\(1,\)"),
-    planted.ignored_stride: ("bounds|values", CAUGHT[planted.ignored_stride][1]),
-    planted.read_past_the_end: ("bounds", r"at byte 2 of x, which has 2\n  at .*planted.cu:\d+"),
+    planted.ignored_stride: ("bounds|poison|values", CAUGHT[planted.ignored_stride][1]),
+    planted.read_past_the_end: ("bounds", r"at byte 2 of x, which spans 2\n  at .*planted.cu:\d+"),
     planted.write_past_its_own_allocation: ("bounds", r"outside its arrays"),
     planted.sum_that_is_not_cleared: ("unwritten", r"of result"),  # the CPU keeps a NaN's payload
     planted.misaligned_vector: ("crash", r"16 bytes at a misaligned address.*layout='offset'"),

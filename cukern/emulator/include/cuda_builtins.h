@@ -18,7 +18,7 @@
 
 // Inline PTX is a fault where it runs, with or without the `volatile`.
 constexpr int cukern_ptx = 0;
-#define asm emulator::fault("runs inline PTX, which the emulator cannot"), cukern_ptx
+#define asm (emulator::fault("runs inline PTX, which the emulator cannot"), 0) + cukern_ptx
 #define cukern_ptx(...) 0
 #define volatile(...)
 #define __volatile__(...)

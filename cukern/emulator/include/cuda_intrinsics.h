@@ -34,6 +34,9 @@ template <class A, class B, class T = std::common_type_t<A, B>>
 T max(A a, B b) {
   return a != a || T(b) > T(a) ? b : a;
 }
+inline float fminf(float a, float b) noexcept { return min(a, b); }
+inline float fmaxf(float a, float b) noexcept { return max(a, b); }
+
 template <class T>
 T __ldg(const T* address) {
   return *address;
@@ -51,8 +54,6 @@ T __ldg(const T* address) {
 #define __float2int_rd(x) emulator::saturate<int>(floorf(x))
 #define __float2int_ru(x) emulator::saturate<int>(ceilf(x))
 #define __float2uint_rn(x) emulator::saturate<unsigned>(rintf(x))
-#define fminf min<float, float>
-#define fmaxf max<float, float>
 #define __expf expf
 #define __exp10f exp10f
 #define __logf logf

@@ -87,7 +87,7 @@ void check_access(const volatile void* address, size_t bytes, bool write, size_t
   if (Range{reinterpret_cast<char*>(&launch), launch.global_bytes}.holds(address, bytes)) {
     const char* rights = reinterpret_cast<const char*>(uintptr_t(address) + launch.global_bytes);
     for (size_t i = 0; i < bytes; ++i) {
-      if (rights[i] == kNone) refuse("outside its arrays");
+      if (rights[i] == kNone || (rights[i] == kBetween && write)) refuse("outside its arrays");
       if (rights[i] == kRead && write) refuse("of an input");
     }
   } else if (!dynamic_shared.holds(address, bytes) && !static_shared.holds(address, bytes) &&
@@ -107,9 +107,7 @@ extern "C" {
 HOOKS_OF()
 HOOKS_OF(unaligned_)
 
-    void __tsan_read_range(void* at, size_t bytes) {
-  check_access(at, bytes, false);
-}
+void __tsan_read_range(void* at, size_t bytes) { check_access(at, bytes, false); }
 void __tsan_write_range(void* at, size_t bytes) { check_access(at, bytes, true); }
 void* __tsan_memset(void* to, int byte, size_t bytes) {
   check_access(to, bytes, true);

@@ -22,7 +22,8 @@ struct Launch {
   uint64_t global_bytes;  // the file has as many again: for each byte, what may be done with it
   char arguments[];
 };
-enum Rights : char { kNone, kRead, kWrite };
+// A vector load may cover the bytes between the elements of a strided array.
+enum Rights : char { kNone, kBetween, kRead, kWrite };
 inline Launch& launch = *reinterpret_cast<Launch*>(CUKERN_GLOBAL_MEMORY);
 
 inline Range static_shared, dynamic_shared, own_stack;
