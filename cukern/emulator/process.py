@@ -99,7 +99,8 @@ def _fault(
         if -_GAP // 2 <= at < high - low + _GAP // 2:
             what += f", at byte {at} of {operand}, which spans {high - low}"
     lines = tool("addr2line", "--inlines", "--exe", program, *callers.split())
-    places = re.findall(r"^[^?].*:[1-9]\d*", lines, re.MULTILINE)
+    # addr2line puts a folder even before the <name> of a source that is a string.
+    places = re.findall(r"^(?:.*/(?=<))?([^?].*:[1-9]\d*)", lines, re.MULTILINE)
     own = [f"\n  at {each}" for each in places if not each.startswith((str(FOLDER), "/usr/inc"))]
     error = KernelFault(f"{name}: in {thread} {what}{''.join(own[:6])}")
     error.fault = "bounds" if "outside" in what else "crash"

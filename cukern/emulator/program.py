@@ -4,7 +4,6 @@ import functools
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -33,7 +32,7 @@ _KERNEL_OPTIONS = (
     *("-include", str(FOLDER / "include" / "cuda_builtins.h")),
 )
 _CURE = (
-    "The emulator needs a C++ compiler and binutils, on Linux. "
+    "The emulator needs g++ and binutils, on Linux. "
     "Install them, as by: apt install g++. CXX may name the compiler"
 )
 
@@ -96,8 +95,7 @@ def _aliases(undefined: str) -> list[str]:
 
 
 def _compiler() -> tuple[str, ...]:
-    found = next(filter(shutil.which, ("g++", "clang++")), "g++")
-    return tuple(shlex.split(os.environ.get("CXX") or found))
+    return tuple(shlex.split(os.environ.get("CXX") or "g++"))
 
 
 def _compile(*arguments: str | Path) -> None:
@@ -115,7 +113,10 @@ def _runtime() -> Path:
 @functools.cache
 def _toolchain_digest(compiler: tuple[str, ...]) -> str:
     files = [*files_under(FOLDER), nvrtc.include_folders()[0] / "cuda_fp16.hpp"]
-    return fingerprint(tool(*compiler, "--version"), [sha256(each.read_bytes()) for each in files])
+    if "clang" in (version := tool(*compiler, "--version")):
+        raise BuildError(f"{compiler[0]} is Clang, which hides misaligned vectors. {_CURE}")
+    # A program's line table has paths, by which a fault's report leaves out the emulator's frames.
+    return fingerprint(version, str(FOLDER), [sha256(each.read_bytes()) for each in files])
 
 
 def _cached(key: str, build: Callable[[Path], None]) -> Path:

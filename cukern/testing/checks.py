@@ -60,11 +60,8 @@ def check_case(
     __tracebackhide__ = True
     plain = contextvars.copy_context()  # samples and references are never emulated
     plain.run(emulator.CURRENT.set, None)
-    case, skipped, number = (
-        plain.run(Case, function, arguments),
-        skipped_checks(skip),
-        gpu_of(device),
-    )
+    case = plain.run(Case, function, arguments)
+    skipped, number = skipped_checks(skip), gpu_of(device)
     guard_bytes(guard)
     judge = plain.run(_Judge, case, reference, ulps, atol, repeats="repeat" not in skipped)
     emulation = emulator.CURRENT.get()
@@ -89,9 +86,11 @@ def check_case(
 
 def gpu_of(device: str) -> int | None:
     """Which GPU `device` names, or None if a case runs on NumPy arrays."""
-    if not isinstance(device, str) or not device.startswith(("cpu", "cuda", "emulator")):
+    if isinstance(device, str) and device.startswith("cuda"):
+        return gpu_number(device)
+    if device not in ("cpu", "emulator"):
         raise wrong_value("device", '"cpu", "cuda", "cuda:<number>" or "emulator"', repr(device))
-    return None if device == "emulator" else gpu_number(device)
+    return None
 
 
 def skipped_checks(skip: str | Collection[str]) -> tuple[str, ...]:

@@ -71,7 +71,7 @@ def test_a_fault_names_the_kernel_the_block_the_thread_and_the_line(which, name)
     with pytest.raises(KernelFault, match=FAULTS[name][1]) as caught:
         launch(which, out)
     assert caught.match(r"^faulty: in block \(2, 0, 0\), thread \(\d+, 0, 0\) ")
-    assert caught.match(rf"(?m)^  at .*:{HEAD.count(chr(10)) + which + 1}$")
+    assert caught.match(rf"(?m)^  at <faulty>:{HEAD.count(chr(10)) + which + 1}$")
     assert (out == 9).all()
 
 
@@ -112,6 +112,12 @@ def test_what_it_lacks_is_an_error_at_the_users_line():
 def test_a_missing_compiler_comes_with_the_cure(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(BuildError, match=r"no-such-compiler did not start.*apt install g\+\+"):
+        run("*out = 1;")
+
+
+def test_clang_is_refused(monkeypatch):
+    monkeypatch.setenv("CXX", "echo clang version 18")
+    with pytest.raises(BuildError, match=r"is Clang.*needs g\+\+"):
         run("*out = 1;")
 
 
