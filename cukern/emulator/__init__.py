@@ -9,10 +9,13 @@ import random
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from cukern.errors import wrong_value
 from cukern.geometry import INT64_MAX, integer
 from cukern.toolchain import architectures
 from cukern.toolchain.architectures import ArchLike
+from cukern.values import UINT8, DType, Shape
 
 PROCESSORS = {75: 40, 80: 108, 86: 82, 89: 128}
 """By compute capability: those of a T4, an A100, an RTX 3090 and an RTX 4090."""
@@ -23,7 +26,12 @@ class Emulation(NamedTuple):
     seeds: random.Random
     """Each launch draws one, for the order of its blocks and threads."""
     poison: int = 0xFF
-    """The byte that fills shared memory and scratch buffers."""
+    """The byte that fills shared memory, and what an op allocates."""
+
+    def allocate(self, shape: Shape, dtype: DType) -> np.ndarray:
+        array = np.empty(shape, dtype)
+        array.reshape(-1).view(UINT8)[:] = self.poison
+        return array
 
 
 CURRENT = contextvars.ContextVar[Emulation | None]("emulation", default=None)

@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from cukern import emulator, reference
 from cukern.errors import import_extra, type_name, wrong_type, wrong_value
 from cukern.geometry import ceil_div, log2
@@ -34,8 +32,8 @@ def join_rows(arrays: Sequence[QuantizedArray], *, stream: Any = None) -> Quanti
     for i, q in enumerate(arrays):
         if q.table is not None and q.table.tobytes() != arrays[0].table.tobytes():
             raise wrong_value(f"arrays[{i}]", "the table of arrays[0]", "another")
-    if emulator.CURRENT.get():
-        return join_by_kernel(arrays, np.empty)
+    if emulation := emulator.CURRENT.get():
+        return join_by_kernel(arrays, emulation.allocate)
     return reference.join_rows(arrays)
 
 

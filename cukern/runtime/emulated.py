@@ -30,7 +30,7 @@ def run(
     scalars: Sequence[bytes],
 ) -> None:
     """`scratch` has the sizes of the buffers that take the slots after the operands'."""
-    buffers = (np.full(size, emulation.poison, UINT8) for size in scratch)
+    buffers = (emulation.allocate((size,), UINT8) for size in scratch)
     slots = [*operands, *(process.Memory("a scratch buffer", each, True) for each in buffers)]
     for step in steps:
         if isinstance(step, Product):

@@ -9,8 +9,6 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from cukern import emulator
 from cukern.devices import on_device, with_room
 from cukern.emulator.process import Memory
@@ -263,7 +261,7 @@ class Op:
     ) -> Sequence[Array]:
         steps, scratch = self.launches(emulated.target_of(emulation), layouts, options)
         arrays = [
-            np.empty(layout.shape, layout.dtype) if array is None and layout else array
+            emulation.allocate(layout.shape, layout.dtype) if array is None and layout else array
             for array, layout in zip(arrays, layouts, strict=True)
         ]
         operands = [

@@ -37,6 +37,8 @@ VALUES = {
     "__float2int_rz(t * 1e10f)": np.where(T, 2**31 - 1, 0),
     "fmaxf(t, __int_as_float(0x7f800001 + t))": T,
     "__bfloat162float(__float2bfloat16(257 + 2 * t))": np.rint((257 + 2 * T) / 4) * 4,
+    "__half2float(hsqrt(__float2half(t % 32 * (t % 32))))": LANE,
+    "rintf(__high2float(h2exp2(__floats2bfloat162_rn(0, t % 6))))": 2 ** (T % 6),
     "float(__nv_fp8_e4m3(32.0f + t % 32))": np.rint((32 + LANE) / 4) * 4,
     "make_float4(1, 2, t, 4).z + __high2float(__floats2half2_rn(1, t))": 2 * T,
 }
@@ -81,6 +83,12 @@ def test_each_function_gives_what_cuda_defines(xp):
         cukern.Kernel(SOURCE, "values", {"out": "int*"})(out, grid=1, block=(8, 4, 2))
     for (expression, expected), actual in zip(VALUES.items(), download(out), strict=True):
         assert (actual == expected).all(), expression
+
+
+def test_an_output_that_an_op_allocates_starts_as_poison(monkeypatch):
+    monkeypatch.setattr("cukern.emulator.process.run", lambda *arguments: None)
+    with cukern.emulate():
+        assert np.isnan(cukern.rms_norm(np.ones((2, 8), np.float32))).all()
 
 
 def test_it_poisons_delays_copies_and_orders_threads_by_the_seed(capsys):

@@ -85,7 +85,7 @@ inline float __fmaf_rd(float a, float b, float c) {
   return sum;
 }
 
-// NVIDIA's headers have the rest of the 16-bit arithmetic for the host.
+// The 16-bit functions that NVIDIA's headers do not have for the host.
 template <class T>
 T __hfma(T a, T b, T c) {
   return T(fma(double(float(a)), float(b), float(c)));
@@ -94,6 +94,25 @@ template <class T>
 T __hfma2(T a, T b, T c) {
   return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)};
 }
+#define CUKERN_MATH_16(name, function)   \
+  template <class T>                     \
+  T h##name(T a) {                       \
+    return T(function(float(a)));        \
+  }                                      \
+  template <class T>                     \
+  T h2##name(T a) {                      \
+    return {h##name(a.x), h##name(a.y)}; \
+  }
+CUKERN_MATH_16(exp, expf)
+CUKERN_MATH_16(exp2, exp2f)
+CUKERN_MATH_16(log, logf)
+CUKERN_MATH_16(log2, log2f)
+CUKERN_MATH_16(sqrt, sqrtf)
+CUKERN_MATH_16(rsqrt, rsqrtf)
+CUKERN_MATH_16(rcp, __frcp_rn)
+CUKERN_MATH_16(sin, sinf)
+CUKERN_MATH_16(cos, cosf)
+CUKERN_MATH_16(tanh, tanhf)
 
 inline int __popc(unsigned n) { return __builtin_popcount(n); }
 inline int __popcll(unsigned long long n) { return __builtin_popcountll(n); }

@@ -41,7 +41,8 @@ class QuantizedLinear:
         self._twins: dict[int, QuantizedLinear] | None = None
         """Of a layer on the host: the same as each emulated GPU would hold it."""
         if device is None:
-            self._bias, self._twins = None if bias is None else bias.astype(FLOAT32), {}
+            self._bias = None if bias is None else bias.astype(FLOAT32)
+            self._twins = {}
         else:
             run_on(device, None, functools.partial(self._prepare, weight, bias, device))
 
