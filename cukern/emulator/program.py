@@ -115,7 +115,8 @@ def _toolchain_digest(compiler: tuple[str, ...]) -> str:
     files = [*files_under(FOLDER), nvrtc.include_folders()[0] / "cuda_fp16.hpp"]
     if "clang" in (version := tool(*compiler, "--version")):
         raise BuildError(f"{compiler[0]} is Clang, which hides misaligned vectors. {_CURE}")
-    # A program's line table has paths, by which a fault's report leaves out the emulator's frames.
+    # A program's debug information holds FOLDER, and a fault's report hides the frames under it.
+    # So a package that has moved needs new programs.
     return fingerprint(version, str(FOLDER), [sha256(each.read_bytes()) for each in files])
 
 
