@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from benchmarks import (
     attention,
     dequantize,
+    formats,
     gated_activation,
     join_rows,
     linear,
@@ -74,7 +75,9 @@ SECTIONS: dict[str, dict[str, Part]] = {
         "resize": table("patchify with a resize", patchify.resize_rows),
         "quantize": suite("quantize", quantize.workloads),
         "dequantize": suite("dequantize", dequantize.workloads),
+        "formats": table("dequantize, the formats that cukern only reads", formats.rows),
         "loading": table("load_checkpoint", loading.rows),
+        "loading_formats": table("load_checkpoint, by format", formats.loading_rows),
         "overheads": table("Overheads", overheads.rows),
     },
 }

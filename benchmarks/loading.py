@@ -47,7 +47,7 @@ def _compare(file: Path) -> list[str]:
         lambda: load_file(file, device="cuda"),
     ]
     _check(*(load() for load in loaders))
-    runs = [[_seconds(load) for load in loaders] for _ in range(_RUNS)]
+    runs = [[seconds(load) for load in loaders] for _ in range(_RUNS)]
     ours, theirs = map(statistics.median, zip(*runs, strict=True))
     return [f"{1000 * ours:.0f} ms", f"{1000 * theirs:.0f} ms", f"{theirs / ours:.2f}×"]
 
@@ -58,7 +58,7 @@ def _check(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
         assert torch.equal(torch.from_dlpack(array).flatten(), theirs[name].flatten()), name
 
 
-def _seconds(load: Callable[[], Any]) -> float:
+def seconds(load: Callable[[], Any]) -> float:
     cupy.get_default_memory_pool().free_all_blocks()
     cupy.get_default_pinned_memory_pool().free_all_blocks()
     torch.cuda.empty_cache()

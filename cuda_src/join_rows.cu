@@ -1,5 +1,6 @@
-// Puts one quantized array in its place in a joined one: its codes as they are, and its scales in
-// float32, one for each of the joined array's blocks.
+// Puts an array in one of bitsandbytes' formats in its place in a joined one: its codes as they
+// are, and its scales in float32, one for each of the joined array's blocks. The parts of other
+// formats need only be copied.
 #include "common/vector.cuh"
 #include "formats/all.cuh"
 #include "ptx/dependent_launch.cuh"
@@ -39,5 +40,15 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
   for (i64 block = thread; block < joined_scales.columns.value; block += threads) {
     joined_scales.data[block] = foreign ? not_a_number() : weight.block_scale(block >> log2_split);
+  }
+}
+
+// Arrays with shuffled groups can be joined only if they agree on each column's group. Where
+// `groups` does not agree with `joined`, the column gets a number that is no group's, and so NaN.
+__global__ void __launch_bounds__(kThreads) join_groups(const u16* groups, Rows<u16> joined) {
+  const i64 column = i64(blockIdx.x) * kThreads + threadIdx.x;
+  await_earlier_kernels();
+  if (column < joined.columns.value && groups[column] != joined.data[column]) {
+    joined.data[column] = 0xffff;
   }
 }

@@ -104,6 +104,11 @@ def upload(array: Array, device: int | None) -> Array:
     return copy.reshape(array.shape)
 
 
+def upload_beside(neighbour: Array, array: np.ndarray) -> Array:
+    """`array`, on the host or on the GPU that has `neighbour`."""
+    return array if isinstance(neighbour, np.ndarray) else upload(array, neighbour.device.id)
+
+
 def download(array: Array) -> np.ndarray:
     if isinstance(array, np.ndarray | np.generic):
         return np.asarray(array)

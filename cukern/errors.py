@@ -8,7 +8,11 @@ INSTALL_CURE = (
 )
 _OTHER_CURES = {
     module: f"In cukern's source folder, run: pip install '.[{extra}]'"
-    for module, extra in (("hypothesis", "test"), ("distributed", "dask"))
+    for module, extra in (
+        ("hypothesis", "test"),
+        ("distributed", "dask"),
+        ("huggingface_hub", "hub"),
+    )
 }
 CACHE_CURE = "Set CUPY_CACHE_DIR to a folder that you may write to"
 

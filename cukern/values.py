@@ -16,11 +16,25 @@ DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
+E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 INT8: DType = np.dtype(np.int8)
+INT32: DType = np.dtype(np.int32)
 UINT8: DType = np.dtype(np.uint8)
+UINT16: DType = np.dtype(np.uint16)
 FLOATS = (BFLOAT16, FLOAT16, FLOAT32)
+FLOAT8S: dict[str, DType] = {
+    kind: np.dtype(getattr(ml_dtypes, f"float8_{name}"))
+    for kind, name in [
+        ("E4M3", "e4m3fn"),
+        ("E5M2", "e5m2"),
+        ("E4M3FNUZ", "e4m3fnuz"),
+        ("E5M2FNUZ", "e5m2fnuz"),
+    ]
+}
+"""Those that a weight may have, by their names in safetensors. No op takes them as they are."""
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _REALS = (int, float, np.integer, np.floating, ml_dtypes.bfloat16)

@@ -1,6 +1,7 @@
 """A Llama-family model on cukern and CuPy: an example, not API.
 
 python notebooks/llama.py HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --to nf4
+python notebooks/llama.py smol.gguf "Why?" --original HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import argparse
@@ -8,6 +9,7 @@ import functools
 import itertools
 import math
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,6 +40,33 @@ IMPLEMENTED: dict[str, list[Any]] = {  # the first of each is the default
     "partial_rotary_factor": [1],
     "sliding_window": [None],
 }
+GGUF_NAMES = {
+    r"^blk\.": "model.layers.",
+    "^token_embd": "model.embed_tokens",
+    "^output_norm": "model.norm",
+    r"^output\.": "lm_head.",
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    r"attn_([qkv]|o)(utput)?\.": r"self_attn.\1_proj.",
+    r"ffn_(gate|up|down)\.": r"mlp.\1_proj.",
+}
+# The config has the rotary frequencies, and cukern does not quantize activations.
+IGNORED = re.compile(r"(inv_freq|rope_freqs\.weight|\.(input|input_global|[kv])_scale)$")
+
+
+def usual_name(name: str) -> str:
+    """As transformers has it. A bare LlamaModel saves its tensors with no prefix."""
+    for pattern, replacement in GGUF_NAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name if name.startswith(("model.", "lm_head.")) else f"model.{name}"
+
+
+def kind_of(weight: Any) -> object:
+    """Weights of one kind can be joined."""
+    if not isinstance(weight, cukern.QuantizedArray):
+        return weight.dtype
+    groups = weight.parts.get("groups")  # shuffled, as by GPTQ's act-order
+    return weight.format, weight.dtype, weight.block_size, groups is None or groups.tobytes()
 
 
 def settled(config: Config) -> Config:
@@ -69,14 +98,22 @@ class Llama:
         self, config: Config, tensors: Mapping[str, Any], slots: int = 2048, to: str | None = None
     ) -> None:
         config = settled(config)
-        # A bare LlamaModel saves its tensors with no prefix, and tied ones under either name.
-        unused = {n if n.startswith(("model.", "lm_head.")) else f"model.{n}": n for n in tensors}
+        # GGUF orders a Llama's rows of q and k so that the pairs that rotate are neighbours.
+        interleaved = getattr(tensors, "metadata", {}).get("general.architecture") == "llama"
+        self.rotate = functools.partial(cukern.rotary_append, interleaved=interleaved)
+        unused = {usual_name(name): name for name in tensors if not IGNORED.search(name)}
         if config.get("tie_word_embeddings") and "model.embed_tokens.weight" not in unused:
-            unused["model.embed_tokens.weight"] = unused.pop("lm_head.weight")
-        self.embedding = tensors[unused.pop("model.embed_tokens.weight")]
+            unused["model.embed_tokens.weight"] = unused.pop("lm_head.weight")  # either name
+        table = tensors[unused.pop("model.embed_tokens.weight")]
+        dtype = config.get("dtype") or table.dtype
+        self.head: Layer
+        if isinstance(table, cukern.QuantizedArray):
+            self.embedding = cukern.dequantize(table, dtype=dtype)
+            self.head = cukern.QuantizedLinear(table)
+        else:
+            self.embedding = table.astype(dtype, copy=False)
+            self.head = functools.partial(cukern.linear, weight=self.embedding)
         xp = self.xp = np if isinstance(self.embedding, np.ndarray) else cupy
-        dtype = config.get("dtype") or self.embedding.dtype
-        self.embedding = self.embedding.astype(dtype, copy=False)
 
         def take(name: str) -> Any:
             value = tensors[unused.pop(name)]
@@ -95,7 +132,7 @@ class Llama:
             weights = [take(f"{name}.weight") for name in names]
             biases = [take(f"{n}.bias") if f"{n}.bias" in unused else None for n in names]
             pairs = list(zip(weights, biases, strict=True))
-            if len({(getattr(w, "format", None), w.dtype, b is None) for w, b in pairs}) == 1:
+            if len({(kind_of(w), b is None) for w, b in pairs}) == 1:
                 return layer(weights, biases, to)
             layers = [layer([weight], [bias], to) for weight, bias in pairs]
             return lambda x: xp.concatenate([each(x) for each in layers], axis=-1)
@@ -112,11 +149,10 @@ class Llama:
             for block in (f"model.layers.{i}" for i in range(config["num_hidden_layers"]))
         ]
         self.last_norm = take("model.norm.weight")
-        self.head: Layer = functools.partial(cukern.linear, weight=self.embedding)
         if "lm_head.weight" in unused or not config.get("tie_word_embeddings"):
             self.head = projection("lm_head", to=None)
-        if unknown := sorted(name for name in unused if not name.endswith("inv_freq")):
-            raise NotImplementedError(f"the tensor {unknown[0]} is not implemented")
+        if unused:
+            raise NotImplementedError(f"the tensor {min(unused)} is not implemented")
 
         self.heads, self.slots = config["num_attention_heads"], slots
         self.kv_heads = config.get("num_key_value_heads") or self.heads
@@ -137,7 +173,7 @@ class Llama:
             x, residual = self.norm(x, residual, first_norm)
             heads = qkv(x).reshape(1, len(ids), -1, self.width)
             q, k, v = xp.split(heads, [self.heads, self.heads + self.kv_heads], axis=2)
-            q = cukern.rotary_append(q, k, v, self.cos, self.sin, positions, keys, values)
+            q = self.rotate(q, k, v, self.cos, self.sin, positions, keys, values)
             x = cukern.attention(q, keys, values, length)
             x, residual = self.norm(output(x.reshape(1, len(ids), -1)), residual, second_norm)
             x = down(cukern.gated_activation(*xp.split(gate_up(x), 2, axis=2)))
@@ -191,23 +227,31 @@ class Llama:
             yield int(token[0])
 
 
-def folder_of(name: str) -> Path:
-    files = ["*.json", "*.jinja", "*.model", "*.txt", "model*.safetensors"]
+def folder_of(name: str, weights: bool = True) -> Path:
+    files = ["*.json", "*.jinja", "*.model", "*.txt", *["model*.safetensors"] * weights]
     return Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files))
 
 
 class Chat:
-    """A model from the Hub or a folder, with its tokenizer."""
+    """A model from the Hub or a folder, with its tokenizer; or a file, with those of `original`."""
 
     def __init__(
-        self, name: str, slots: int = 2048, to: str | None = None, device: str = DEVICE
+        self,
+        name: str,
+        slots: int = 2048,
+        to: str | None = None,
+        device: str = DEVICE,
+        original: str | None = None,
     ) -> None:
         from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-        folder = folder_of(name)
+        if Path(name).is_file() and not original:
+            raise ValueError("a file needs --original, for the config and the tokenizer")
+        weights = Path(name) if Path(name).is_file() else folder_of(name)
+        folder = folder_of(original, weights=False) if original else weights
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         self.model = Llama(
-            settled(config.to_dict()), cukern.load_checkpoint(folder, device=device), slots, to
+            settled(config.to_dict()), cukern.load_checkpoint(weights, device=device), slots, to
         )
         self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         has_own = (folder / "generation_config.json").exists()
@@ -237,14 +281,16 @@ class Chat:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Answer a prompt with a Llama-family model.")
-    parser.add_argument("model", help="a name on the Hugging Face Hub, or a folder")
+    parser.add_argument("model", help="a name on the Hugging Face Hub, a folder or a GGUF file")
     parser.add_argument("prompt")
+    parser.add_argument("--original", help="the model whose config and tokenizer to use")
     parser.add_argument("--to", choices=["nf4", "fp4", "int8"], help="quantize it while loading")
     parser.add_argument("--tokens", type=int, default=200, help="the most to generate")
     parser.add_argument("--slots", type=int, default=2048, help="the size of the KV cache")
     given = parser.parse_args()
     try:
-        for piece in Chat(given.model, given.slots, given.to).answer(given.prompt, given.tokens):
+        chat = Chat(given.model, given.slots, given.to, original=given.original)
+        for piece in chat.answer(given.prompt, given.tokens):
             print(piece, end="", flush=True)
         print()
     except KeyError as error:

@@ -2,4 +2,7 @@
 #pragma once
 
 #include "formats/codebook.cuh"
+#include "formats/gguf.cuh"
 #include "formats/int8.cuh"
+#include "formats/integers.cuh"
+#include "formats/minifloats.cuh"

@@ -11,13 +11,24 @@
 //   prefetch(first, count)  may ask L2 for the parts of those elements
 //   kTileBits               the bits of a code in linear/tiles.cuh, or 0 if it is never tiled
 //
-// A weight that is tiled also has scale(index), and fetches a Group. One that join_rows takes has
-// block_scale(block).
+// A weight that is tiled also has scale(index), and fetches a Group. One of bitsandbytes' has
+// block_scale(block), for join_rows.
 #pragma once
 
 #include "common/numeric.cuh"
 #include "common/rows.cuh"
 #include "ptx/memory.cuh"
+
+// Whether can_fetch() is always true, so that a kernel needs no second path through value().
+template <class Weight>
+constexpr bool kAlwaysFetches = false;
+
+// Calls `fetch` with the weight, for it to fetch several runs. A weight that branches on its type
+// overloads this and branches once, so that the loads of all the runs are in flight together.
+template <class Weight, class Fetch>
+__device__ void fetch_together(const Weight& weight, Fetch fetch) {
+  fetch(weight);
+}
 
 // Up to eight neighbouring codes, the first in the lowest byte, and the scale that they share.
 struct Group {

@@ -87,8 +87,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
   __syncthreads();
 
   // Past the end, a lane reads the last run again. x is zero there.
-  const auto fetch = [&](int r, i64 column) {
-    return weight.template fetch<kRun>(strip.row(r) * columns + min(column, columns - kRun));
+  const auto run_start = [&](int r, i64 column) {
+    return strip.row(r) * columns + min(column, columns - kRun);
   };
 
   AccumulatorFor<T> accumulator;
@@ -102,7 +102,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
   };
 
   // A warp takes kDepth steps in a row. All three paths add the same terms in the same order.
-  constexpr int kDepth = AccumulatorFor<T>::kDepth;
+  // A run that is larger than a Group has gathered its elements, which is enough loads in flight.
+  using Fetched = decltype(weight.template fetch<kRun>(0));
+  constexpr int kDepth = sizeof(Fetched) > sizeof(Group) ? 1 : AccumulatorFor<T>::kDepth;
   const int offset = lane % kQuad * kRun;
   for (i64 start = warp * kDepth * kStep; start < columns; start += kWarps * kDepth * kStep) {
     if constexpr (kSame<T, float> && Weight::kTileBits) {
@@ -116,12 +118,18 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
       }
     }
     const int steps = min((columns - start + kStep - 1) / kStep, i64(kDepth));
-    if (in_runs) {
-      decltype(fetch(0, 0)) groups[kDepth][2];  // all loaded before any is needed
+    if (kAlwaysFetches<Weight> || in_runs) {
+      i64 firsts[2 * kDepth];
 #pragma unroll
-      for (int i = 0; i < 2 * kDepth; ++i) {
-        groups[i / 2][i % 2] = fetch(i % 2, start + i / 2 * kStep + offset);
-      }
+      for (int i = 0; i < 2 * kDepth; ++i)
+        firsts[i] = run_start(i % 2, start + i / 2 * kStep + offset);
+      Fetched groups[kDepth][2];  // all loaded before any is needed
+      fetch_together(weight, [&](const auto& typed) {
+#pragma unroll
+        for (int i = 0; i < 2 * kDepth; ++i) {
+          groups[i / 2][i % 2] = typed.template fetch<kRun>(firsts[i]);
+        }
+      });
 #pragma unroll
       for (int step = 0; step < kDepth; ++step) {
         if (step >= steps) break;

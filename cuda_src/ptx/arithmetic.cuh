@@ -37,6 +37,13 @@ __device__ inline float reciprocal(float a) {
   return quotient;
 }
 
+// a / b, rounded as NumPy does, in about as many.
+__device__ inline float divide(float a, float b) {
+  float quotient;
+  asm("div.rn.f32 %0, %1, %2;" : "=f"(quotient) : "f"(a), "f"(b));
+  return quotient;
+}
+
 __device__ inline double convert_keeping_subnormals(float value) {
   double wide;
   asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));

@@ -1,4 +1,4 @@
-"""safetensors files to arrays and back."""
+"""safetensors and GGUF files to arrays, and arrays to safetensors files."""
 
 from cukern.checkpoint.load import load_checkpoint
 from cukern.checkpoint.save import save_checkpoint

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 
 from cukern.checkpoint.families import Family
 from cukern.checkpoint.layers import Choice, Outlines, for_any_block, layer_of, looks_linear
@@ -22,6 +23,17 @@ def of_what_stays(outlines: Outlines, choice: Choice, cast: bool) -> list[str]:
     purpose = "To convert them" if cast else "Only cukern can load them quantized. For that"
     cure = f"{purpose}, add --include '{for_any_block(largest)}' and the like"
     return [f"{share:.0%} of the layers' weights stay as they are, such as {largest}. {cure}"]
+
+
+def of_the_source(is_gguf: bool, dropped: Collection[str]) -> list[str]:
+    """`dropped` are the tensors that quantize activations."""
+    found = []
+    if is_gguf:
+        kept = "the tensors keep GGUF's names and order of rows, and get no config or tokenizer"
+        found.append(f"{kept}. transformers cannot load the result")
+    if dropped:
+        found.append(f"{len(dropped)} scales of activations are left out, such as {min(dropped)}")
+    return found
 
 
 def of_loading(

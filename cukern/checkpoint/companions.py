@@ -10,6 +10,7 @@ from typing import Any
 
 from cukern.checkpoint.files import File
 from cukern.checkpoint.folder import CONFIG, Contents, is_index, stem_of
+from cukern.checkpoint.settings import OWN_FILES
 from cukern.errors import CheckpointError
 from cukern.toolchain.files import files_under
 
@@ -28,12 +29,15 @@ _MOST_NAMED = 8
 def read_companions(contents: Contents) -> tuple[dict[str, bytes | None], list[str]]:
     """Their contents by their paths, with None for an empty folder; and warnings of the rest."""
     folder = contents.entry.parent
+    if contents.is_gguf:
+        return {}, []
     if not contents.of_a_model:
         lost = f"{CONFIG} and the tokenizer are left out. To copy them, name the folder as SRC"
         return {}, [lost] * os.path.lexists(folder / CONFIG)
     entries = {*folder.glob("[!.]*")} - {folder / "__pycache__"}
     replaced = {path for path in entries if _is_the_same_model(path.name, contents.entry)}
     replaced |= {contents.entry, *contents.files}
+    replaced |= {folder / name for name in (*OWN_FILES, "quantization_config.json")}
     left = entries - replaced
     pending = [path for path in sorted(left) if _is_carried(path)]
     found, warnings, room = dict[str, bytes | None](), [], MAX_BYTES
@@ -96,6 +100,5 @@ def _named_in(file: Path, content: bytes) -> Iterator[Path]:
 
 
 def config_for_floats(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    dropped = ("quantization_config", "_pre_quantization_dtype")
-    config = {key: value for key, value in config.items() if key not in dropped}
+    config = {key: value for key, value in config.items() if key != "_pre_quantization_dtype"}
     return config | {key: dtype for key in ("dtype", "torch_dtype") if key in config}

@@ -12,14 +12,15 @@ from cukern.checkpoint.destination import Destination
 from cukern.checkpoint.families import Family
 from cukern.checkpoint.folder import ADAPTER, Contents
 from cukern.checkpoint.load import Checkpoint
-from cukern.checkpoint.schemes import bitsandbytes
-from cukern.devices import count_gpus, download
+from cukern.checkpoint.schemes import FOR_ACTIVATIONS, bitsandbytes, obstacle
+from cukern.checkpoint.settings import read_settings, without_settings
+from cukern.devices import count_gpus, download, gpu_number, upload
 from cukern.errors import CheckpointError, CukernError, wrong_value
 from cukern.ops.dequantize import dequantize
 from cukern.ops.quantize import quantize
 from cukern.quantized import QuantizedArray, known_block_size
 from cukern.quantized.formats import FORMATS
-from cukern.values import BFLOAT16, FLOAT16, FLOAT32, Array, DType, as_path
+from cukern.values import BFLOAT16, FLOAT8S, FLOAT16, FLOAT32, Array, DType, as_path
 
 CASTS = {"bfloat16": BFLOAT16, "float16": FLOAT16}
 TARGETS = ("nf4", "fp4", "int8", *CASTS)
@@ -48,7 +49,10 @@ class Conversion:
         self._block_size = known_block_size("block_size", 64 if block_size is None else block_size)
         self.device = device or _best_device()
         self.source = Checkpoint(source, self.device)
-        self.outlines, self._contents = self.source.outlines, _with_its_folder(self.source.contents)
+        self._contents = _with_its_folder(self.source.contents)
+        self._refuse_the_undecodable()
+        dropped = self._for_activations()
+        self.outlines = {n: each for n, each in self.source.outlines.items() if n not in dropped}
         self._config = self._contents.config or {}
         self._family = Family(self._config)
         choice = layers.choose(self.outlines, self._family, to, include, keep)
@@ -57,7 +61,8 @@ class Conversion:
 
         path = as_path("destination", destination)
         self.destination = Destination(path, self._contents, overwrite)
-        self.warnings = caveats.of_what_stays(self.outlines, choice, to in CASTS)
+        self.warnings = caveats.of_the_source(self._contents.is_gguf, dropped)
+        self.warnings += caveats.of_what_stays(self.outlines, choice, to in CASTS)
         self.companions = self._companions(choice) if self.destination.is_folder else {}
 
     def run(self, max_shard_size: int, progress: bool) -> None:
@@ -65,14 +70,29 @@ class Conversion:
 
         def values(bar: Any) -> Iterator[tuple[str, Array | QuantizedArray]]:
             for name, outline in self.outlines.items():
-                yield name, self._converted(name)
+                if self._to in CASTS and (stacked := self._family.stacked_name(name)):
+                    yield stacked, np.swapaxes(self._converted(name), -1, -2)
+                else:
+                    yield name, self._converted(name)
                 bar.update(outline.nbytes)
             self.destination.require_free()  # again, since that may have taken a while
 
         total = sum(each.nbytes for each in self.outlines.values())
         with tqdm(total=total, unit="B", unit_scale=True, disable=not progress) as bar:
-            file, metadata = self.destination.file, self.source.contents.metadata
+            file, metadata = self.destination.file, self._contents.metadata_to_save
             save.write(file, values(bar), max_shard_size, metadata, self.companions)
+
+    def _refuse_the_undecodable(self) -> None:
+        for name in self.source:
+            self.source.decodable(name)
+        if cause := obstacle(self._contents.settings):
+            raise CheckpointError(f"{self.source.path}: {cause}")
+
+    def _for_activations(self) -> set[str]:
+        """The tensors that mean nothing without the source's settings, which the result lacks."""
+        if self._contents.settings.method in (None, "bitsandbytes"):
+            return set()
+        return {name for name in self.source if FOR_ACTIVATIONS.fullmatch(name.rpartition(".")[2])}
 
     def _refuse_the_unfit(self, includes: bool) -> None:
         path = self.source.path
@@ -92,7 +112,8 @@ class Conversion:
         if self._contents.config is None or folder.CONFIG not in found:
             return found
         # That key names the source's file of weights, and the result's has another name.
-        config = {key: each for key, each in self._config.items() if key != "transformers_weights"}
+        config = without_settings(self._config)
+        config.pop("transformers_weights", None)
         if self._to in CASTS:
             config = companions.config_for_floats(config, self._to)
         else:
@@ -105,11 +126,11 @@ class Conversion:
         return found | {folder.CONFIG: json.dumps(config, indent=2).encode() + b"\n"}
 
     def _dtype_of(self, value: Array | QuantizedArray) -> DType:
-        """What the layer computes in. An int8 file does not say, but the model's config may."""
+        """What the layer computes in. Where its file does not say, the model's config may."""
+        named = str(self._config.get("dtype") or self._config.get("torch_dtype"))
         if isinstance(value, QuantizedArray) and not bitsandbytes.stores_dtype(value):
-            named = self._config.get("dtype") or self._config.get("torch_dtype")
-            return CASTS.get(str(named), value.dtype)
-        return value.dtype
+            return CASTS.get(named, value.dtype)
+        return CASTS.get(named, BFLOAT16) if value.dtype in FLOAT8S.values() else value.dtype
 
     def _converted(self, name: str) -> Array | QuantizedArray:
         if name not in self.chosen:
@@ -133,13 +154,19 @@ class Conversion:
         wanted = FORMATS[self._to].spec(outline.shape, block_size, nested)
         if isinstance(outline, QuantizedArray) and outline.spec == wanted:  # again would add error
             return dataclasses.replace(self.source.read_to_host(name), _spelling=None)
-        x = self.source[name]
-        if isinstance(x, QuantizedArray):
-            x = dequantize(x, dtype=FLOAT32)
-        elif self._family.is_transposed(name):
-            x = x.T
+        if isinstance(outline, QuantizedArray):
+            x = dequantize(self.source[name], dtype=FLOAT32)
+        else:
+            x = self._floats(name).T if self._family.is_transposed(name) else self._floats(name)
         q = quantize(x, self._to, block_size=block_size, nested=nested).to_host()
         return dataclasses.replace(q, dtype=self._dtype_of(outline))
+
+    def _floats(self, name: str) -> Array:
+        """A plain tensor, in a dtype that `quantize` takes. bfloat16 holds any 8-bit float."""
+        if self.outlines[name].dtype not in FLOAT8S.values():
+            return self.source[name]
+        wide = np.asarray(self.source.read_to_host(name), BFLOAT16)
+        return wide if (gpu := gpu_number(self.device)) is None else upload(wide, gpu)
 
     def _cast(self, name: str) -> np.ndarray:
         if not isinstance(self.outlines[name], QuantizedArray):
@@ -151,9 +178,11 @@ class Conversion:
 
 def _with_its_folder(contents: Contents) -> Contents:
     """A variant such as model.fp16.safetensors, or an adapter, owns the files beside it too."""
-    if contents.of_a_model or not folder.stem_of(contents.entry):
+    if contents.of_a_model or contents.is_gguf or not folder.stem_of(contents.entry):
         return contents
-    return contents._replace(of_a_model=True, config=folder.read_config(contents.entry.parent))
+    config = folder.read_config(contents.entry.parent)
+    settings = contents.settings if contents.settings.method else read_settings(config)
+    return contents._replace(of_a_model=True, config=config, settings=settings)
 
 
 def _best_device() -> str:

@@ -111,6 +111,15 @@ class Family:
         """GPT-2's layers hold (inputs, outputs) as floats, but (outputs, inputs) when quantized."""
         return self._is(_GPT2_FAMILY) and bool(re.search(r"\.(c_\w+|q_attn)\.weight$", name))
 
+    def stacked_name(self, name: str) -> str | None:
+        """gpt-oss's experts are quantized as "<layer>.weight", of (experts, outputs, inputs). As
+        floats they have this name, and the last two axes the other way round.
+        """
+        stacked = self._is("gpt_oss") and re.search(
+            r"\.experts\.(gate_up|down)_proj\.weight$", name
+        )
+        return name.removesuffix(".weight") if stacked else None
+
     def obstacle(self, keeps_some: bool) -> str | None:
         """Why the library may not load it quantized, with or without layers kept by the user."""
         if self._is(_OWN_LINEAR_CLASS):

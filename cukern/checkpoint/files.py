@@ -6,7 +6,7 @@ import stat
 import threading
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from cukern.errors import CheckpointError
 
@@ -40,6 +40,11 @@ class File:
         self.read_into(memoryview(buffer), 0)
         return bytes(buffer)
 
+    def buffered(self) -> BinaryIO:
+        """For one thread to read from the start, in small steps. Closing it leaves this open."""
+        self._file.seek(0)
+        return open(self._file.fileno(), "rb", closefd=False)
+
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fill `buffer`. Threads may do so side by side."""
         try:
@@ -59,7 +64,7 @@ class File:
             return self._file.readinto(buffer)
 
 
-def parse_object(text: bytes, what: object) -> dict[str, Any]:
+def parse_object(text: bytes | str, what: object) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -2,11 +2,15 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cukern.checkpoint import foreign
+from cukern.checkpoint import foreign, gguf
+from cukern.checkpoint.entry import Entries
 from cukern.checkpoint.files import read_object
+from cukern.checkpoint.schemes import NEEDS_SETTINGS, gather
+from cukern.checkpoint.settings import METADATA_PREFIX, Settings, read_settings
 from cukern.checkpoint.shard import Stored, open_shard
 from cukern.errors import CheckpointError
 
@@ -20,11 +24,18 @@ class Contents(NamedTuple):
     entry: Path
     """The one file, or the index."""
     files: list[Path]
-    tensors: dict[str, Stored]
-    metadata: dict[str, str]
-    of_a_model: bool
+    entries: Entries
+    metadata: dict[str, Any]
+    """A GGUF file's key-values, or the text of safetensors files."""
+    of_a_model: bool = False
     """Whether the files beside it belong to it: it is a folder, an index or has a usual name."""
-    config: dict[str, Any] | None
+    config: dict[str, Any] | None = None
+    settings: Settings = Settings()
+    is_gguf: bool = False
+
+    @property
+    def metadata_to_save(self) -> dict[str, str]:
+        return {} if self.is_gguf else self.metadata
 
 
 def is_index(name: str) -> bool:
@@ -48,12 +59,17 @@ def usual_file(folder: Path) -> Path | None:
     return next((f for f in files if os.path.lexists(f) or os.path.lexists(index_of(f))), None)
 
 
+def existing_entry(path: Path) -> Path:
+    """Saving to a file's name or its index's gives either, by its size. So either name finds it."""
+    other = Path(str(path).removesuffix(INDEX)) if is_index(path.name) else Path(f"{path}{INDEX}")
+    return other if not os.path.lexists(path) and os.path.lexists(other) else path
+
+
 def open_contents(path: Path) -> Contents:
     """Reads headers only. Links are followed as files are opened, but never to find others."""
-    entry = _entry_in(path) if os.path.isdir(path) else path
-    if not os.path.lexists(entry):  # saving to either name gives a file or an index, by its size
-        other = Path(str(entry).removesuffix(INDEX)) if is_index(entry.name) else index_of(entry)
-        entry = other if os.path.lexists(other) else entry
+    entry = existing_entry(_entry_in(path) if os.path.isdir(path) else path)
+    if gguf.is_gguf(entry):
+        return Contents(entry, *gguf.open_model(entry), is_gguf=True)
     sharded = entry.suffix == ".json"
     homes = read_index(entry) if sharded else {}
 
@@ -68,15 +84,21 @@ def open_contents(path: Path) -> Contents:
     for name, file in homes.items():
         if name not in tensors or tensors[name].file.path != file:
             raise CheckpointError(f"{file}: {name}: {entry.name} puts it here, but it is missing")
-    return Contents(entry, files, tensors, metadata, of_a_model, config)
+    settings = settings_for(tensors, entry.parent, config)
+    entries = gather(tensors, metadata, settings)
+    metadata = {key: text for key, text in metadata.items() if not key.startswith(METADATA_PREFIX)}
+    return Contents(entry, files, entries, metadata, of_a_model, config, settings)
+
+
+def settings_for(names: Iterable[str], folder: Path, config: dict[str, Any] | None) -> Settings:
+    """Tensors that mean nothing without settings take their folder's, in a file of any name."""
+    if not any(map(NEEDS_SETTINGS.search, names)):
+        return read_settings(config)
+    return read_settings(config or read_config(folder), folder)
 
 
 def read_config(folder: Path) -> dict[str, Any] | None:
-    if not os.path.lexists(folder / CONFIG):
-        return None
-    config = read_object(folder / CONFIG)
-    foreign.refuse_config(folder / CONFIG, config)
-    return config
+    return read_object(folder / CONFIG) if os.path.lexists(folder / CONFIG) else None
 
 
 def open_shards(files: list[Path]) -> tuple[dict[str, Stored], dict[str, str]]:
@@ -86,8 +108,6 @@ def open_shards(files: list[Path]) -> tuple[dict[str, Stored], dict[str, str]]:
         shard = open_shard(file)
         for name in sorted(shard.tensors.keys() & tensors.keys()):
             raise CheckpointError(f"{file}: {name}: {tensors[name].file.path.name} has it too")
-        for name in shard.tensors:
-            foreign.refuse_tensor(file, name)
         tensors |= shard.tensors
         metadata |= shard.metadata
     return tensors, metadata
@@ -121,6 +141,7 @@ def _entry_in(folder: Path) -> Path:
         raise CheckpointError(f"{folder}: cannot list it ({error.strerror})") from error
     singles = [name for name in names if name.endswith(SUFFIX) and not SHARD.fullmatch(name)]
     found = [name for name in names if is_index(name) and SUFFIX in name] + singles
+    found = found or [name for name in names if gguf.is_first_file(name)]
     if len(found) == 1:
         return folder / found[0]
     if "model_index.json" in names:
@@ -129,7 +150,11 @@ def _entry_in(folder: Path) -> Path:
         raise CheckpointError(f"{folder}: a folder of several checkpoints. Name one: {found}")
     for name in filter(SHARD.fullmatch, names):
         raise CheckpointError(f"{folder}: it has the shard {name}, but their index is missing")
+    for name in filter(gguf.SPLIT.fullmatch, names):
+        raise CheckpointError(f"{folder}: it has {name}, but that model's first file is missing")
     for name in names:
         if name != "training_args.bin" and (kind := foreign.by_suffix(folder / name)):
             raise CheckpointError(f"{folder / name}: this is {kind}")
-    raise CheckpointError(f"{folder}: expected a checkpoint, found a folder with no safetensors")
+    raise CheckpointError(
+        f"{folder}: expected a checkpoint, found a folder with no safetensors or GGUF"
+    )

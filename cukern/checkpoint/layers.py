@@ -13,7 +13,7 @@ from cukern.checkpoint.families import Family
 from cukern.errors import wrong_value
 from cukern.quantized import QuantizedArray
 from cukern.quantized.formats import FORMATS
-from cukern.values import FLOATS, Shape
+from cukern.values import FLOAT8S, FLOATS, Shape
 
 Outlines = Mapping[str, np.ndarray | QuantizedArray]
 
@@ -67,7 +67,8 @@ def choose(
     A cast also takes other weights of two axes or more, and the biases of what it takes.
     """
     # An empty tensor stays: its shape could ask for any number of scales, at no cost to its file.
-    floats = {n: each for n, each in outlines.items() if each.dtype in FLOATS and all(each.shape)}
+    dtypes = (*FLOATS, *FLOAT8S.values())
+    floats = {n: each for n, each in outlines.items() if each.dtype in dtypes and all(each.shape)}
     quantized = {name for name, each in floats.items() if isinstance(each, QuantizedArray)}
     kept = _matching("--keep", keep, outlines)
     for name in sorted(kept & quantized):

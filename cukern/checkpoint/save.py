@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cukern.checkpoint import folder, foreign
+from cukern.checkpoint import folder, foreign, gguf
 from cukern.checkpoint.load import Checkpoint
 from cukern.checkpoint.schemes import scatter
 from cukern.checkpoint.shard import DTYPES, ShardWriter
@@ -36,7 +36,7 @@ def save_checkpoint(
     file = file_for(as_path("path", path))
     if not isinstance(tensors, Mapping):
         raise wrong_type("tensors", "a mapping from names to arrays", type_name(tensors))
-    metadata = tensors.contents.metadata if isinstance(tensors, Checkpoint) else {}
+    metadata = tensors.contents.metadata_to_save if isinstance(tensors, Checkpoint) else {}
     write(file, tensors.items(), max_shard_size, metadata, others={})
 
 
@@ -46,7 +46,7 @@ def file_for(path: Path, name: str = folder.USUAL_NAMES[0]) -> Path:
         return folder.usual_file(path) or path / name
     if path.name.endswith(folder.SUFFIX + folder.INDEX):
         return path.with_name(path.name.removesuffix(folder.INDEX))
-    if foreign.by_suffix(path) or path.suffix == ".json":
+    if foreign.by_suffix(path) or path.suffix.lower() in (".json", gguf.SUFFIX):
         raise wrong_value("path", "a folder, or a name that ends in .safetensors", path)
     return path if path.suffix == folder.SUFFIX or os.path.isfile(path) else path / name
 
@@ -80,12 +80,13 @@ def _write_shards(
             writer.finish(shards[-1], metadata)
 
         for name, value in values:
-            tensors = _tensors_for(name, value)
+            tensors, settings = _tensors_for(name, value)
             for taken in sorted(names & tensors.keys()):
                 raise wrong_value(f"tensors[{name!r}]", "a name of its own", f"a second {taken}")
             names.update(tensors)
             if len(writer) and not writer.has_room(tensors, limit):
                 finish()
+            writer.describe(settings)
             while tensors:
                 writer.add(*tensors.popitem())
             del value  # before the next one is read
@@ -93,12 +94,15 @@ def _write_shards(
     return shards
 
 
-def _tensors_for(name: object, value: Array | QuantizedArray) -> dict[str, np.ndarray]:
+def _tensors_for(
+    name: object, value: Array | QuantizedArray
+) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """And the metadata that it takes to read them."""
     if not isinstance(name, str):
         raise wrong_type("tensors", "names that are strings", repr(name))
     label = f"tensors[{name!r}]"
     if not isinstance(value, QuantizedArray):
-        return {name: _dense(label, value)}
+        return {name: _dense(label, value)}, {}
     parts = {part: _dense(label, array) for part, array in parts_of(value).items()}
     try:
         return scatter(name, value.with_parts(parts))

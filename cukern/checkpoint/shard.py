@@ -19,7 +19,7 @@ from cukern.checkpoint import foreign
 from cukern.checkpoint.files import File
 from cukern.errors import CheckpointError, CukernError
 from cukern.geometry import array_shape
-from cukern.values import BFLOAT16, UINT8, DType, Shape
+from cukern.values import BFLOAT16, E8M0, FLOAT8S, UINT8, DType, Shape, one_of
 
 DTYPES: dict[str, DType] = {
     "BOOL": np.dtype(bool),
@@ -27,7 +27,9 @@ DTYPES: dict[str, DType] = {
     "C64": np.dtype(np.complex64),
     **{f"{kind.upper()}{8 * n}": np.dtype(f"{kind}{n}") for kind in "iu" for n in (1, 2, 4, 8)},
     **{f"F{8 * n}": np.dtype(f"f{n}") for n in (2, 4, 8)},
+    **{f"F8_{kind}": dtype for kind, dtype in {**FLOAT8S, "E8M0": E8M0}.items()},
 }
+_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}  # NumPy has no dtype of less than a byte
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _LENGTH = struct.Struct("<Q")
 _COPIED_BYTES = 2**23
@@ -42,10 +44,15 @@ class Stored(NamedTuple):
     offset: int
     shape: Shape
     dtype: DType
+    packed_dtype: str | None = None
+    """The file's name for a dtype that NumPy lacks. The shape and dtype are then of its bytes."""
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def as_bytes(self) -> "Stored":
+        return self._replace(shape=(self.nbytes,), dtype=UINT8)
 
     def read(self) -> np.ndarray:
         array = np.empty(self.shape, self.dtype)
@@ -78,8 +85,9 @@ def open_shard(path: Path) -> Shard:
     except (safetensors.SafetensorError, OSError) as error:
         if kind := foreign.by_start(start) or foreign.by_suffix(path):
             raise CheckpointError(f"{path}: this is {kind}") from None
+        kind = "GGUF" if path.suffix == ".gguf" else "safetensors"
         raise CheckpointError(
-            f"{path}: not a whole, readable safetensors file ({_first_fault(file) or error})"
+            f"{path}: not a whole, readable {kind} file ({_first_fault(file) or error})"
         ) from error
     if not same:
         raise CheckpointError(f"{path}: it was replaced as it was opened. Load it again")
@@ -87,10 +95,13 @@ def open_shard(path: Path) -> Shard:
     # The library has checked that, in this order, the tensors fill the rest of the file exactly.
     tensors, offset = {}, _LENGTH.size + _LENGTH.unpack_from(start)[0]
     for name, (code, shape) in entries.items():
-        if code not in DTYPES:
-            raise CheckpointError(f"{path}: {name}: cukern does not read the dtype {code}")
         try:
-            tensors[name] = Stored(file, offset, array_shape("shape", shape), DTYPES[code])
+            shape = array_shape("shape", shape)
+            if code in _PACKED_BITS:
+                nbytes = math.prod(shape) * _PACKED_BITS[code] // 8
+                tensors[name] = Stored(file, offset, (nbytes,), UINT8, code)
+            else:
+                tensors[name] = Stored(file, offset, shape, DTYPES[one_of("dtype", code, DTYPES)])
         except CukernError as error:
             raise CheckpointError(f"{path}: {name}: {error}") from error
         offset += tensors[name].nbytes
@@ -124,6 +135,7 @@ class ShardWriter:
         self._spool = spool
         self._waiting: dict[str, tuple[DType, Shape, int, int]] = {}
         self._nbytes = self._entry_bytes = 0
+        self._metadata: dict[str, str] = {}
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -139,11 +151,18 @@ class ShardWriter:
         self._nbytes += dense.nbytes
         self._entry_bytes += _entry_bytes(name, dense)
 
+    def describe(self, metadata: Mapping[str, str]) -> None:
+        """Adds metadata that is for the present file alone."""
+        self._metadata |= metadata
+        self._entry_bytes += len(json.dumps(metadata)) if metadata else 0
+
     def finish(self, path: Path, metadata: Mapping[str, str]) -> None:
         """Write the file, and start on a new one."""
         # The widest dtypes go first, so that every tensor is aligned for readers that map the file.
         order = sorted(self._waiting.items(), key=lambda item: (-item[1][0].itemsize, item[0]))
-        header: dict[str, object] = {"__metadata__": dict(sorted(metadata.items()))}
+        header: dict[str, object] = {
+            "__metadata__": dict(sorted({**metadata, **self._metadata}.items()))
+        }
         end = 0
         for name, (dtype, shape, _, size) in order:
             header[name] = {
@@ -163,7 +182,7 @@ class ShardWriter:
             file.flush()
             os.fsync(file.fileno())
         self._spool.seek(0)
-        self._waiting, self._nbytes, self._entry_bytes = {}, 0, 0
+        self._waiting, self._metadata, self._nbytes, self._entry_bytes = {}, {}, 0, 0
 
 
 def _entry_bytes(name: str, array: np.ndarray) -> int:

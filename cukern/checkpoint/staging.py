@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from cukern.checkpoint import folder
+from cukern.checkpoint.entry import Undecodable
 from cukern.checkpoint.folder import CONFIG, SHARD, SUFFIX, USUAL_NAMES, index_of, read_index
 from cukern.checkpoint.schemes import gather
 from cukern.errors import CheckpointError
@@ -52,10 +53,9 @@ class Stage:
                 (self._ready / name).mkdir(parents=True, exist_ok=True)
             else:
                 write_if_changed(self._ready / name, content)
-        homes, nbytes = self._as_a_reader(lambda: _read_back(shards))
-        if len(shards) > 1 or self._file.name in USUAL_NAMES:
-            beside = self._ready if CONFIG in self._others else self._file.parent
-            self._as_a_reader(lambda: folder.read_config(beside))
+        beside = self._ready if CONFIG in self._others else self._file.parent
+        of_a_model = len(shards) > 1 or self._file.name in USUAL_NAMES
+        homes, nbytes = self._as_a_reader(lambda: _read_back(shards, beside, of_a_model))
 
         file = self._ready / self._file.name if self._fresh else self._file
         new, entry, rival = shards[0], file, index_of(file)  # a reader takes a file over its index
@@ -139,10 +139,18 @@ def shards_of(file: Path) -> list[Path]:
     return [path for path in listed if SHARD.fullmatch(path.name) and path.name.startswith(stem)]
 
 
-def _read_back(shards: list[Path]) -> tuple[dict[str, Path], int]:
-    """Each tensor's shard, and the bytes of them all. The files are closed again on return."""
-    stored = folder.open_shards(shards)[0]
-    gather(stored)
+def _read_back(shards: list[Path], beside: Path, of_a_model: bool) -> tuple[dict[str, Path], int]:
+    """Each tensor's shard, and the bytes of them all. The files are closed again on return.
+
+    `beside` is the folder whose config a reader will find.
+    """
+    stored, metadata = folder.open_shards(shards)
+    settings = folder.settings_for(
+        stored, beside, folder.read_config(beside) if of_a_model else None
+    )
+    for name, entry in gather(stored, metadata, settings).items():
+        if isinstance(entry, Undecodable):
+            raise entry.error(name)
     homes = {name: each.file.path for name, each in stored.items()}
     return homes, sum(each.nbytes for each in stored.values())
 

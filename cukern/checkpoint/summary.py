@@ -1,14 +1,14 @@
 """What a checkpoint holds, from its headers alone."""
 
+import collections
 import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from cukern import display
+from cukern.checkpoint.entry import Entry, Undecodable
 from cukern.checkpoint.layers import for_any_block
 from cukern.quantized import QuantizedArray
 from cukern.quantized.formats import FORMATS
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def summarize(checkpoint: "Checkpoint") -> dict[str, Any]:
     """Plain values: docs/checkpoints.md describes them."""
-    tensors = [_describe(name, outline) for name, outline in checkpoint.outlines.items()]
+    tensors = [_describe(name, entry) for name, entry in checkpoint.entries.items()]
     formats = sorted({each["format"] for each in tensors})
     return {
         "path": str(checkpoint.path),
@@ -47,6 +47,13 @@ def total_rows(summary: dict[str, Any]) -> list[tuple[str, ...]]:
     return [("format", "tensors", "weights", "size", "bits a weight"), *rows]
 
 
+def error_rows(summary: dict[str, Any]) -> list[tuple[str, ...]]:
+    """Each reason why tensors cannot be decoded, under a heading; or no rows at all."""
+    causes = collections.Counter(each["error"] for each in summary["tensors"] if "error" in each)
+    rows = [(str(count), cause) for cause, count in causes.most_common()]
+    return [("tensors", "cannot be decoded, because"), *rows] if rows else []
+
+
 def as_html(summary: dict[str, Any], device: str) -> str:
     """Tensors that differ only in the number of their layer share a row."""
     heading, *rows = tensor_rows(summary)
@@ -57,10 +64,12 @@ def as_html(summary: dict[str, Any], device: str) -> str:
         (display.code(pattern if len(names) > 1 else names[0]), *rest, len(names))
         for (pattern, *rest), names in alike.items()
     ]
+    errors = error_rows(summary)
     return display.card(
         "Checkpoint",
         [display.code(Path(summary["path"]).name), f"for {device}"],
         display.table(total_rows(summary), left=1),
+        *([display.table(errors, left=2)] if errors else []),
         display.folded("Tensors", display.table([(*heading, "count"), *merged], left=3)),
     )
 
@@ -73,7 +82,12 @@ def _layer_2_before_10(tensor: dict[str, Any]) -> str:
     return re.sub(r"\d+", lambda number: number[0].zfill(9), tensor["name"])
 
 
-def _describe(name: str, value: np.ndarray | QuantizedArray) -> dict[str, Any]:
+def _describe(name: str, entry: Entry | Undecodable) -> dict[str, Any]:
+    if isinstance(entry, Undecodable):
+        kind = {"format": "undecodable", "shape": list(entry.shape), "dtype": None}
+        unknown = {"block_size": None, "nested": False, **_size(0, entry.nbytes)}
+        return {"name": name, **kind, **unknown, "error": entry.cause}
+    value = entry.outline
     q = value if isinstance(value, QuantizedArray) else None
     return {
         "name": name,
@@ -82,7 +96,7 @@ def _describe(name: str, value: np.ndarray | QuantizedArray) -> dict[str, Any]:
         "dtype": value.dtype.name,
         "block_size": q.block_size if q else None,
         "nested": q.nested if q else False,
-        **_size(math.prod(value.shape), value.nbytes),
+        **_size(math.prod(value.shape), entry.nbytes),
     }
 
 

@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from cukern.checkpoint.convert import TARGETS, Conversion
+from cukern.checkpoint.hub import local_path
 from cukern.checkpoint.load import Checkpoint
 from cukern.checkpoint.save import MAX_SHARD_SIZE
 from cukern.checkpoint.summary import summarize
-from cukern.cli.inspect import print_totals
+from cukern.cli.inspect import SOURCE_HELP, print_totals
 from cukern.display import printable
 
 
@@ -26,7 +27,7 @@ def register(commands: Any) -> None:
         "and the head stay as they are. A model's config and tokenizer go along into a folder.",
     )
     add = parser.add_argument
-    add("source", metavar="SRC", help="a safetensors file, an index or a model's folder")
+    add("source", metavar="SRC", help=SOURCE_HELP)
     add("destination", metavar="DST", help="a folder, or a .safetensors file")
     add("--to", required=True, choices=TARGETS)
     add("--nested", action="store_true", help="nf4 and fp4: quantize the scales too")
@@ -47,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     start = time.perf_counter()
     options = ("block_size", "nested", "include", "keep", "overwrite", "device")
     conversion = Conversion(
-        arguments.source,
+        local_path(arguments.source),
         arguments.destination,
         arguments.to,
         **{name: getattr(arguments, name) for name in options},

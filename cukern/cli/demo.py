@@ -10,6 +10,7 @@ import numpy as np
 
 import cukern
 from cukern import QuantizedArray, QuantizedLinear, testing
+from cukern.checkpoint.hub import local_path
 from cukern.checkpoint.load import Checkpoint
 from cukern.devices import count_gpus, download, upload
 from cukern.display import printable
@@ -79,7 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _layers_in(path: str) -> dict[str, QuantizedArray]:
     """One layer of each kind and shape, so that a whole model takes no longer than one block."""
-    tensors = Checkpoint(path)
+    tensors = Checkpoint(local_path(path))
     layers = {name: q for name, q in tensors.outlines.items() if isinstance(q, QuantizedArray)}
     if not layers:
         raise CheckpointError(f"{path}: none of its {len(tensors)} tensors is a quantized layer")

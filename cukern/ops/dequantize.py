@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 from cukern import reference
 from cukern.errors import type_name, wrong_type
 from cukern.geometry import ceil_div
-from cukern.ops.weight import Parts, WeightKernel, can_fetch, part_operands
+from cukern.ops.weight import Parts, WeightKernel, part_operands
 from cukern.quantized import QuantizedArray
 from cukern.quantized.formats.format import Format, Spec
 from cukern.runtime.declaration import Launch
@@ -25,7 +25,7 @@ def dequantize(
     out: Array | None = None,
     stream: Any = None,
 ) -> Array:
-    """table[code] * scale, or code * scale * (1 / 127) for int8, with the bits of bitsandbytes.
+    """The values of `q`, by the formula that docs/formats.md gives for its format.
 
     The float32 value is rounded once, to `dtype`: by default that of `out`, or else `q.dtype`.
     """
@@ -50,7 +50,8 @@ def _reference(q: Parts, out: Array, spec: Spec, dtype: DType | None) -> Array:
 
 def plan(q: Parts, out: Rows, spec: Spec) -> Launch:
     width = per_vector(out.dtype)
-    grid, whole = ceil_div(out.size, _THREADS * width), out.vectored * can_fetch(spec, q, width)
+    grid = ceil_div(out.size, _THREADS * width)
+    whole = out.vectored * spec.format.can_fetch(spec, q, width)
     return _KERNEL.launch(spec, q, T=out.dtype, grid=grid, block=_THREADS, out=out, vectored=whole)
 
 

@@ -18,13 +18,8 @@ def part_operands(name: str, format: Format) -> list[Operand]:
     """For `QuantizedArray.parts`. The array has checked them itself."""
     labels = [name, *(f"{name}.{part}" for part in format.part_names[1:])]
     pairs = zip(labels, format.part_names, strict=True)
-    return [Operand(label, optional=True, part_of=(name, part)) for label, part in pairs]
-
-
-def can_fetch(spec: Spec, parts: Parts, count: int) -> bool:
-    """Whether a kernel may `fetch` runs of `count` elements: their codes are one aligned load."""
-    aligned = parts["codes"].phase % (count * spec.format.bits // 8) == 0
-    return aligned and spec.format.can_fetch(spec, count)
+    codes, *others = (Operand(label, optional=True, part_of=(name, part)) for label, part in pairs)
+    return [codes._replace(suits=lambda rows: rows.phase % format.alignment == 0), *others]
 
 
 class WeightKernel:
@@ -58,8 +53,7 @@ class WeightKernel:
 
     def launch(self, spec: Spec, parts: Parts, /, **arguments: Any) -> Launch:
         """`arguments` are the other template arguments, and those of `Variant.launch`."""
-        format, dtypes = spec.format, {name: part.dtype for name, part in parts.items() if part}
-        members = format.arguments(spec, dtypes)
+        format, members = spec.format, spec.format.arguments(spec, parts)
         kind = cpp.fill(format.struct, {name: members.pop(name) for name in format.variants[0]})
         template = {name: arguments.pop(name) for name in self._choices}
         variant = self.declaration(format).variant(**template, Weight=kind)

@@ -32,7 +32,7 @@ class QuantizedArray:
     dtype: DType
     """What `dequantize` returns by default."""
     block_size: int
-    """How many elements share a scale: for int8, a whole row."""
+    """How many elements share a scale: for int8, a whole row; for GGUF, a block of its type."""
     codes: Array
     scales: Array = None
     table: Array = None
@@ -47,7 +47,7 @@ class QuantizedArray:
     """What its file had where a file has a choice, so that it saves back to the same bytes."""
     if TYPE_CHECKING:  # these follow from the fields
         spec: Spec = dataclasses.field(init=False)
-        parts: MappingProxyType[str, Array | None] = dataclasses.field(init=False)
+        parts: MappingProxyType[str, Array] = dataclasses.field(init=False)
         """Every part that its format may have, in order, with None for those that it lacks."""
 
     def __post_init__(self) -> None:
@@ -147,15 +147,16 @@ class QuantizedArray:
         expected, home = self.spec.parts, place_of(self.codes)
         for name in given.keys() - expected.keys():
             raise wrong_value(name, f"None for this {self.format} array", "an array")
-        for name, (size, dtypes, optional) in expected.items():
-            if (part := given.get(name)) is None and optional:
+        for name, wanted in expected.items():
+            if (part := given.get(name)) is None and wanted.optional:
                 continue
             if part is None or (place := place_of(part)) is None:
                 raise wrong_type(name, "a NumPy or CuPy array", type_name(part))
             if place != home:
                 raise wrong_value(name, f"an array on {home}", place)
-            require_dtype(name, part.dtype, *dtypes)
-            require(name, (size,), part.shape)
+            require_dtype(name, part.dtype, *wanted.dtypes)
+            if not (wanted.broadcasts and part.shape == (1,)):
+                require(name, (wanted.size,), part.shape)
 
 
 def arguments_of(q: QuantizedArray) -> dict[str, Any]:

@@ -10,15 +10,15 @@ from cukern.errors import import_extra
 from cukern.geometry import ceil_div, product
 from cukern.interrupts import with_cleanup
 from cukern.runtime.declaration import Launch, built_in, combinations
-from cukern.runtime.layout import Layout, merge_axes
+from cukern.runtime.layout import VECTOR_BYTES, Layout, merge_axes
 from cukern.runtime.structs import declare_struct
 
 _THREADS = 256
-_WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4)}
+_WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {VECTOR_BYTES: "uint4"}
 
 declare_struct("Axis", "Divisor extent; i64 source_stride, target_stride")
 declare_struct("Axes", "i64 count; Axis axis[48]")
-_RESTRIDE = built_in(
+RESTRIDE = built_in(
     "restride.cu",
     "restride",
     "const void* source; void* target; Axes axes; i64 words",
@@ -28,16 +28,18 @@ _RESTRIDE = built_in(
 
 def plan_copy(source: Layout, source_slot: int, target: Layout, target_slot: int) -> Launch:
     """The launch that copies one layout to another of the same shape and dtype."""
-    # Elements that are not aligned to their own size move in smaller words.
-    item = source.dtype.itemsize
-    word = math.gcd(4, item, source.phase, target.phase, *source.strides, *target.strides)
-    shape = (*source.shape, item // word)
-    words = product(*shape)
-    axes = merge_axes(shape, (*source.strides, word), (*target.strides, word))
+    # Each run of bytes that is contiguous on both sides moves in the widest words that align.
+    in_bytes = (*source.shape, source.dtype.itemsize), (*source.strides, 1), (*target.strides, 1)
+    axes = merge_axes(*in_bytes)
+    run = axes.pop()[0] if axes and axes[-1][1:] == (1, 1) else 1
+    strides = (stride for _, *both in axes for stride in both)
+    word = math.gcd(VECTOR_BYTES, run, source.phase, target.phase, *strides)
+    axes += [(run // word, word, word)] * (run > word)
+    words = product(*(extent for extent, *_ in axes))
     fastest_first = [
         {"extent": n, "source_stride": a, "target_stride": b} for n, a, b in axes[::-1]
     ]
-    return _RESTRIDE.variant(Word=_WORDS[word]).launch(
+    return RESTRIDE.variant(Word=_WORDS[word]).launch(
         grid=ceil_div(words, _THREADS),
         block=_THREADS,
         source=source.start(source_slot),

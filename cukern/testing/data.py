@@ -72,14 +72,7 @@ def random_quantized(
     dtype: DType = BFLOAT16,
     seed: int = 0,
 ) -> QuantizedArray:
-    """Random codes, scales and tables. int8 ignores `block_size` and `nested`."""
+    """Random codes, scales and tables. A format ignores the options that it has no choice in."""
     rng, spec = np.random.default_rng(seed), FORMATS[format].spec(shape, block_size, nested)
     spec = spec._replace(nested_block_size=nested_block_size)
-
-    def part(size: int, dtype: DType) -> np.ndarray:
-        if dtype.kind in "iu":
-            return rng.integers(0, 256, size * dtype.itemsize, np.uint8).view(dtype)
-        return rng.standard_normal(size, np.float32).astype(dtype)
-
-    parts = {name: part(each.size, each.dtypes[0]) for name, each in spec.parts.items()}
-    return QuantizedArray.assemble(spec, dtype, parts)
+    return QuantizedArray.assemble(spec, dtype, spec.format.random_parts(spec, rng))

@@ -9,7 +9,7 @@ from cukern import reference
 from cukern.errors import wrong_type, wrong_value
 from cukern.geometry import array_shape, integer
 from cukern.quantized import QuantizedArray, known_block_size
-from cukern.quantized.formats import known_format
+from cukern.quantized.formats import ABSMAX, known_format
 from cukern.testing.data import FLOAT_KINDS, INTEGER_KINDS, random_quantized, random_values
 from cukern.testing.layouts import distinct_shape, known_layout
 from cukern.values import FLOATS, DType, Shape, dtype_or_none, finite, flag, float_dtype, one_of
@@ -86,6 +86,7 @@ class QuantizedSample(Recipe):
     """A quantized input, with each part in `layout`.
 
     It is what `quantize` makes of such `values`; or with "codes", random codes, scales and tables.
+    A format that `quantize` does not make always has those.
     """
 
     format: str = "nf4"
@@ -104,14 +105,17 @@ class QuantizedSample(Recipe):
         )
         known_layout(self.layout, written=True)
         one_of("values", self.values, (*FLOAT_KINDS, "codes"))
-        if known_format("format", self.format).per_row and (self.nested or not self.shape):
+        format = known_format("format", self.format)
+        spec = format.spec(self.shape, self.block_size, self.nested)
+        if spec.nested != self.nested or (format.per_row and not self.shape):
             expected = f"another than {self.format}, if nested or with no axes"
             raise wrong_value("format", expected, self.format)
+        format.parts(spec)  # refuses a shape that the format cannot have
 
     def make(self) -> QuantizedArray:
         """The array, on the host."""
         options: dict[str, Any] = {"block_size": self.block_size, "nested": self.nested}
-        if self.values == "codes":
+        if self.values == "codes" or known_format("format", self.format) not in ABSMAX:
             options |= {"dtype": self.dtype, "seed": self.seed}
             return random_quantized(self.shape, self.format, **options)
         values = random_values(self.values, self.shape, self.dtype, self.seed)

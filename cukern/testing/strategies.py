@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from cukern.errors import wrong_value
 from cukern.geometry import ceil_div, integer
 from cukern.quantized import BLOCK_SIZES
-from cukern.quantized.formats import OWN, known_format
+from cukern.quantized.formats import ABSMAX, known_format
 from cukern.testing.data import INTEGER_KINDS
 from cukern.testing.layouts import VIEWS, WRITABLE
 from cukern.testing.samples import MAX_SEED, Output, QuantizedSample, Sample, numeric_dtype
@@ -25,7 +25,7 @@ _NUDGES = (*[1, 0, -1, 0, 8, -8] * 12, *(share / 37 for share in range(1, 37)))
 _MOST = 2**62
 _FLOAT_VALUES = ("normal", "positive", "special")
 _SEEDS = st.integers(0, MAX_SEED)
-_OWN_FORMATS = tuple(each.name for each in OWN)
+_QUANTIZABLE = tuple(each.name for each in ABSMAX)
 
 
 def sizes(low: int = 1, high: int = 4200, *, multiple_of: int = 1) -> st.SearchStrategy[int]:
@@ -123,20 +123,26 @@ def quantized(
     shape: Any,
     dtype: Any = FLOATS,
     *,
-    format: Any = _OWN_FORMATS,
+    format: Any = _QUANTIZABLE,
     block_size: Any = BLOCK_SIZES,
     nested: Any = (False, True),
     values: Any = ("normal", "codes"),
     layouts: Any = "dense",
 ) -> st.SearchStrategy[QuantizedSample]:
-    """Quantized inputs, as `QuantizedSample`s. int8 ignores `block_size` and `nested`."""
+    """Quantized inputs, as `QuantizedSample`s. By default, in the formats that `quantize` makes.
+
+    A format ignores `block_size` and `nested` if it has no choice in them. If its rows must be
+    whole blocks, the last axis of `shape` is rounded up.
+    """
 
     def of_format(chosen: str) -> st.SearchStrategy[QuantizedSample]:
-        per_row = known_format("format", chosen).per_row
-        blocks = {} if per_row else {"block_size": block_size, "nested": nested}
+        known = known_format("format", chosen)
+        step = known.fixed_block_size or 1
+        blocks = {} if known.per_row or known.fixed_block_size else {"block_size": block_size}
+        blocks |= {"nested": nested} if "nested_scales" in known.part_names else {}
         return st.builds(
             QuantizedSample,
-            _shape(shape),
+            _shape(shape).map(functools.partial(_in_whole_blocks, step)),
             _choice("dtype", dtype),
             format=st.just(chosen),
             **{name: _choice(name, choices) for name, choices in blocks.items()},
@@ -146,6 +152,13 @@ def quantized(
         )
 
     return _choice("format", format).flatmap(of_format)
+
+
+def _in_whole_blocks(block_size: int, shape: Any) -> Any:
+    if block_size == 1:
+        return shape
+    *rows, columns = (shape,) if isinstance(shape, int) else shape or (1,)
+    return (*rows, ceil_div(columns, block_size) * block_size)
 
 
 def _choice(name: str, choices: Any) -> st.SearchStrategy[Any]:

@@ -32,10 +32,10 @@ class ZeroPoint(Format):
             "zeros": Part(groups, [UINT8], optional=True),
         }
 
-    def arguments(self, spec, dtypes):
+    def arguments(self, spec, parts):
         columns, group = spec.shape[-1], spec.block_size
         sizes = {"columns": columns, "group": group, "groups": ceil_div(columns, group)}
-        return {"Scale": dtypes["scales"], **sizes}
+        return {"Scale": parts["scales"].dtype, **sizes}
 
     def decode(self, q):
         def for_each_element(part):

@@ -14,15 +14,15 @@ import cukern
 from cukern import testing
 from cukern.devices import download, upload
 from cukern.quantized import parts_of
-from cukern.quantized.formats import OWN
+from cukern.quantized.formats import ABSMAX
 from cukern.testing import Guarded, assert_close
 from cukern.testing.layouts import WRITABLE
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests" / "fixtures"
 
-BITS = {format.name: format.bits for format in OWN}
-KINDS = [(f.name, nested) for f in OWN for nested in (False, True) if not (nested and f.per_row)]
+BITS = {format.name: format.bits for format in ABSMAX}
+KINDS = [(f.name, nested) for f in ABSMAX for nested in (False, True) if not (nested and f.per_row)]
 
 dtypes = testing.dtypes()
 seeds = st.integers(0, 2**32 - 1)

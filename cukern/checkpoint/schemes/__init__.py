@@ -1,48 +1,134 @@
-"""The ways in which files store a quantized layer.
+"""The ways in which safetensors files store a quantized layer. docs/checkpoints.md lists them.
 
-Each is a module with the `FORMATS` that it stores, `take` to read them and `scatter` to write them.
+A scheme is a module. Its `take` makes an Entry of a Layer that is its own, and its `scatter` the
+tensors for a weight that it can store. Each gives None for any other. bitsandbytes, whose files
+need no config and whose tensors have names of more parts, takes what the others leave.
 """
 
+import functools
+import json
+import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from cukern.checkpoint.schemes import bitsandbytes
+from cukern.checkpoint import foreign
+from cukern.checkpoint.entry import Entries, Entry, Undecodable, Unsupported
+from cukern.checkpoint.files import parse_object
+from cukern.checkpoint.layers import is_weight
+from cukern.checkpoint.schemes import (
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    fp8,
+    gpt_oss,
+    gptq,
+    modelopt,
+)
+from cukern.checkpoint.schemes.layer import Layer
+from cukern.checkpoint.settings import METADATA_PREFIX, Settings
 from cukern.checkpoint.shard import Stored
-from cukern.errors import wrong_value
+from cukern.errors import CheckpointError, CukernError, wrong_value
 from cukern.quantized import QuantizedArray
-from cukern.values import Array
+from cukern.quantized.formats.gguf import Blocks
+from cukern.quantized.formats.grouped import Grouped
+from cukern.quantized.formats.minifloats import MXFP4
 
-SCHEMES = (bitsandbytes,)
+SCHEMES = (gptq, awq, gpt_oss, modelopt, fp8, compressed_tensors)
+"""compressed-tensors is last, since it stores any integers that no other scheme claims."""
+NEEDS_SETTINGS = re.compile(r"(qweight|weight_packed|weight_scale|weight_scale_inv|_blocks)\Z")
+FOR_ACTIVATIONS = re.compile(r"(input|output|[qkv]|kv|prob)_(global_)?(scale|zero_point)(_ub)?")
+"""The last parts of the names of tensors that quantize activations. cukern does not apply them."""
 
-
-class Entry(NamedTuple):
-    """A value of a checkpoint, checked but not yet read."""
-
-    outline: np.ndarray | QuantizedArray
-    """Its sizes are real, but its elements take no memory."""
-    sources: Mapping[str, Stored | np.ndarray]
-    """Each part of a QuantizedArray, or the one "array"."""
-
-    def filled(self, parts: dict[str, Array]) -> Any:
-        """The value, from an array for each source."""
-        if isinstance(self.outline, QuantizedArray):
-            return self.outline.with_parts(parts)
-        return parts["array"]
+_METHODS = {"bitsandbytes", *fp8.METHODS, *(scheme.METHOD for scheme in SCHEMES)}
+_OBSTACLES = {each.METHOD: each.obstacle for each in (gptq, awq, compressed_tensors)}
+_CODES = ("weight", "qweight", "weight_packed", "_blocks")
 
 
-def gather(stored: Mapping[str, Stored]) -> dict[str, Entry]:
+def obstacle(settings: Settings) -> str | None:
+    """Why no layer that has these settings can be decoded."""
+    if settings.method not in _METHODS:
+        return f"it is quantized by {settings.method}, which cukern does not decode"
+    if (check := _OBSTACLES.get(str(settings.method))) and (cause := check(settings.values)):
+        return f"{cause}, which cukern does not decode"
+    return None
+
+
+def gather(
+    stored: Mapping[str, Stored], metadata: Mapping[str, str], settings: Settings
+) -> Entries:
     """`stored`, with the tensors of each quantized weight joined under the weight's name."""
-    rest = dict(stored)
-    layers = {name: Entry(*each) for scheme in SCHEMES for name, each in scheme.take(rest).items()}
-    plain = {name: Entry(tensor.outline(), {"array": tensor}) for name, tensor in rest.items()}
-    return dict(sorted((layers | plain).items()))
+    rest, entries = dict(stored), Entries()
+    own_settings = functools.cache(lambda text: Settings.of(parse_object(text, "its settings")))
+    for prefix, keys in _layers(stored).items():
+        name = f"{prefix}weight"
+        try:
+            text = metadata.get(METADATA_PREFIX + name)
+            layer = Layer(
+                {s: stored[key] for s, key in keys.items()},
+                own_settings(text) if text else settings,
+            )
+            if not (entry := _take(layer)):
+                continue
+            found: Entries = {name: entry}
+        except Unsupported as cause:
+            found = {key: Undecodable.of([stored[key]], cause) for key in keys.values()}
+            if any(suffix in keys for suffix in _CODES):
+                found = {name: Undecodable.of([stored[key] for key in keys.values()], cause)}
+        except CukernError as error:
+            path = stored[min(keys.values())].file.path
+            raise CheckpointError(f"{path}: {name}: {error}") from error
+        entries |= found
+        for key in keys.values():
+            del rest[key]
+    entries |= bitsandbytes.take(rest)
+    return entries | {name: Entry.plain(tensor) for name, tensor in rest.items()}
 
 
-def scatter(name: str, q: QuantizedArray) -> dict[str, np.ndarray]:
-    """The tensors for a host array, whose parts must be dense."""
-    for scheme in SCHEMES:
-        if q.spec.format in scheme.FORMATS:
-            return dict(scheme.scatter(name, q))
-    raise wrong_value("format", "one that a checkpoint can store", q.format)
+def scatter(name: str, q: QuantizedArray) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """The tensors for a host array, whose parts must be dense; and metadata to read them by."""
+    if q.spec.format in bitsandbytes.FORMATS:
+        return bitsandbytes.scatter(name, q), {}
+    if not isinstance(q.spec.format, Grouped):
+        cure = " (cukern does not write GGUF's types)" * isinstance(q.spec.format, Blocks)
+        raise wrong_value("format", "one that a checkpoint can store", q.format + cure)
+    if not is_weight(name):
+        raise wrong_value("name", f'one like "<layer>.weight" for {q.format}', repr(name))
+    if not all(q.shape) or (len(q.shape) != 2 and q.spec.format is not MXFP4):
+        raise wrong_value("shape", f"a matrix that is not empty for {q.format}", q.shape)
+    if not (written := next(filter(None, (scheme.scatter(q) for scheme in SCHEMES)), None)):
+        raise wrong_value("parts", f"those that a file has for {q.format}", "others")
+    stem = f".{name}".removesuffix(".weight")
+    tensors = {
+        (stem + suffix)[1:]: np.asarray(each, order="C") for suffix, each in written.tensors.items()
+    }
+    return tensors, {METADATA_PREFIX + name: json.dumps(written.settings)}
+
+
+def _layers(stored: Mapping[str, Stored]) -> dict[str, dict[str, str]]:
+    """For each layer's name, with its dot: the names of the tensors that may be of its weight, by
+    their last parts.
+    """
+    layers: dict[str, dict[str, str]] = {}
+    for key in stored:
+        suffix = key.rpartition(".")[2]
+        prefix = key.removesuffix(suffix)
+        if suffix.endswith(gpt_oss.SUFFIXES) and key[:-7] + "_blocks" in stored:
+            prefix, suffix = f"{key[:-7]}.", key[-7:]
+        if suffix != "bias" and not FOR_ACTIVATIONS.fullmatch(suffix):
+            layers.setdefault(prefix, {})[suffix] = key
+    return layers
+
+
+def _take(layer: Layer) -> Entry | None:
+    """None if it is plain, or bitsandbytes'."""
+    if (cause := obstacle(layer.settings)) and foreign.may_be_quantized(layer.tensors):
+        raise Unsupported(cause)
+    if cause := foreign.by_dtype(layer.tensors):
+        raise Unsupported(cause)
+    entry = next(filter(None, (scheme.take(layer) for scheme in SCHEMES)), None)
+    if entry and layer.tensors:
+        raise Unsupported(f"it has the tensor {min(layer.tensors)}, which cukern does not apply")
+    if not entry and (cause := foreign.by_tensors(layer.tensors, layer.settings.method)):
+        raise Unsupported(cause)
+    return entry

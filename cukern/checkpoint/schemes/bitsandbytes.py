@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from cukern.checkpoint.entry import Entries, Entry, Undecodable, Unsupported
 from cukern.checkpoint.files import parse_object
 from cukern.checkpoint.layers import Outlines, is_weight
 from cukern.checkpoint.shard import Stored
@@ -17,8 +18,6 @@ from cukern.quantized.formats.codebook import DYNAMIC8, FP4, NF4
 from cukern.quantized.formats.format import NESTED_BLOCK_SIZE, Format
 from cukern.quantized.formats.int8 import ROWWISE_INT8
 from cukern.values import FLOAT32, FLOATS, INT8, UINT8, DType, finite, require_dtype
-
-Layer = tuple[QuantizedArray, Mapping[str, Stored | np.ndarray]]  # the fields of an Entry
 
 FORMATS = (NF4, FP4, DYNAMIC8, ROWWISE_INT8)
 MAX_STATE_BYTES = 2**16
@@ -32,9 +31,9 @@ _STATE = re.compile(r"(.*)\.quant_state\.(\w+)", re.DOTALL)
 _COMPANION = re.compile(r"\.((nested_)?(absmax|quant_map)|quant_state\..+|SCB|weight_format)\Z")
 
 
-def take(rest: dict[str, Stored]) -> dict[str, Layer]:
+def take(rest: dict[str, Stored]) -> Entries:
     """Its layers, by their weights' names. Their tensors leave `rest`."""
-    entries = {}
+    entries = Entries()
     for key, tensor in list(rest.items()):
         state = _STATE.fullmatch(key)
         name = state[1] if state else key
@@ -43,6 +42,10 @@ def take(rest: dict[str, Stored]) -> dict[str, Layer]:
                 entries[name] = _take_blockwise(rest, name, key, kind=state[2])
             elif tensor.dtype == INT8 and is_weight(key):
                 entries[name] = _take_int8(rest, name)
+        except Unsupported as error:
+            keys = [key, name, _scb(name), f"{name}_format"]
+            keys += [f"{name}.{suffix}" for suffix in _suffixes(nested=True).values()]
+            entries[name] = Undecodable.of([rest.pop(k) for k in keys if k in rest], error)
         except CukernError as error:
             raise CheckpointError(f"{tensor.file.path}: {name}: {error}") from error
     for key, tensor in rest.items():
@@ -143,10 +146,10 @@ def _outlines(sources: Mapping[str, Stored | np.ndarray]) -> dict[str, Any]:
     return {part: s.outline() if isinstance(s, Stored) else s for part, s in sources.items()}
 
 
-def _take_blockwise(tensors: dict[str, Stored], name: str, state_key: str, kind: str) -> Layer:
+def _take_blockwise(tensors: dict[str, Stored], name: str, state_key: str, kind: str) -> Entry:
     format = next((format for format, each in _STATES.items() if each == kind), None)
     if format is None:
-        raise wrong_value("quant_state", " or ".join(_STATES.values()), kind)
+        raise Unsupported(f"its quant_state is {kind:.40}, which cukern does not decode")
     text, state = _read_state(_take(tensors, state_key))
     if state["quant_type"] != format.name:
         found = f"{state['quant_type']!r:.200}"
@@ -154,9 +157,7 @@ def _take_blockwise(tensors: dict[str, Stored], name: str, state_key: str, kind:
     packed = _take(tensors, name)
     require_dtype("storage", packed.dtype, UINT8, *FLOATS)  # floats are only a container for bytes
 
-    sources: dict[str, Stored | np.ndarray] = {
-        "codes": packed._replace(shape=(packed.nbytes,), dtype=UINT8)
-    }
+    sources: dict[str, Stored | np.ndarray] = {"codes": packed.as_bytes()}
     nested = "nested_offset" in state or f"{name}.nested_absmax" in tensors
     for part, suffix in _suffixes(nested).items():
         sources[part] = _take(tensors, f"{name}.{suffix}")
@@ -175,7 +176,7 @@ def _take_blockwise(tensors: dict[str, Stored], name: str, state_key: str, kind:
         **_outlines(sources),
     )
     spelling["meaning"] = json.dumps(_state_of(outline))
-    return outline, sources
+    return Entry(outline, sources)
 
 
 def _read_state(stored: Stored) -> tuple[bytes, dict[str, Any]]:
@@ -192,14 +193,18 @@ def _read_state(stored: Stored) -> tuple[bytes, dict[str, Any]]:
     return text, state
 
 
-def _take_int8(tensors: dict[str, Stored], name: str) -> Layer:
-    codes, order = _take(tensors, name), None
-    if stored := tensors.pop(f"{name}_format", None):
+def _take_int8(tensors: dict[str, Stored], name: str) -> Entry:
+    order = None
+    if stored := tensors.get(f"{name}_format"):
         if stored.nbytes != stored.dtype.itemsize:
             raise wrong_value("weight_format", "one number", f"shape {stored.shape}")
         if (number := (order := stored.read()).item()) != 0:
             known = {1: " (col32)", 2: " (col_turing)", 3: " (col_ampere)"}
-            raise wrong_value("weight_format", "0 (row-major)", f"{number}{known.get(number, '')}")
+            raise Unsupported(
+                f"its weight_format is {number}{known.get(number, '')}, not row-major"
+            )
+        del tensors[f"{name}_format"]
+    codes = _take(tensors, name)
     sources = {"codes": codes._replace(shape=(codes.nbytes,)), "scales": _take(tensors, _scb(name))}
     outline = QuantizedArray(
         format=ROWWISE_INT8.name,
@@ -209,4 +214,4 @@ def _take_int8(tensors: dict[str, Stored], name: str) -> Layer:
         _spelling={"weight_format": order},
         **_outlines(sources),
     )
-    return outline, sources
+    return Entry(outline, sources)

@@ -36,6 +36,7 @@ class QuantizedLinear:
     def __init__(self, weight: QuantizedArray, bias: Array | None = None) -> None:
         device = _check(weight, bias)
         self._spec, self._dtype, self._parts = weight.spec, weight.dtype, [*weight.parts.values()]
+        self._spelling = weight._spelling
         self._tiles: Tiles | None = None
         self._factors: Array | None = None
         self._twins: dict[int, QuantizedLinear] | None = None
@@ -78,7 +79,7 @@ class QuantizedLinear:
         parts = dict(zip(self._spec.format.part_names, self._parts, strict=True))
         if self._tiles:
             parts["codes"] = untile(parts["codes"], self._tiles)
-        return QuantizedArray.assemble(self._spec, self._dtype, parts)
+        return QuantizedArray.assemble(self._spec, self._dtype, parts, _spelling=self._spelling)
 
     @property
     def bias(self) -> Array | None:

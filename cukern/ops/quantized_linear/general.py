@@ -7,7 +7,7 @@ from cukern.geometry import ceil_div, integer
 from cukern.ops import dequantize
 from cukern.ops.linear import STRIP_ROWS, check_input, plan_by_cublas
 from cukern.ops.quantized_linear.tiles import MAX_EXTENT, Tiles, plan_untile
-from cukern.ops.weight import Parts, WeightKernel, can_fetch, part_operands
+from cukern.ops.weight import Parts, WeightKernel, part_operands
 from cukern.quantized import QuantizedArray
 from cukern.quantized.formats.format import Format, Spec
 from cukern.runtime import cublas
@@ -63,6 +63,7 @@ def _plan(
         return steps + plan_by_cublas(x, dense, bias, out, scratch)
 
     tokens = 32 if target.has_mma and x.dtype != FLOAT32 else 8  # AccumulatorFor<T>::kTokens
+    whole_runs = x.columns > 0 and x.columns % _RUN == 0
     return _KERNEL.launch(
         spec,
         weight,
@@ -70,7 +71,7 @@ def _plan(
         grid=ceil_div(out.columns, STRIP_ROWS) * ceil_div(out.count, tokens),
         block=_THREADS,
         tiles=tiles and tiles.members,
-        in_runs=x.columns > 0 and x.columns % _RUN == 0 and can_fetch(spec, weight, _RUN),
+        in_runs=whole_runs and spec.format.can_fetch(spec, weight, _RUN),
         x=x,
         bias=bias,
         out=out,

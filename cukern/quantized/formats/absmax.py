@@ -1,4 +1,4 @@
-"""What bitsandbytes' formats share. cukern can quantize to these, and join their rows."""
+"""What bitsandbytes' formats share. cukern can quantize to these."""
 
 import abc
 import math
@@ -19,10 +19,6 @@ class Absmax(Format):
     @abc.abstractmethod
     def encode(self, x: np.ndarray, spec: Spec) -> dict[str, np.ndarray]:
         """The parts for `x`."""
-
-    @abc.abstractmethod
-    def join(self, arrays: Sequence["QuantizedArray"], spec: Spec) -> dict[str, np.ndarray]:
-        """The parts for all the rows of the arrays. `spec` is from `joined_spec`."""
 
     def joined_spec(self, arrays: Sequence["QuantizedArray"]) -> Spec:
         """With the largest block size at which no block has two scales."""

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cukern.devices import download, upload
+from cukern.devices import download, upload_beside
 from cukern.errors import wrong_value
 from cukern.geometry import ceil_div, log2, product
 from cukern.quantized.formats.absmax import Absmax, normalize, scaled
 from cukern.quantized.formats.format import Part, Spec
-from cukern.values import FLOAT32, UINT8, Array, DType, Shape
+from cukern.values import FLOAT32, UINT8, Array, Shape
 
 if TYPE_CHECKING:
     from cukern.quantized import QuantizedArray
@@ -41,23 +41,24 @@ class Codebook(Absmax):
         parts = {
             "codes": Part(ceil_div(size * self.bits, 8), [UINT8]),
             "scales": Part(blocks, [UINT8 if spec.nested else FLOAT32]),
-            "table": Part(2**self.bits, [FLOAT32]),
+            "table": Part(2**self.bits, [FLOAT32], common=True),
         }
         if spec.nested:
             parts["nested_scales"] = Part(ceil_div(blocks, spec.nested_block_size), [FLOAT32])
             parts["nested_table"], parts["nested_offset"] = Part(256, [FLOAT32]), Part(1, [FLOAT32])
         return parts
 
-    def arguments(self, spec: Spec, dtypes: Mapping[str, DType]) -> dict[str, Any]:
+    def arguments(self, spec: Spec, parts: Mapping[str, Any]) -> dict[str, Any]:
         return {
             "kBits": self.bits,
-            "Scale": dtypes["scales"],
+            "Scale": parts["scales"].dtype,
             "log2_block_size": log2(spec.block_size),
             "log2_nested_block_size": log2(spec.nested_block_size),
         }
 
-    def can_fetch(self, spec: Spec, count: int) -> bool:
-        return spec.block_size % count == 0
+    def can_fetch(self, spec: Spec, parts: Mapping[str, Any], count: int) -> bool:
+        """Blocks run across rows, so the length of a row does not matter."""
+        return super().can_fetch(spec._replace(shape=(count,)), parts, count)
 
     def decode(self, q: "QuantizedArray") -> np.ndarray:
         return scaled(q.table[self._unpack(q)], _scales_of(q), q.block_size)
@@ -109,7 +110,7 @@ class Codebook(Absmax):
             scales += download(q.nested_offset)
         block_size = math.gcd(q.block_size, skipped)
         scales = scales.repeat(q.block_size // block_size)[skipped // block_size :]
-        parts["scales"] = _beside(q.codes, scales[: ceil_div(size, block_size)])
+        parts["scales"] = upload_beside(q.codes, scales[: ceil_div(size, block_size)])
         return q.assemble(spec._replace(block_size=block_size), q.dtype, parts)
 
     def _codes(self, q: "QuantizedArray", start: int, size: int) -> Array:
@@ -118,7 +119,7 @@ class Codebook(Absmax):
         if start % per_byte == 0:
             return q.codes[first : first + count]
         pairs = np.append(download(q.codes[first : first + count + 1]), np.uint8(0))
-        return _beside(q.codes, pairs[:count] << 4 | pairs[1 : count + 1] >> 4)
+        return upload_beside(q.codes, pairs[:count] << 4 | pairs[1 : count + 1] >> 4)
 
     def _unpack(self, q: "QuantizedArray") -> np.ndarray:
         if self.bits == 8:
@@ -138,10 +139,6 @@ def _scales_of(q: "QuantizedArray") -> np.ndarray:
         return np.asarray(q.scales)
     scales = scaled(q.nested_table[q.scales], q.nested_scales, q.nested_block_size)
     return np.asarray(scales + q.nested_offset)
-
-
-def _beside(neighbour: Array, array: np.ndarray) -> Array:
-    return array if isinstance(neighbour, np.ndarray) else upload(array, neighbour.device.id)
 
 
 def _nearest(table: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from cukern.errors import wrong_value
+from cukern.geometry import product
 from cukern.values import DType, Shape
 
 if TYPE_CHECKING:
@@ -39,6 +41,10 @@ class Part(NamedTuple):
     dtypes: Sequence[DType]
     """Those that it may have. A new array has the first."""
     optional: bool = False
+    common: bool = False
+    """Whether it is the same for any rows. Every other part holds one row after another."""
+    broadcasts: bool = False
+    """Whether it may have a single element, which stands for all."""
 
 
 class Format(abc.ABC):
@@ -50,6 +56,10 @@ class Format(abc.ABC):
     """Every part that an array may have, "codes" first."""
     per_row = False
     """Whether a block is always a whole row. The scales of such a format are never nested."""
+    fixed_block_size: int | None = None
+    """For a format that has only one. Its rows are whole blocks."""
+    alignment = 1
+    """In bytes, of the codes that its struct can read at all. Others go through a copy."""
 
     struct: str
     """Its device struct, as in "Codebook<kBits, Scale>": see cuda_src/formats/format.cuh."""
@@ -72,29 +82,73 @@ class Format(abc.ABC):
     def decode(self, q: "QuantizedArray") -> np.ndarray:
         """The values of a host array, in float32 and in row-major order."""
 
-    @abc.abstractmethod
-    def arguments(self, spec: Spec, dtypes: Mapping[str, DType]) -> dict[str, Any]:
-        """The struct's template arguments, and its members that are not parts, by name."""
+    def arguments(self, spec: Spec, parts: Mapping[str, Any]) -> dict[str, Any]:
+        """The struct's template arguments, and its members that are not parts, by name.
+
+        Here and in `can_fetch`, each of `parts` is None or has a `dtype`, a `size` and a `phase`.
+        """
+        return {}
 
     def spec(self, shape: Shape, block_size: int, nested: bool = False) -> Spec:
-        """That of a new array. A format with a scale a row ignores `block_size` and `nested`."""
+        """That of a new array. A format ignores `block_size` and `nested` if it has no choice."""
         if self.per_row:
             return Spec(self, shape, shape[-1] if shape else 0)
-        return Spec(self, shape, block_size, nested)
+        nested = nested and "nested_scales" in self.part_names
+        return Spec(self, shape, self.fixed_block_size or block_size, nested)
 
-    def can_fetch(self, spec: Spec, count: int) -> bool:
-        """Whether every run of `count` elements that starts on a multiple of it is in one block."""
-        return not (spec.block_size % count or spec.shape[-1] % count)
+    def whole_blocks(self, spec: Spec) -> int:
+        """How many there are, in a format with a fixed block size."""
+        if spec.block_size != (size := self.fixed_block_size):
+            raise wrong_value("block_size", f"{size} for {self.name}", spec.block_size)
+        if not spec.shape or spec.shape[-1] % size:
+            raise wrong_value("shape", f"rows of a multiple of {size} for {self.name}", spec.shape)
+        return product(*spec.shape) // size
+
+    def can_fetch(self, spec: Spec, parts: Mapping[str, Any], count: int) -> bool:
+        """Whether a kernel may `fetch` each run of `count` elements that starts on a multiple of
+        `count`: it lies in one block, and its codes are one aligned load.
+        """
+        ragged = spec.block_size % count or spec.shape[-1] % count
+        return not (ragged or parts["codes"].phase % (count * self.bits // 8))
 
     def rows(self, q: "QuantizedArray", first: int, shape: Shape) -> "QuantizedArray":
-        """The rows from `first` on, as views. Override this unless every part holds one row after
-        another, or else is the same for any rows.
-        """
-        counts = (0, first, math.prod(shape[:-1]))
-        none, before, wanted = (q.spec._replace(shape=(n, shape[-1])).parts for n in counts)
-        views = {
-            name: part[before[name].size - none[name].size :][: wanted[name].size]
-            for name, part in q.parts.items()
-            if part is not None
-        }
+        """The rows from `first` on, as views."""
+        counts = (first, math.prod(shape[:-1]))
+        before, wanted = (q.spec._replace(shape=(n, shape[-1])).parts for n in counts)
+        views = {name: part for name, part in q.parts.items() if part is not None}
+        for name, part in views.items():
+            if not wanted[name].common and part.size == q.spec.parts[name].size:
+                views[name] = part[before[name].size :][: wanted[name].size]
         return q.assemble(q.spec._replace(shape=shape), q.dtype, views)
+
+    def joined_spec(self, arrays: Sequence["QuantizedArray"]) -> Spec:
+        """For all their rows. Raises unless they have the same block size and kinds of parts."""
+        first = arrays[0]
+        for i, q in enumerate(arrays):
+            if q.block_size != first.block_size:
+                raise wrong_value(f"arrays[{i}]", f"block size {first.block_size}", q.block_size)
+            if _kinds_of_parts(q) != _kinds_of_parts(first):
+                raise wrong_value(f"arrays[{i}]", _kinds_of_parts(first), _kinds_of_parts(q))
+        return first.spec._replace(shape=(sum(q.shape[0] for q in arrays), *first.shape[1:]))
+
+    def join(self, arrays: Sequence["QuantizedArray"], spec: Spec) -> dict[str, np.ndarray]:
+        """The parts for all the rows of host arrays. `spec` is from `joined_spec`."""
+        parts = {name: part.copy() for name, part in arrays[0].parts.items() if part is not None}
+        for name in (name for name in parts if not spec.parts[name].common):
+            pieces = [np.broadcast_to(q.parts[name], q.spec.parts[name].size) for q in arrays]
+            parts[name] = np.concatenate(pieces)
+        return parts
+
+    def random_parts(self, spec: Spec, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """For tests: parts that decode to finite values. Any choice of parts is random too."""
+
+        def part(size: int, dtype: DType) -> np.ndarray:
+            if dtype.kind in "iu":
+                return rng.integers(0, 256, size * dtype.itemsize, np.uint8).view(dtype)
+            return rng.standard_normal(size, np.float32).astype(dtype)
+
+        return {name: part(each.size, each.dtypes[0]) for name, each in spec.parts.items()}
+
+
+def _kinds_of_parts(q: "QuantizedArray") -> str:
+    return ", ".join(f"{part.dtype} {name}" for name, part in q.parts.items() if part is not None)

@@ -1,6 +1,6 @@
 """bitsandbytes' LLM.int8: (code * scale) * (1 / 127), with a scale for each row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from cukern.errors import wrong_value
 from cukern.geometry import product
 from cukern.quantized.formats.absmax import Absmax, normalize, scaled
 from cukern.quantized.formats.format import Part, Spec
-from cukern.values import FLOAT32, INT8, DType
+from cukern.values import FLOAT32, INT8
 
 if TYPE_CHECKING:
     from cukern.quantized import QuantizedArray
@@ -28,7 +28,7 @@ class Int8(Absmax):
         size, rows = product(*spec.shape), product(*spec.shape[:-1])
         return {"codes": Part(size, [INT8]), "scales": Part(rows, [FLOAT32])}
 
-    def arguments(self, spec: Spec, dtypes: Mapping[str, DType]) -> dict[str, Any]:
+    def arguments(self, spec: Spec, parts: Mapping[str, Any]) -> dict[str, Any]:
         return {"columns": spec.block_size}
 
     def decode(self, q: "QuantizedArray") -> np.ndarray:
@@ -39,9 +39,6 @@ class Int8(Absmax):
         rows = x.astype(FLOAT32, order="C").reshape(product(*x.shape[:-1]), spec.block_size)
         scales = normalize(rows, top=127)
         return {"codes": np.rint(rows).astype(INT8).ravel(), "scales": scales}
-
-    def join(self, arrays: Sequence["QuantizedArray"], spec: Spec) -> dict[str, np.ndarray]:
-        return {name: np.concatenate([q.parts[name] for q in arrays]) for name in self.part_names}
 
 
 ROWWISE_INT8 = Int8()
