@@ -9,7 +9,15 @@ import pytest
 import cukern
 from cukern.testing.data import random_floats
 from cukern.values import BFLOAT16
-from tests.support import FIXTURES, assert_same_array, assert_same_bits, kernel_code, planted, put
+from tests.support import (
+    FIXTURES,
+    assert_same_array,
+    assert_same_bits,
+    kernel_code,
+    planted,
+    producers,
+    put,
+)
 from tests.support.linear import assert_exact, exact_weight, layer_in, whole_numbers
 
 OPS = ("rms_norm", "add_rms_norm", "patch_layout", "patchify", "quantize", "dequantize")
@@ -115,6 +123,15 @@ def test_quantized_arrays_and_checkpoints_as_arguments(xp, device, client):
     assert_same_bits(indexes.map_blocks(expert, q=q, **options).compute(), expected)
     loaded = client.submit(lambda layers: cukern.dequantize(layers["experts.weight"]), layers)
     assert_same_bits(loaded.result(), expected)
+
+
+@pytest.mark.parametrize("case", ["gptq v2, shuffled", "compressed nvfp4", "block fp8"])
+def test_other_formats_go_from_worker_to_worker(tmp_path, device, client, case):
+    stored, (first, second) = producers.CASES[case](), client.scheduler_info()["workers"]
+    layers = cukern.load_checkpoint(stored.write(tmp_path), device=device)
+    q = client.submit(lambda layers: layers[producers.WEIGHT], layers, workers=[first])
+    values = client.submit(cukern.dequantize, q, dtype="float32", workers=[second])
+    assert_same_bits(values.result(), stored.values)
 
 
 def test_an_error_arrives_as_it_was_raised(client):

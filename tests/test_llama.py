@@ -14,6 +14,7 @@ from cukern.testing.data import random_floats
 from cukern.values import BFLOAT16, FLOAT32
 from tests.checkpoint.test_interop import MODEL, TEXT
 from tests.support import ROOT, get, put, with_the_checkout
+from tests.support.producers import write_gguf
 
 for module in ("huggingface_hub", "jinja2", "transformers"):
     pytest.importorskip(module)
@@ -152,6 +153,31 @@ def test_what_convert_writes(small_folder, tmp_path, device, options):
     assert distance(logits_of(model, ids[:-1]), expected) < 0.03
     chosen = expected[np.arange(12), ids[1:]] - expected.max(axis=1)
     assert chosen[len(PROMPT) - 1 :].min() > -0.15, "more than a near tie"
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_gguf_with_the_config_of_its_original(small_folder, tmp_path, device, tied):
+    gguf = pytest.importorskip("gguf")
+    names, stored, decoded = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2), {}, {}
+    for name, weight in small_weights(np, FLOAT32).items():
+        if tied and name == "lm_head.weight":
+            continue
+        kind = gguf.GGMLQuantizationType["Q8_0" if "v_proj" in name else "Q5_0"]
+        blocks = gguf.quantize(weight, kind) if weight.ndim == 2 else None
+        decoded[name] = weight if blocks is None else gguf.dequantize(blocks, kind)
+        if "q_proj" in name or "k_proj" in name:  # row 2i + j of a head is its row 32j + i
+            blocks = blocks.reshape(-1, 2, 32, blocks.shape[1]).swapaxes(1, 2).reshape(blocks.shape)
+        stored[names.get_name(name, [".weight"])] = (
+            weight if blocks is None else (kind.name, blocks)
+        )
+    config = SMALL | {"dtype": "float32", "tie_word_embeddings": tied}
+    (small_folder / "config.json").write_text(json.dumps(config))
+    file = str(write_gguf(tmp_path / "small.gguf", stored))
+    model = llama.Chat(file, slots=12, device=device, original=str(small_folder)).model
+    ids = PROMPT + list(model.generate(PROMPT))[:-1]
+    assert distance(logits_of(model, ids), logits_of(llama.Llama(config, decoded), ids)) < 1e-4
+    with pytest.raises(ValueError, match="--original"):
+        llama.Chat(file)
 
 
 @pytest.mark.parametrize("saved_as", ["embed_tokens.weight", "lm_head.weight"])

@@ -6,14 +6,7 @@
 // A run-time choice: the branch is uniform, and a template parameter would treble the variants.
 enum ScaleType : u32 { kFloatScales, kF16Scales, kBf16Scales, kE8M0Scales };
 
-// Calls `read` with `scales` as a pointer to their type, which must not be E8M0.
-template <class Read>
-__device__ auto with_scales(const void* scales, u32 type, Read read) {
-  if (type == kF16Scales) return read(static_cast<const f16*>(scales));
-  if (type == kBf16Scales) return read(static_cast<const bf16*>(scales));
-  return read(static_cast<const float*>(scales));
-}
-
+// `type` must not be E8M0.
 __device__ inline float load_scale(const void* scales, u32 type, i64 index) {
   if (type == kFloatScales) return static_cast<const float*>(scales)[index];
   const u16 bits = static_cast<const u16*>(scales)[index];

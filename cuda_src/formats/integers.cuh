@@ -23,7 +23,9 @@ struct Integers {
     int zero;
     float scale;
 
-    __device__ float operator[](int i) const { return multiply(code(codes, i) - zero, scale); }
+    __device__ float operator[](int i) const {
+      return multiply(int(codes >> i * kBits & (1 << kBits) - 1) - zero, scale);
+    }
   };
 
   // Neighbours of any groups. Their values take fewer registers than their scales and zero points.
@@ -34,13 +36,23 @@ struct Integers {
     __device__ float operator[](int i) const { return values[i]; }
   };
 
-  __device__ void prefetch(i64 first, u32 count) const {
-    prefetch_to_l2(codes + u64(first) / (8 / kBits), count / (8 / kBits));
+  template <int N>
+  struct alignas(N * sizeof(u16)) GroupNumbers {
+    u16 of[N];
+  };
+
+  __device__ void prefetch(u64 first, u32 count) const {
+    const Place place(first, columns);
+    const i64 group = place.row * row_groups + place.column / group_size;
+    const u32 spanned = int(count) / group_size, bytes = scale_type == kFloatScales ? 4 : 2;
+    prefetch_to_l2(codes + first / (8 / kBits), count / (8 / kBits));
+    prefetch_to_l2(static_cast<const u8*>(scales) + group * bytes, spanned * bytes);
+    if (zeros) prefetch_to_l2(zeros + group, spanned);
   }
 
   template <int N>
   __device__ auto fetch(i64 first) const {
-    return run_at<N>({first, columns}, load_bytes<N * kBits / 8>(codes + u64(first) / (8 / kBits)));
+    return run_at<N>({first, columns}, codes_at<N>(first));
   }
 
   __device__ auto decoder() const {
@@ -54,32 +66,36 @@ struct Integers {
     return run_at<1>(place, byte >> u32(place.column) % (8 / kBits) * kBits)[0];
   }
 
- private:
-  __device__ static int code(u64 packed, int i) { return packed >> i * kBits & (1 << kBits) - 1; }
+  // The pieces of fetch(), for a kernel that shares them among rows.
+  template <int N>
+  __device__ u64 codes_at(u64 first) const {
+    return load_bytes<N * kBits / 8>(codes + first / (8 / kBits));
+  }
 
   template <int N>
+  __device__ GroupNumbers<N> groups_at(int column) const {
+    return *reinterpret_cast<const GroupNumbers<N>*>(groups + column);
+  }
+
+  // `packed` with the zero point and the scale of a row's group. One that is no group gives NaN.
+  __device__ Run in_group(i64 row, u32 number, u64 packed = 0) const {
+    const i64 group = row * row_groups + (kShuffled ? min(number, row_groups - 1) : number);
+    const int zero = zeros ? zeros[group] : 1 << (kBits - 1);
+    const float scale = load_scale(scales, scale_type, group);
+    return {packed, zero, kShuffled && number >= row_groups ? not_a_number() : scale};
+  }
+
+ private:
+  template <int N>
   __device__ auto run_at(Place place, u64 packed) const {
-    constexpr int kMiddle = 1 << (kBits - 1);
-    const i64 row_start = place.row * row_groups;
-    if constexpr (!kShuffled) {
-      const i64 group = row_start + place.column / group_size;
-      return Run{packed, zeros ? zeros[group] : kMiddle, load_scale(scales, scale_type, group)};
-    } else {
-      struct alignas(N * sizeof(u16)) Numbers {
-        u16 of[N];
-      };
-      const auto numbers = *reinterpret_cast<const Numbers*>(groups + place.column);
-      return with_scales(scales, scale_type, [&](const auto* typed) {
-        Values<N> run;
+    if constexpr (kShuffled) {
+      const auto numbers = groups_at<N>(place.column);
+      Values<N> run;
 #pragma unroll
-        for (int i = 0; i < N; ++i) {
-          const u32 group = min(u32(numbers.of[i]), row_groups - 1);
-          const int zero = zeros ? (zeros + row_start)[group] : kMiddle;
-          const float value = multiply(code(packed, i) - zero, float((typed + row_start)[group]));
-          run.values[i] = group == numbers.of[i] ? value : not_a_number();
-        }
-        return run;
-      });
+      for (int i = 0; i < N; ++i) run.values[i] = in_group(place.row, numbers.of[i], packed)[i];
+      return run;
+    } else {
+      return in_group(place.row, place.column / group_size, packed);
     }
   }
 };

@@ -32,7 +32,7 @@ def of_the_source(is_gguf: bool, dropped: Collection[str]) -> list[str]:
         kept = "the tensors keep GGUF's names and order of rows, and get no config or tokenizer"
         found.append(f"{kept}. transformers cannot load the result")
     if dropped:
-        found.append(f"{len(dropped)} scales of activations are left out, such as {min(dropped)}")
+        found.append(f"the scales of activations are left out, such as {min(dropped)}")
     return found
 
 

@@ -90,7 +90,7 @@ class Conversion:
 
     def _for_activations(self) -> set[str]:
         """The tensors that mean nothing without the source's settings, which the result lacks."""
-        if self._contents.settings.method in (None, "bitsandbytes"):
+        if self._contents.settings.is_bitsandbytes_or_none:
             return set()
         return {name for name in self.source if FOR_ACTIVATIONS.fullmatch(name.rpartition(".")[2])}
 

@@ -2,14 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from cukern.checkpoint import foreign, gguf
 from cukern.checkpoint.entry import Entries
 from cukern.checkpoint.files import read_object
-from cukern.checkpoint.schemes import NEEDS_SETTINGS, gather
+from cukern.checkpoint.schemes import gather, need_settings
 from cukern.checkpoint.settings import METADATA_PREFIX, Settings, read_settings
 from cukern.checkpoint.shard import Stored, open_shard
 from cukern.errors import CheckpointError
@@ -90,9 +89,11 @@ def open_contents(path: Path) -> Contents:
     return Contents(entry, files, entries, metadata, of_a_model, config, settings)
 
 
-def settings_for(names: Iterable[str], folder: Path, config: dict[str, Any] | None) -> Settings:
+def settings_for(
+    tensors: dict[str, Stored], folder: Path, config: dict[str, Any] | None
+) -> Settings:
     """Tensors that mean nothing without settings take their folder's, in a file of any name."""
-    if not any(map(NEEDS_SETTINGS.search, names)):
+    if not need_settings(tensors):
         return read_settings(config)
     return read_settings(config or read_config(folder), folder)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cukern.checkpoint.settings import Settings
 from cukern.values import FLOAT8S
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ _BY_TENSOR = {
     "W_q": "HQQ",
     "_data": "quanto",
 }
+_SCALE_ENDINGS = ("_scale", "_scale_inv")
 
 
 def by_suffix(path: Path) -> str | None:
@@ -36,28 +38,25 @@ def by_start(start: bytes) -> str | None:
     return next((kind for mark, kind in _BY_START.items() if re.match(mark, start)), None)
 
 
-def by_dtype(layer: Mapping[str, "Stored"]) -> str | None:
-    """Here and below, `layer` has a layer's tensors by the last parts of their names."""
-    for code in filter(None, (tensor.packed_dtype for tensor in layer.values())):
-        return f"it has the dtype {code}, which cukern does not decode"
-    return None
-
-
-def by_tensors(layer: Mapping[str, "Stored"], method: str | None) -> str | None:
-    """Why a layer that no scheme has taken is not plain."""
-    narrow = any(tensor.dtype in FLOAT8S.values() for tensor in layer.values())
+def by_tensors(layer: Mapping[str, "Stored"], settings: Settings) -> str | None:
+    """Why a layer that no scheme has taken is not plain. `layer` has its tensors, by the last parts
+    of their names.
+    """
     kinds = [kind for suffix, kind in _BY_TENSOR.items() if suffix in layer]
-    if not kinds and not (narrow and any("scale" in suffix for suffix in layer)):
+    scales = [suffix for suffix in layer if "scale" in suffix]
+    for suffix in (suffix for suffix, each in layer.items() if each.dtype in FLOAT8S.values()):
+        if (scales and suffix == "weight") or any(suffix + end in layer for end in _SCALE_ENDINGS):
+            kinds.append("scaled FP8")
+    if not settings.is_bitsandbytes_or_none and "weight" in layer and is_narrow(layer["weight"]):
+        kinds.append("codes without their scales")
+    if not kinds:
         return None
     tensors = ", ".join(f"{suffix:.40} ({layer[suffix].dtype})" for suffix in sorted(layer)[:8])
-    config = f"the quant_method {method}" if method else "no quantization_config"
-    kind = kinds[0] if kinds else "scaled FP8"
-    return f"it looks like {kind}, but cukern cannot decode the tensors {tensors} with {config}"
+    config = f"the quant_method {settings.method}" if settings.method else "no quantization_config"
+    return f"it looks like {kinds[0]}, and cukern cannot decode the tensors {tensors} with {config}"
 
 
-def may_be_quantized(layer: Mapping[str, "Stored"]) -> bool:
-    """Whether it has a tensor that could hold codes: of narrow integers, or of 8-bit floats."""
-    dtypes = (tensor.dtype for tensor in layer.values())
-    return any(
-        each in FLOAT8S.values() or (each.kind in "iu" and each.itemsize < 8) for each in dtypes
-    )
+def is_narrow(tensor: "Stored") -> bool:
+    """Whether it could hold codes: it is of 8-bit floats, or of integers of up to 32 bits."""
+    dtype = tensor.dtype
+    return dtype in FLOAT8S.values() or (dtype.kind in "iu" and dtype.itemsize <= 4)

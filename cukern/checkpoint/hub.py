@@ -60,7 +60,7 @@ def local_path(name: str) -> str:
         if any(folder.glob(f"*{SUFFIX}")):
             return str(folder)
         files = [file for file in hub.list_repo_files(repository) if file.startswith(start)]
-    except (OSError, ValueError, hub.errors.HfHubHTTPError) as error:
+    except Exception as error:  # those of its HTTP client have no base in common with its own
         cause = " ".join(str(error).split())
         raise CheckpointError(
             f"{name}: no such file or folder, nor on the Hub ({cause:.300})"

@@ -2,8 +2,9 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from cukern.checkpoint.files import read_object
 
@@ -18,14 +19,24 @@ METADATA_PREFIX = "cukern.quantization_config."
 
 _KEYS = ("quantization_config", "compression_config")
 _TEXT = "text_config"
+_T = TypeVar("_T")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Settings:
-    """Hashed by identity, so that a scheme can cache what it makes of them."""
-
     method: str | None = None
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _derived: dict[object, Any] = dataclasses.field(default_factory=dict)
+
+    def once(self, derive: Callable[[dict[str, Any]], _T]) -> _T:
+        """What `derive` makes of the values. They may be many, and so may the layers that ask."""
+        if derive not in self._derived:
+            self._derived[derive] = derive(self.values)
+        return cast(_T, self._derived[derive])
+
+    @property
+    def is_bitsandbytes_or_none(self) -> bool:
+        return self.method in (None, "bitsandbytes")
 
     @classmethod
     def of(cls, values: dict[str, Any], method: str | None = None) -> "Settings":

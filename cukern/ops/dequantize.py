@@ -11,6 +11,7 @@ from cukern.geometry import ceil_div
 from cukern.ops.weight import Parts, WeightKernel, part_operands
 from cukern.quantized import QuantizedArray
 from cukern.quantized.formats.format import Format, Spec
+from cukern.quantized.formats.integers import INT4_GROUPED, INT8_GROUPED
 from cukern.runtime.declaration import Launch
 from cukern.runtime.layout import Layout, Rows, per_vector
 from cukern.runtime.op import Op, Outputs, unchecked
@@ -52,6 +53,12 @@ def plan(q: Parts, out: Rows, spec: Spec) -> Launch:
     width = per_vector(out.dtype)
     grid = ceil_div(out.size, _THREADS * width)
     whole = out.vectored * spec.format.can_fetch(spec, q, width)
+    if q.get("groups") and whole and out.aligned and q["scales"].size < out.count * _STAGED_GROUPS:
+        tiles = ceil_div(out.columns, _THREADS * width)
+        grid = tiles * ceil_div(out.count, _STRIP_ROWS)
+        return _SHUFFLED.launch(
+            spec, q, T=out.dtype, grid=grid, block=_THREADS, out=out, tiles=tiles
+        )
     return _KERNEL.launch(spec, q, T=out.dtype, grid=grid, block=_THREADS, out=out, vectored=whole)
 
 
@@ -68,5 +75,13 @@ def _op(format: Format) -> Op:
     )
 
 
-_THREADS = 256  # kThreads
+_THREADS, _STRIP_ROWS, _STAGED_GROUPS = 256, 2, 1024  # kThreads, kStripRows, kStagedGroups
 _KERNEL = WeightKernel("dequantize.cu", "dequantize", "Rows<T> out; i64 vectored", {"T": FLOATS})
+_SHUFFLED = WeightKernel(
+    "dequantize.cu",
+    "dequantize_shuffled",
+    "Rows<T> out; SmallDivisor tiles",
+    {"T": FLOATS},
+    formats=(INT4_GROUPED, INT8_GROUPED),
+    only={"kShuffled": True},
+)

@@ -26,6 +26,7 @@ class WeightKernel:
     """A kernel that takes `Weight weight` first, where `Weight` is its last template parameter.
 
     Its variants for `formats` are built in. Those for any other are declared on first use.
+    With `only`, it takes just the structs that have those template arguments.
     """
 
     def __init__(
@@ -35,9 +36,11 @@ class WeightKernel:
         parameters: str,
         choices: Mapping[str, Iterable[Any]] = {},
         formats: Sequence[Format] = OWN,
+        only: Mapping[str, Any] = {},
         **more: Any,
     ) -> None:
         self._file, self._choices, parameters = file, choices, f"Weight weight; {parameters}"
+        self._only = only.items()
         self._more: dict[str, Any] = {"overlaps": True, **more}
         self._own = built_in(file, name, parameters, self._variants(formats), **more)
         self._declarations = dict.fromkeys(formats, self._own)
@@ -62,5 +65,6 @@ class WeightKernel:
     def _variants(self, formats: Sequence[Format]) -> list[dict[str, Any]]:
         for format in formats:
             declare_struct(format.struct, format.members)
-        kinds = (cpp.fill(format.struct, each) for format in formats for each in format.variants)
+        structs = ((format.struct, each) for format in formats for each in format.variants)
+        kinds = (cpp.fill(struct, each) for struct, each in structs if self._only <= each.items())
         return combinations(**self._choices, Weight=dict.fromkeys(kinds))

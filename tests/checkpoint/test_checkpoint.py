@@ -2,7 +2,6 @@ import json
 import os
 import pickle
 import shutil
-import struct
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -46,7 +45,6 @@ def state(**change):
         ({"int8.SCB": None}, "int8.weight: .*int8.SCB is missing"),
         ({"int8.SCB": np.ones(5, FLOAT32)}, r"int8.weight: scales: .*\(4,\).*\(5,\)"),
         ({"int8.weight": None}, r"int8\.(SCB|weight_format): .*missing"),
-        ({"int8.weight_format": np.array(2, np.uint8)}, "int8.weight: weight_format: .*col_turing"),
         ({WEIGHT: None}, f"{WEIGHT}: .*missing"),
         ({WEIGHT: np.ones((10, 1), np.uint8)}, rf"{WEIGHT}: codes: .*\(10,\)"),
         ({f"{WEIGHT}.nested_absmax": None}, f"{WEIGHT}: .*nested_absmax is missing"),
@@ -64,10 +62,7 @@ def state(**change):
         (state(dtype=[["a", "f4"]]), f"{WEIGHT}: dtype: "),
         (state(padding=" " * 2**16), f"{WEIGHT}: quant_state: .*65536 bytes"),
         (state(nested_offset=float("nan")), f"{WEIGHT}: nested_offset: "),
-        ({f"{WEIGHT}.quant_state.bitsandbytes__af4": np.ones(1, np.uint8)}, f"{WEIGHT}: .*af4"),
         ({"a.weight.quant_state.other.nf4": np.ones(1, np.uint8)}, "a.weight.quant_state.other"),
-        ({"a.qweight": np.ones(1, np.int32)}, "a.qweight: .*GPTQ or AWQ"),
-        ({"a.weight_packed": np.ones(1, np.int32)}, "a.weight_packed: .*compressed-tensors"),
         (state(nested_offset=None), f"{WEIGHT}: nested_offset: "),
         (state(nested_blocksize=128), f"{WEIGHT}: nested_scales: "),
         (state(nested_blocksize=None), f"{WEIGHT}: nested_block_size: .*None"),
@@ -85,13 +80,6 @@ def test_a_cut_off_file(tmp_path, kept):
     (tmp_path / "cut.safetensors").write_bytes(LAYERS.read_bytes()[:kept])
     with pytest.raises(CheckpointError, match=r"cut\.safetensors: not a whole"):
         load_checkpoint(tmp_path / "cut.safetensors")
-
-
-def test_a_dtype_that_numpy_lacks(tmp_path):
-    header = json.dumps({"w": {"dtype": "F8_E8M0", "shape": [1], "data_offsets": [0, 1]}}).encode()
-    (tmp_path / "f8.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + b"\0")
-    with pytest.raises(CheckpointError, match=r"f8\.safetensors: w: .*F8_E8M0"):
-        load_checkpoint(tmp_path / "f8.safetensors")
 
 
 def test_bad_arguments(tmp_path):
@@ -185,7 +173,6 @@ INDEX = "model.safetensors.index.json"
         (INDEX, b"[" * 100_000, f"{INDEX}: not JSON"),
         (INDEX, b'{"weight_map": []}', f"{INDEX}: .*weight_map"),
         ("config.json", b"{,}", "config.json: not JSON"),
-        ("config.json", b'{"quantization_config": {"quant_method": "awq"}}', "config.json: .*awq"),
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -204,8 +191,6 @@ def test_a_broken_folder(tmp_path, file, content, message):
         ("pytorch_model.bin", b"PK\x03\x04", "pickle"),
         ("model.pt", b"", "pickle"),
         ("model.safetensors", pickle.dumps({"w": 1}, 2), "pickle"),
-        ("model.gguf", b"GGUF\x03\0\0\0", "GGUF"),
-        ("model.safetensors", b"GGUF\x03\0\0\0", "GGUF"),
     ],
 )
 def test_other_formats_are_named(tmp_path, name, start, message):

@@ -318,10 +318,11 @@ def test_inspect(model, tmp_path, capsys):
 
 
 def test_names_cannot_drive_the_terminal(tmp_path, capsys):
-    save_checkpoint(tmp_path, {"\x1b[2J\n": np.ones(0)})
+    save_checkpoint(tmp_path, {"\x1b[2J\n": np.ones(0, np.uint8)})
     assert main(["inspect", str(tmp_path)]) == 0
     (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "\\u001b[2J"}}')
-    assert main(["inspect", str(tmp_path)]) == 1
+    assert main(["inspect", str(tmp_path)]) == 0
+    assert convert(tmp_path, tmp_path / "new", "nf4") == 1
     for printed in capsys.readouterr():
         assert "\\x1b[2J" in printed
         assert "\x1b" not in printed

@@ -104,14 +104,12 @@ def test_plain_arrays_of_every_dtype_are_aligned(xp, device, tmp_path):
         for shape in [(), (3,), (2, 0)]
     }
     save_checkpoint(tmp_path, {name: put(xp, array) for name, array in tensors.items()})
-    loaded, theirs = (
-        load_checkpoint(tmp_path, device=device),
-        load_file(tmp_path / "model.safetensors"),
-    )
+    loaded, theirs = load_checkpoint(tmp_path, device=device), stored_tensors(tmp_path)
     for name, array in tensors.items():
         assert_same_array(loaded[name], array)
-        assert_same_array(theirs[name], array)
-        assert loaded.contents.tensors[name].offset % array.itemsize == 0
+        stored = f"{theirs[name]['dtype']} {tuple(theirs[name]['shape'])}", theirs[name]["data"]
+        assert stored == (name, array.tobytes())
+        assert loaded.entries[name].sources["array"].offset % array.itemsize == 0
 
 
 def test_any_layout_and_byte_order(tmp_path):
@@ -225,7 +223,7 @@ NF4, ONES = random_quantized((3, 37), "nf4"), np.ones(2, FLOAT32)
         ({"tensors": {"w": random_quantized((2, 8), "int8")}}, r"tensors\['w'\]: name: .*weight"),
         ({"tensors": {"w": NF4[1:]}}, r"tensors\['w'\]: block_size: .*32 to 4096"),
         ({"tensors": {"a.weight": np.ones(2, np.int8)}}, r".*would not load: a\.weight: .*SCB"),
-        ({"tensors": {"a.qweight": ONES}}, r".*would not load: a\.qweight: .*GPTQ"),
+        ({"tensors": {"a.qweight": ONES}}, r".*would not load: a\.weight: .*GPTQ"),
         ({"max_shard_size": 0}, "max_shard_size: "),
         ({"max_shard_size": "5GB"}, "max_shard_size: .*integer"),
     ],
@@ -270,10 +268,16 @@ def test_shards_whose_names_the_reader_would_refuse(tmp_path):
     assert not names_in(tmp_path)
 
 
-@pytest.mark.parametrize("config", ['{"quantization_config": {"quant_method": "awq"}}', "{"])
-def test_a_config_that_the_reader_would_refuse(tmp_path, config):
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ('{"quantization_config": {"quant_method": "hqq"}}', "quantized by hqq"),
+        ("{", "config.json: "),
+    ],
+)
+def test_a_config_that_the_reader_would_refuse(tmp_path, config, cause):
     (tmp_path / "config.json").write_text(config)
-    with pytest.raises(CheckpointError, match=r"would not load: .*config\.json: "):
+    with pytest.raises(CheckpointError, match=f"would not load: .*{cause}"):
         save_checkpoint(tmp_path, layers(0))
     assert names_in(tmp_path) == ["config.json"]
 

@@ -3,7 +3,9 @@
 Under compute-sanitizer with --exact-allocations, this also shows that no kernel reads astray.
 """
 
+import contextlib
 import json
+import re
 import struct
 import tracemalloc
 
@@ -17,8 +19,9 @@ import cukern
 from cukern.checkpoint.shard import DTYPES
 from cukern.errors import CheckpointError
 from cukern.quantized import parts_of
-from cukern.testing.data import random_floats, random_quantized
+from cukern.testing.data import random_bits, random_floats, random_quantized
 from tests.support import assert_same_bits, put_quantized
+from tests.support.producers import CASES
 
 TENSORS = {
     "a.weight": random_quantized((4, 64), "nf4", nested=True),
@@ -70,7 +73,7 @@ def file_of(header, tensors):
     return struct.pack("<Q", len(text)) + text + b"".join(t["data"] for t in tensors.values())
 
 
-def load_or_refuse(xp, device, path, nbytes):
+def load_or_refuse(xp, device, path, nbytes, growth=1):
     tracemalloc.start()
     try:
         try:
@@ -82,17 +85,20 @@ def load_or_refuse(xp, device, path, nbytes):
         else:
             event("loaded")
             message = str(path.parent)
-        values = dict(loaded)
+        values = {}
+        for name in loaded:
+            with contextlib.suppress(CheckpointError):
+                values[name] = loaded[name]
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert str(path.parent) in message
     assert peak < 2**18 + 32 * nbytes
-    assert sum(value.nbytes for value in values.values()) <= nbytes
+    assert sum(value.nbytes for value in values.values()) <= growth * nbytes
     for name, q in values.items():
         if isinstance(q, cukern.QuantizedArray):
             expected = cukern.dequantize(q)
-            assert expected.size <= 2 * parts_of(q)["codes"].size
+            assert expected.size * q.spec.format.bits <= 8 * parts_of(q)["codes"].size
             assert_same_bits(cukern.dequantize(put_quantized(xp, q)), expected)
             placed = cukern.load_checkpoint(path, device=device)[name]
             assert_same_bits(cukern.dequantize(placed), expected)
@@ -163,3 +169,45 @@ def test_an_index_or_a_config_of_any_content(folder, sound, data):
     (path := folder / "model.safetensors.index.json").write_text(json.dumps(index))
     (folder / "config.json").write_text(json.dumps(config))
     load_or_refuse(np, "cpu", path, len(sound))
+
+
+LAYERS = st.sampled_from([make() for make in CASES.values()])
+
+
+def check_layer(xp, device, folder, stored):
+    path = stored.write(folder / "layer") / "model.safetensors"
+    load_or_refuse(xp, device, path, path.stat().st_size, growth=1.15)
+
+
+@given(LAYERS, st.data())
+def test_a_layer_whose_tensors_have_other_sizes_or_dtypes(xp, device, folder, stored, data):
+    changes = {}
+    for name in data.draw(st.lists(st.sampled_from(list(stored.tensors)), min_size=1, max_size=2)):
+        old = stored.tensors[name]
+        dtype = data.draw(st.one_of(st.just(old.dtype), st.sampled_from(list(DTYPES.values()))))
+        near = st.tuples(*(st.sampled_from([n, n + 1, n // 2, 2 * n, 1, 0]) for n in old.shape))
+        shape = data.draw(st.one_of(near, st.sampled_from([(), (3,), (0, 2**40), (2, 2, 16)])))
+        changes[name] = random_bits(shape, dtype) if data.draw(st.integers(0, 5)) else None
+    check_layer(xp, device, folder, stored.changed(changes))
+
+
+@given(LAYERS.filter(lambda stored: re.search("g_idx|shape", str([*stored.tensors]))), st.data())
+def test_a_g_idx_or_a_weight_shape_that_lies(xp, device, folder, stored, data):
+    name = data.draw(st.sampled_from([n for n in stored.tensors if n.endswith(("g_idx", "shape"))]))
+    lying = stored.tensors[name].copy()
+    number = data.draw(st.one_of(st.integers(-1, 4), sizes))
+    lying[data.draw(st.integers(0, len(lying) - 1))] = np.array(number % 2**64, np.uint64).astype(
+        lying.dtype
+    )
+    check_layer(xp, device, folder, stored.changed({name: lying}))
+
+
+@given(LAYERS.filter(lambda stored: stored.settings), st.data())
+def test_settings_that_lie(xp, device, folder, stored, data):
+    holder = settings = json.loads(json.dumps(stored.settings))
+    while isinstance(inner := holder[key := data.draw(st.sampled_from(list(holder)))], dict):
+        if not inner or not data.draw(st.integers(0, 5)):
+            break
+        holder = inner
+    holder[key] = data.draw(st.one_of(sizes, st.lists(sizes, min_size=2, max_size=2), anything))
+    check_layer(xp, device, folder, stored._replace(settings=settings))

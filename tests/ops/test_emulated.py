@@ -1,6 +1,7 @@
 """Every kernel but Hopper's, in the emulator: against its reference, and against a GPU."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -8,14 +9,16 @@ import pytest
 
 import cukern
 from cukern import emulator, testing
+from cukern.ops.repack import split_rows
 from cukern.runtime import emulated
 from cukern.testing import assert_close
 from cukern.testing.case import flatten, map_arrays
 from cukern.testing.data import random_floats, random_quantized, random_values
 from cukern.toolchain.source import BUILT_IN
-from cukern.values import BFLOAT16, FLOAT16, FLOAT32
+from cukern.values import BFLOAT16, FLOAT16, FLOAT32, INT32
 from tests.ops.attention import test_attention
-from tests.support import KINDS, assert_same_bits, get, put
+from tests.quantized.test_formats import integers
+from tests.support import KINDS, READ_ONLY, assert_same_bits, get, put
 from tests.support.images import CLIP, noise
 from tests.support.linear import exact_weight, slack, whole_numbers
 
@@ -71,6 +74,34 @@ def dequantize(format, nested):
         return [random_quantized((37, 203), format, nested=nested)]
 
     return Call("dequantize", (format, nested), cukern.dequantize, make)
+
+
+def loaded(kernels, label, make):
+    """The parts of a format that cukern only reads, joined and decoded."""
+
+    def function(q):
+        return cukern.dequantize(cukern.join_rows([q[3:], q[:3]]))
+
+    return Call(f"restride {kernels}", label, function, lambda: [make()])
+
+
+def identity_layer(label, make):
+    """Each sum has one term, which the tensor cores take as TF32."""
+
+    def function(q, x):
+        return cukern.QuantizedLinear(q)(x)
+
+    def arguments():
+        return (q := make()), np.eye(9, q.shape[1], 150, BFLOAT16)
+
+    return Call("quantized_linear_general", label, function, arguments, one_ulp)
+
+
+def split(order, addend, paired):
+    def function(words):
+        return split_rows(words.T, 3 * len(order) - 1, order, addend, paired)
+
+    return Call("split_rows", order, function, lambda: [random_values("bits", (90, 3), INT32, 0)])
 
 
 def join(format, columns):
@@ -150,6 +181,21 @@ CALLS = [
     quantize("quantize_blockwise sum_tiles quantize_scales", "dynamic8", True, (300, 256)),
     *(quantize("quantize_rowwise", "int8", False, (5, width)) for width in (203, 4096)),
     *(dequantize(*kind) for kind in KINDS),
+    *(
+        loaded("dequantize", each, functools.partial(random_quantized, (9, 256), each))
+        for each in READ_ONLY
+        if "grouped" not in each
+    ),
+    loaded("dequantize", "8 bits", lambda: integers((5, 256), bits=8)),
+    loaded("dequantize", "4 bits", lambda: integers((5, 256))),
+    loaded("dequantize", "ragged", lambda: integers((5, 203))),
+    loaded(
+        "join_groups dequantize_shuffled", "shuffled", lambda: integers((5, 2112), shuffled=True)
+    ),
+    identity_layer("q5_k", lambda: random_quantized((20, 512), "q5_k")),
+    identity_layer("shuffled", lambda: integers((20, 256), shuffled=True)),
+    split((0, 2, 4, 6, 1, 3, 5, 7), 0, paired=True),
+    split((0, 1, 2, 3), 0x01010101, paired=False),
     join("nf4", 128),
     join("int8", 203),
     layer("tile_codes tile_scales quantized_linear_mma", "nf4", (95, 576), 1),

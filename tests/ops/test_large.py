@@ -7,9 +7,11 @@ import pytest
 
 import cukern
 from cukern import QuantizedArray, reference
+from cukern.quantized import parts_of
 from cukern.testing.compare import ulps
 from cukern.testing.data import random_floats, random_quantized
 from cukern.values import BFLOAT16
+from tests.quantized.test_formats import integers
 from tests.support import assert_same_bits, get, put
 from tests.support.images import QWEN2, noise
 from tests.support.linear import assert_exact, exact_weight, layer_in, whole_numbers
@@ -99,6 +101,22 @@ def test_dequantize(cupy, format):
         table=tail.to_device().table,
     )
     assert_same_bits(cukern.dequantize(q)[-1:], reference.dequantize(tail))
+
+
+@pytest.mark.parametrize("format", ["int4_grouped", "shuffled", "fp8", "mxfp4", "nvfp4", "q8_0"])
+def test_a_huge_weight_that_was_loaded(cupy, format):
+    shape, x = (HUGE // 4096 + 3, 4096), put(cupy, whole_numbers((1, 4096), BFLOAT16))
+    tail = (
+        integers((3, 4096), shuffled=True)
+        if format == "shuffled"
+        else random_quantized((3, 4096), format)
+    )
+    spec, parts = tail.spec._replace(shape=shape), parts_of(tail)
+    sizes = {n: p.size if spec.parts[n].common else spec.parts[n].size for n, p in parts.items()}
+    parts = {n: ending_in(cupy, sizes[n], np.resize(p, max(p.size, 3))) for n, p in parts.items()}
+    q, tail = QuantizedArray.assemble(spec, BFLOAT16, parts), tail.to_device()
+    assert_same_bits(cukern.dequantize(q)[-3:], cukern.dequantize(tail))
+    assert_same_bits(cukern.QuantizedLinear(q)(x)[:, -3:], cukern.QuantizedLinear(tail)(x))
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,16 @@ import pytest
 import cukern
 from cukern.ops.join_rows import join_by_kernel
 from cukern.ops.quantized_linear import hopper, mma
+from cukern.ops.repack import split_rows
 from cukern.runtime import cublas
 from cukern.runtime.op import Op
 from cukern.testing import Guarded
 from cukern.testing.data import random_quantized
 from cukern.testing.layouts import WRITABLE
 from cukern.toolchain.source import BUILT_IN
-from cukern.values import FLOATS, UINT8
-from tests.support import KINDS
+from cukern.values import FLOATS, INT32, UINT8
+from tests.quantized.test_formats import integers
+from tests.support import KINDS, READ_ONLY
 from tests.support.cases import every_op
 from tests.support.plans import TARGETS, Planner, assert_fits
 
@@ -67,6 +69,15 @@ def call_layers(dtype, target):
             cukern.linear(x, np.empty(shape, dtype), layer.bias)
 
 
+def call_loaded_formats(dtype):
+    split_rows(np.empty((3, 70), INT32), 20, range(8))
+    weights = [random_quantized((37, 512), format) for format in READ_ONLY]
+    for weight in (*weights, integers((37, 512), shuffled=True)):
+        cukern.dequantize(cukern.join_rows([weight, weight]), dtype=dtype)
+        for tokens in (1, 300):
+            cukern.QuantizedLinear(weight)(np.empty((tokens, 512), dtype))
+
+
 def call_decoder_ops(dtype):
     sizes = itertools.product((1, 7, 2000), (30, 17000), (64, 80, 128, 256, 512))
     for tokens, slots, width in sizes:
@@ -88,6 +99,7 @@ def test_every_kernel_is_planned_and_fits_with_its_static_shared_memory(planner,
     for dtype in FLOATS:
         call_row_ops(dtype)
         call_layers(dtype, target)
+        call_loaded_formats(dtype)
         call_decoder_ops(dtype)
         call_patchify(dtype)
 

@@ -65,6 +65,9 @@ def test_it_dequantizes_and_slices(xp, layout, columns, group, scale_dtype, symm
         whole = cukern.reference.dequantize(q, dtype=dtype)
         for index in (np.s_[:], 1, np.s_[2, 7:30]):
             assert_same_bits(cukern.dequantize(placed[index], dtype=dtype), whole[index])
+    assert_same_bits(
+        cukern.dequantize(cukern.join_rows([placed[:1], placed[1:]])), whole.astype(BFLOAT16)
+    )
 
 
 @pytest.mark.against_reference
@@ -95,7 +98,6 @@ def test_what_it_does_not_have_is_refused_by_name(tmp_path):
     q = weight_of((4, 64), 32)
     for refused in (
         lambda: cukern.quantize(cukern.dequantize(q), q.format),
-        lambda: cukern.join_rows([q, q]),
         lambda: cukern.save_checkpoint(tmp_path, {"layer.weight": q}),
     ):
         with pytest.raises(ValueError, match=r"expected one .*, got '?zero_point"):

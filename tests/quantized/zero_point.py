@@ -1,4 +1,4 @@
-"""A toy format that is as unlike cukern's own as GPTQ's is.
+"""A toy format, from outside the package.
 
 Its 4-bit codes have the first in the low nibble. Groups never cross rows, and the last may be
 short. Scales have one of two dtypes, and the zero points may be left out.

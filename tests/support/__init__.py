@@ -14,7 +14,7 @@ import cukern
 from cukern import testing
 from cukern.devices import download, upload
 from cukern.quantized import parts_of
-from cukern.quantized.formats import ABSMAX
+from cukern.quantized.formats import ABSMAX, OWN
 from cukern.testing import Guarded, assert_close
 from cukern.testing.layouts import WRITABLE
 
@@ -23,6 +23,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 
 BITS = {format.name: format.bits for format in ABSMAX}
 KINDS = [(f.name, nested) for f in ABSMAX for nested in (False, True) if not (nested and f.per_row)]
+READ_ONLY = [format.name for format in OWN if format not in ABSMAX]
 
 dtypes = testing.dtypes()
 seeds = st.integers(0, 2**32 - 1)

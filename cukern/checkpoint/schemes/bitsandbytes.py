@@ -1,4 +1,4 @@
-"""How bitsandbytes spreads a quantized weight over several tensors. See docs/formats.md."""
+"""How bitsandbytes spreads a quantized weight over several tensors. See docs/files.md."""
 
 import collections
 import json

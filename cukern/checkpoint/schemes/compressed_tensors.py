@@ -57,7 +57,7 @@ def take(layer: Layer) -> Entry | None:
         return _take_integers(layer)
     if layer.has("weight", INT8) and layer.has("weight_scale"):
         raise Unsupported("it is compressed-tensors in the format int-quantized")
-    return fp8.take_with(layer, (k.block for k in _kinds(layer.settings) if not k.is_integer))
+    return fp8.take_with(layer, (k.block for k in layer.settings.once(_kinds) if not k.is_integer))
 
 
 def scatter(q: QuantizedArray) -> Written | None:
@@ -126,7 +126,9 @@ def _fitting(
         grouped = kind.block[0] == 1 and scales == (rows, ceil_div(columns, kind.block[1]))
         return kind.is_integer and kind.symmetric == symmetric and row_words in counts and grouped
 
-    found = {(kind.bits, min(kind.block[1], columns)) for kind in _kinds(settings) if fits(kind)}
+    found = {
+        (kind.bits, min(kind.block[1], columns)) for kind in settings.once(_kinds) if fits(kind)
+    }
     if len(found) != 1:
         layer = f"{'' if symmetric else 'a'}symmetric integers {shape} with scales {scales}"
         groups = f"{len(found) or 'none'} of its config_groups"
@@ -134,9 +136,8 @@ def _fitting(
     return found.pop()
 
 
-@functools.lru_cache(maxsize=8)
-def _kinds(settings: Settings) -> set[_Kind]:
-    groups = settings.values.get("config_groups")
+def _kinds(settings: dict[str, Any]) -> set[_Kind]:
+    groups = settings.get("config_groups")
     groups = groups.values() if isinstance(groups, dict) else ()
     weights = (group.get("weights") for group in groups if isinstance(group, dict))
     kinds = {kind for each in weights if isinstance(each, dict) and (kind := _kind(each))}
@@ -153,15 +154,12 @@ def _kind(weights: dict[str, Any]) -> _Kind | None:
         "group": [1, weights.get("group_size")],
         "block": weights.get("block_structure"),
     }
-    block, bits = blocks.get(str(weights.get("strategy"))), weights.get("num_bits")
+    block: Any = blocks.get(str(weights.get("strategy")))
     if (
-        not isinstance(block, list)
-        or len(block) != 2
-        or type(bits) is not int
+        not fp8.is_block(block)
+        or type(bits := weights.get("num_bits")) is not int
         or not 0 < bits <= 32
     ):
-        return None
-    if not all(type(size) is int and size > 0 for size in block):
         return None
     is_integer, symmetric = (
         weights.get("type", "int") == "int",

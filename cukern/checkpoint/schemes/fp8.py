@@ -70,6 +70,12 @@ def scatter(q: QuantizedArray) -> Written | None:
     )
 
 
+def is_block(value: Any) -> bool:
+    """Whether a value from a config is a number of rows and a number of columns."""
+    is_pair = isinstance(value, list | tuple) and len(value) == 2
+    return is_pair and all(type(size) is int and size > 0 for size in value)
+
+
 def _block(shape: Shape, scales: Shape, blocks: Iterable[Any]) -> Shape:
     """Blocks at the edges may be short, so the shapes tell only a whole weight or a whole row."""
     rows, columns = shape
@@ -77,8 +83,7 @@ def _block(shape: Shape, scales: Shape, blocks: Iterable[Any]) -> Shape:
         return shape
     if scales in ((rows,), (rows, 1)):
         return 1, columns
-    sound = (b for b in blocks if isinstance(b, list | tuple) and [*map(type, b)] == [int, int])
-    clipped = {tuple(map(min, block, shape)) for block in sound if min(block) > 0}
+    clipped = {tuple(map(min, block, shape)) for block in blocks if is_block(block)}
     fitting = [block for block in clipped if tuple(map(ceil_div, shape, block)) == scales]
     if len(fitting) != 1:
         found = f"{len(fitting) or 'no'} block sizes for scales {scales} on a weight {shape}"

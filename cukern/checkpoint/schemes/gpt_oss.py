@@ -17,8 +17,8 @@ def take(layer: Layer) -> Entry | None:
     if layer.settings.method != METHOD or not any(map(layer.has, SUFFIXES)):
         return None
     codes = layer.take("_blocks", [UINT8])
-    if len(codes.shape) < 2 or codes.shape[-1] != _BLOCK_BYTES:
-        raise wrong_value("_blocks", f"shape (..., blocks, {_BLOCK_BYTES})", codes.shape)
+    if len(codes.shape) < 2 or codes.shape[-1] != _BLOCK_BYTES or not codes.nbytes:
+        raise wrong_value("_blocks", f"shape (..., blocks, {_BLOCK_BYTES}), not empty", codes.shape)
     scales = layer.take("_scales", [UINT8], codes.shape[:-1])
     spec = MXFP4.spec((*codes.shape[:-2], 2 * _BLOCK_BYTES * codes.shape[-2]), 0)
     outline = outline_of(spec, BFLOAT16, {"codes": UINT8, "scales": UINT8}, METHOD)

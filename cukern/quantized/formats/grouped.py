@@ -29,11 +29,6 @@ class Grouped(Format):
         size = integer("block_size", spec.block_size, 1, MAX_COLUMNS)
         return Grid(product(*spec.shape[:-1]), spec.shape[-1], ceil_div(spec.shape[-1], size))
 
-    def by_column(self, spec: Spec, part: np.ndarray) -> np.ndarray:
-        """From a value for each group to one for each element, as (rows, columns)."""
-        rows, columns, groups = self.grid(spec)
-        return part.reshape(rows, groups)[:, np.arange(columns) // spec.block_size]
-
     def grouping(self, spec: Spec, parts: Mapping[str, Any]) -> dict[str, int]:
         """The members by which a struct finds an element's scale, and reads it."""
         _, columns, groups = self.grid(spec)

@@ -32,8 +32,9 @@ class Fp8(Grouped):
 
     def decode(self, q: "QuantizedArray") -> np.ndarray:
         scales = q.scales.view(E8M0) if q.scales.dtype == UINT8 else q.scales
-        scales = self.by_column(q.spec, scales.astype(FLOAT32)).ravel()
-        return np.asarray(q.codes.view(E4M3).astype(FLOAT32) * scales)
+        rows, columns, groups = self.grid(q.spec)
+        scales = scales.astype(FLOAT32).reshape(rows, groups)[:, np.arange(columns) // q.block_size]
+        return np.asarray(q.codes.view(E4M3).astype(FLOAT32) * scales.ravel())
 
     def random_parts(self, spec: Spec, rng: np.random.Generator) -> dict[str, np.ndarray]:
         scales = rng.standard_normal(spec.parts["scales"].size, np.float32) / 64
@@ -53,7 +54,7 @@ class Fp4(Grouped):
 
     def _scaled(self, q: "QuantizedArray", scales: np.ndarray) -> np.ndarray:
         values = unpack_codes(q.codes, self.bits).view(ml_dtypes.float4_e2m1fn).astype(FLOAT32)
-        return np.asarray(values * self.by_column(q.spec, scales).ravel())
+        return np.asarray(values * scales.repeat(q.block_size))
 
 
 class Mxfp4(Fp4):
