@@ -16,11 +16,12 @@ from cukern.errors import (
 )
 from cukern.geometry import integer
 from cukern.interrupts import with_cleanup
-from cukern.values import Array
+from cukern.values import E8M0, FLOAT8S, UINT8, Array, DType
 
 OUT_OF_MEMORY = 2  # as a status of the driver and of the runtime
 
 _T = TypeVar("_T")
+_VIEWS_ONLY = {*FLOAT8S.values(), E8M0}
 
 
 def place_of(array: Any) -> str | None:
@@ -89,6 +90,11 @@ def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, DeviceMemoryError) or getattr(error, "status", 0) == OUT_OF_MEMORY
 
 
+def allocatable(dtype: DType) -> DType:
+    """CuPy allocates and copies no 8-bit floats, but it can view bytes as those."""
+    return UINT8 if dtype in _VIEWS_ONLY else dtype
+
+
 def upload(array: Array, device: int | None) -> Array:
     """`array` on a GPU. The copy is complete on return, so that any stream may read it."""
     cupy, count = import_extra("cupy"), count_gpus()
@@ -98,10 +104,11 @@ def upload(array: Array, device: int | None) -> Array:
     if not isinstance(array, np.ndarray):
         if array.device.id == device:
             return array
-        array = array.get()
+        array = download(array)
     # Given no axes, asarray would compile a kernel, which a machine with a bundle cannot.
-    copy = on_device(device, lambda: cupy.asarray(np.atleast_1d(array), blocking=True))
-    return copy.reshape(array.shape)
+    source = np.atleast_1d(array).view(allocatable(array.dtype))
+    copy = on_device(device, lambda: cupy.asarray(source, blocking=True)).reshape(array.shape)
+    return copy if source.dtype == array.dtype else copy.view(array.dtype)
 
 
 def upload_beside(neighbour: Array, array: np.ndarray) -> Array:
@@ -114,4 +121,4 @@ def download(array: Array) -> np.ndarray:
         return np.asarray(array)
     if place_of(array) is None:
         raise wrong_type("array", "a NumPy or CuPy array", type_name(array))
-    return np.asarray(array.get())
+    return np.asarray(array.view(allocatable(array.dtype)).get().view(array.dtype))

@@ -98,8 +98,8 @@ class Llama:
         self, config: Config, tensors: Mapping[str, Any], slots: int = 2048, to: str | None = None
     ) -> None:
         config = settled(config)
-        # GGUF orders a Llama's rows of q and k so that the pairs that rotate are neighbours.
-        interleaved = getattr(tensors, "metadata", {}).get("general.architecture") == "llama"
+        # GGUF orders the rows of q and k so that pairs that rotate are neighbours, but not Qwen's.
+        interleaved = "token_embd.weight" in tensors and config.get("model_type") != "qwen2"
         self.rotate = functools.partial(cukern.rotary_append, interleaved=interleaved)
         unused = {usual_name(name): name for name in tensors if not IGNORED.search(name)}
         if config.get("tie_word_embeddings") and "model.embed_tokens.weight" not in unused:

@@ -21,7 +21,7 @@
 
 // Whether can_fetch() is always true, so that a kernel needs no second path through value().
 template <class Weight>
-constexpr bool kAlwaysFetches = false;
+inline constexpr bool kAlwaysFetches = false;
 
 // Calls `fetch` with the weight, for it to fetch several runs. A weight that branches on its type
 // overloads this and branches once, so that the loads of all the runs are in flight together.

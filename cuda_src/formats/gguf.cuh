@@ -344,7 +344,7 @@ struct Gguf {
 };
 
 template <>
-constexpr bool kAlwaysFetches<Gguf> = true;
+inline constexpr bool kAlwaysFetches<Gguf> = true;
 
 template <class Fetch>
 __device__ void fetch_together(const Gguf& weight, Fetch fetch) {

@@ -96,7 +96,7 @@ struct Mxfp4 : Fp4<Mxfp4, 32> {
 };
 
 template <>
-constexpr bool kAlwaysFetches<Mxfp4> = true;
+inline constexpr bool kAlwaysFetches<Mxfp4> = true;
 
 // A global scale is for the whole weight, or after join_rows for a row. Either kind may be null.
 struct Nvfp4 : Fp4<Nvfp4, 16> {
@@ -117,4 +117,4 @@ struct Nvfp4 : Fp4<Nvfp4, 16> {
 };
 
 template <>
-constexpr bool kAlwaysFetches<Nvfp4> = true;
+inline constexpr bool kAlwaysFetches<Nvfp4> = true;

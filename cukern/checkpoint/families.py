@@ -115,10 +115,8 @@ class Family:
         """gpt-oss's experts are quantized as "<layer>.weight", of (experts, outputs, inputs). As
         floats they have this name, and the last two axes the other way round.
         """
-        stacked = self._is("gpt_oss") and re.search(
-            r"\.experts\.(gate_up|down)_proj\.weight$", name
-        )
-        return name.removesuffix(".weight") if stacked else None
+        stacked = name.endswith((".experts.gate_up_proj.weight", ".experts.down_proj.weight"))
+        return name.removesuffix(".weight") if stacked and self._is("gpt_oss") else None
 
     def obstacle(self, keeps_some: bool) -> str | None:
         """Why the library may not load it quantized, with or without layers kept by the user."""

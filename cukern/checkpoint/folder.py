@@ -156,6 +156,4 @@ def _entry_in(folder: Path) -> Path:
     for name in names:
         if name != "training_args.bin" and (kind := foreign.by_suffix(folder / name)):
             raise CheckpointError(f"{folder / name}: this is {kind}")
-    raise CheckpointError(
-        f"{folder}: expected a checkpoint, found a folder with no safetensors or GGUF"
-    )
+    raise CheckpointError(f"{folder}: expected safetensors or GGUF, found a folder with neither")

@@ -19,7 +19,7 @@ from cukern.errors import CheckpointError, CukernError, wrong_value
 from cukern.geometry import MAX_AXES, array_shape, integer
 from cukern.quantized import QuantizedArray
 from cukern.quantized.formats.gguf import TYPES
-from cukern.values import BFLOAT16, FLOAT32, UINT8, DType, Shape
+from cukern.values import FLOAT32, UINT8, Shape
 
 MAGIC, SUFFIX = b"GGUF", ".gguf"
 SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
@@ -30,34 +30,11 @@ MAX_ITEMS = 2**16
 MAX_DEPTH = 8
 
 _STRING, _ARRAY = 8, 9
-_NUMBERS = {
-    0: "B",
-    1: "b",
-    2: "H",
-    3: "h",
-    4: "I",
-    5: "i",
-    6: "f",
-    7: "?",
-    10: "Q",
-    11: "q",
-    12: "d",
-}
-_PLAIN: dict[int, DType] = {30: BFLOAT16}
-_PLAIN |= {
-    n: np.dtype(code)
-    for n, code in {0: "f4", 1: "f2", 24: "i1", 25: "i2", 26: "i4", 27: "i8", 28: "f8"}.items()
-}
-_OTHERS = {9: "Q8_1", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S"}
-_OTHERS |= {
-    21: "IQ3_S",
-    22: "IQ2_S",
-    29: "IQ1_M",
-    34: "TQ1_0",
-    35: "TQ2_0",
-    40: "NVFP4",
-    41: "Q1_0",
-}
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+"""The other types of values, as `struct` names them."""
+_PLAIN = {0: "f4", 1: "f2", 24: "i1", 25: "i2", 26: "i4", 27: "i8", 28: "f8", 30: "bfloat16"}
+_OTHERS = {9: "Q8_1", 15: "Q8_K", 34: "TQ1_0", 35: "TQ2_0", 40: "NVFP4", 41: "Q1_0", 29: "IQ1_M"}
+_OTHERS |= {16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 21: "IQ3_S", 22: "IQ2_S"}
 
 
 class Model(NamedTuple):
@@ -81,11 +58,8 @@ def open_model(path: Path) -> Model:
     count = named.metadata.get("split.count", 0)
     if type(count) is int and count in (0, 1):
         return named
-    if (
-        not (match := SPLIT.fullmatch(path.name))
-        or type(count) is not int
-        or int(match[3]) != count
-    ):
+    match = SPLIT.fullmatch(path.name)
+    if not match or type(count) is not int or int(match[3]) != count:
         expected = "a name like NAME-00001-of-00003.gguf, with its split.count"
         raise CheckpointError(f"{path}: expected {expected}, which is {count!r:.40}")
 
@@ -145,7 +119,7 @@ def _open_file(path: Path) -> Model:
 def _entry(file: File, tensor: _Tensor, end: int) -> Entry | Undecodable:
     offset, _, shape, number = tensor
     if number in _PLAIN:
-        stored = Stored(file, offset, shape, _PLAIN[number])
+        stored = Stored(file, offset, shape, np.dtype(_PLAIN[number]))
         entry = Entry.plain(stored)
     elif format := TYPES.get(number):
         spec = format.spec(shape, 0)

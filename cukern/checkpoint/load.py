@@ -46,9 +46,8 @@ class Checkpoint(Mapping[str, Array | QuantizedArray]):
 
     def read_to_host(self, name: str) -> Array | QuantizedArray:
         sources = self.decodable(name).sources.items()
-        return self._filled(
-            name, {n: s.read() if isinstance(s, Stored) else s.copy() for n, s in sources}
-        )
+        arrays = {n: s.read() if isinstance(s, Stored) else s.copy() for n, s in sources}
+        return self._filled(name, arrays)
 
     def decodable(self, name: str) -> Entry:
         if isinstance(entry := self.entries[name], Undecodable):

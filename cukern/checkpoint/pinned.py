@@ -9,6 +9,7 @@ import numpy as np
 
 from cukern.checkpoint.readers import Read
 from cukern.checkpoint.shard import Stored, bytes_of
+from cukern.devices import allocatable
 from cukern.errors import import_extra
 from cukern.values import Array
 
@@ -84,7 +85,10 @@ class Uploader:
         block, pieces = self._blocks[number], self._expected.pop(number, None)
         horizon = len(self._blocks) if pieces else number + 1
         pieces = pieces or _ReadAhead(self._blocks, number)
-        parts = {part: cupy.empty(each.shape, each.dtype) for part, each in block.sources.items()}
+        parts = {
+            part: cupy.empty(each.shape, allocatable(each.dtype)).view(each.dtype)
+            for part, each in block.sources.items()
+        }
         # On the current stream, because earlier work there may still be using this very memory.
         stream = cupy.cuda.get_current_stream()
         sending = None  # must not go back to CuPy's pool before it has been copied

@@ -145,9 +145,8 @@ def _read_back(shards: list[Path], beside: Path, of_a_model: bool) -> tuple[dict
     `beside` is the folder whose config a reader will find.
     """
     stored, metadata = folder.open_shards(shards)
-    settings = folder.settings_for(
-        stored, beside, folder.read_config(beside) if of_a_model else None
-    )
+    config = folder.read_config(beside) if of_a_model else None
+    settings = folder.settings_for(stored, beside, config)
     for name, entry in gather(stored, metadata, settings).items():
         if isinstance(entry, Undecodable):
             raise entry.error(name)

@@ -55,7 +55,9 @@ def _label(op: Callable[..., Any], title: str) -> str:
 
 def register(commands: Any) -> None:
     parser = commands.add_parser("demo", help="run, check and time each op")
-    parser.add_argument("file", nargs="?", help="a checkpoint with layers to dequantize, or its Hub name")
+    parser.add_argument(
+        "file", nargs="?", help="a checkpoint with layers to dequantize, or its Hub name"
+    )
     parser.set_defaults(run=run)
 
 

@@ -76,6 +76,7 @@ def test_only_the_named_model_is_downloaded(tmp_path, downloaded, name, result, 
         ("own/many", r"name one .*\['Q4.gguf', 'Q8/m-00001-of-00002.gguf'\]"),
         ("own/pipeline", r"name one .*\['unet', 'vae'\]"),
         ("own/pickled", "no safetensors or GGUF"),
+        ("own/many/Q5.gguf", "no safetensors or GGUF"),
         ("own/absent", r"no such file or folder, nor on the Hub \(404: no such"),
     ],
 )

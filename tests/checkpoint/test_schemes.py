@@ -219,7 +219,9 @@ def test_plain_8_bit_floats_load_beside_nf4_and_save(tmp_path, xp, device):
     loaded = load_checkpoint(tmp_path / "a", device=device)
     for name, value in tensors.items():
         assert_same_array(loaded[name], value)
-    save_checkpoint(tmp_path / "b", {**loaded, "new": put(xp, tensors["t5.E4M3.weight"])})
+    save_checkpoint(
+        tmp_path / "b", {**loaded, "new": put(xp, tensors["t5.E4M3.weight"].T.copy()).T}
+    )
     assert stored_tensors(tmp_path / "b") == stored | {"new": stored["t5.E4M3.weight"]}
 
 

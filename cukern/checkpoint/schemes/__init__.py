@@ -87,9 +87,8 @@ def gather(
         entries |= bitsandbytes.take(rest)
     for key, tensor in stored.items():
         if tensor.packed_dtype:
-            entries[key] = Undecodable.of(
-                [tensor], _refusal(f"it has the dtype {tensor.packed_dtype}")
-            )
+            refusal = _refusal(f"it has the dtype {tensor.packed_dtype}")
+            entries[key] = Undecodable.of([tensor], refusal)
     return entries | {name: Entry.plain(tensor) for name, tensor in rest.items()}
 
 

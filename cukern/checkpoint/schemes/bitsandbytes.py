@@ -200,9 +200,7 @@ def _take_int8(tensors: dict[str, Stored], name: str) -> Entry:
             raise wrong_value("weight_format", "one number", f"shape {stored.shape}")
         if (number := (order := stored.read()).item()) != 0:
             known = {1: " (col32)", 2: " (col_turing)", 3: " (col_ampere)"}
-            raise Unsupported(
-                f"its weight_format is {number}{known.get(number, '')}, not row-major"
-            )
+            raise Unsupported(f"its weight_format is {number}{known.get(number, '')}, not 0")
         del tensors[f"{name}_format"]
     codes = _take(tensors, name)
     sources = {"codes": codes._replace(shape=(codes.nbytes,)), "scales": _take(tensors, _scb(name))}

@@ -103,10 +103,8 @@ def _take_integers(layer: Layer) -> Entry:
         if not layer.has("weight_zero_point", INT32):
             raise Unsupported("it is compressed-tensors with zero points that are not packed")
         packed_shape = (ceil_div(rows * bits, 32), scales.shape[1])
-        sources["zeros"], parts["zeros"] = (
-            layer.take("weight_zero_point", [INT32], packed_shape),
-            UINT8,
-        )
+        sources["zeros"] = layer.take("weight_zero_point", [INT32], packed_shape)
+        parts["zeros"] = UINT8
     if indexed := layer.has("weight_g_idx"):
         sources["g_idx"] = layer.take("weight_g_idx", [INT32], (columns,))
     choices = {"indexed": indexed, "shape_dtype": stored_shape.dtype}
@@ -155,17 +153,11 @@ def _kind(weights: dict[str, Any]) -> _Kind | None:
         "block": weights.get("block_structure"),
     }
     block: Any = blocks.get(str(weights.get("strategy")))
-    if (
-        not fp8.is_block(block)
-        or type(bits := weights.get("num_bits")) is not int
-        or not 0 < bits <= 32
-    ):
+    bits = weights.get("num_bits")
+    if not fp8.is_block(block) or type(bits) is not int or not 0 < bits <= 32:
         return None
-    is_integer, symmetric = (
-        weights.get("type", "int") == "int",
-        bool(weights.get("symmetric", True)),
-    )
-    return _Kind(is_integer, bits, symmetric, tuple(block))
+    is_integer = weights.get("type", "int") == "int"
+    return _Kind(is_integer, bits, bool(weights.get("symmetric", True)), tuple(block))
 
 
 def _repack(spec: Spec, arrays: Arrays) -> Arrays:
@@ -173,7 +165,6 @@ def _repack(spec: Spec, arrays: Arrays) -> Arrays:
     if "g_idx" in arrays:
         parts |= words.shuffled_groups(arrays["g_idx"], spec)
     if "zeros" in arrays:
-        parts["zeros"] = split_rows(
-            arrays["zeros"], spec.shape[0], words.in_order(spec.format.bits)
-        )
+        order = words.in_order(spec.format.bits)
+        parts["zeros"] = split_rows(arrays["zeros"], spec.shape[0], order)
     return parts

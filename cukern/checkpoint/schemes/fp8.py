@@ -65,9 +65,8 @@ def scatter(q: QuantizedArray) -> Written | None:
         scales = scales.view(E8M0)
     suffix = spelling.get("suffix", _SCALES[0])
     tensors = {".weight": q.codes.view(E4M3).reshape(q.shape), f".{suffix}": scales}
-    return Written(
-        tensors, {"quant_method": METHOD, "weight_block_size": [block_rows, q.block_size]}
-    )
+    settings = {"quant_method": METHOD, "weight_block_size": [block_rows, q.block_size]}
+    return Written(tensors, settings)
 
 
 def is_block(value: Any) -> bool:

@@ -39,10 +39,8 @@ def take(layer: Layer) -> Entry | None:
     sources = {"qweight": codes, "qzeros": zeros, "scales": scales}
     if indexed := layer.has("g_idx"):
         sources["g_idx"] = layer.take("g_idx", [INT32], (columns,))
-    spec = Spec(
-        format, (rows, columns), group_size(layer.settings.values, columns, groups, indexed)
-    )
-    version = _version(layer.settings.values)
+    size = group_size(layer.settings.values, columns, groups, indexed)
+    spec, version = Spec(format, (rows, columns), size), _version(layer.settings.values)
     parts = {"codes": UINT8, "scales": scales.dtype, "zeros": UINT8}
     outline = outline_of(spec, scales.dtype, parts, METHOD, version=version, indexed=indexed)
     return Entry(outline, sources, functools.partial(_repack, spec, version))

@@ -58,6 +58,6 @@ def outline_of(
 
 
 def spelling_of(q: QuantizedArray, scheme: str) -> dict[str, Any]:
-    """The choices that its file made. None, unless it came from `scheme` and has kept its sizes."""
+    """The choices that its file made, if it came from `scheme` and has kept its sizes."""
     spelling = q._spelling or {}
     return spelling if spelling.get("of") == (scheme, q.format, q.shape, q.block_size) else {}
