@@ -34,6 +34,12 @@ FORMATS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def one_matmul_on_every_cpu(monkeypatch):
+    """With AVX-512's bfloat16, bitsandbytes repacks for a kernel that fails on Mamba's layers."""
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)
+
+
 @pytest.fixture(scope="module")
 def source():
     from huggingface_hub import snapshot_download
@@ -78,6 +84,8 @@ def dequantized_by_bitsandbytes(model):
     for name, layer in model.named_modules():
         if isinstance(layer, bnb.nn.Linear4bit):
             values = bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+            if layer.weight.quant_type == "fp4":
+                values += 0.0  # without AVX-512 it gives -0 for code 8, where its table has +0
         elif isinstance(layer, bnb.nn.Linear8bitLt):
             values = bnb.functional.int8_vectorwise_dequant(layer.weight.data, layer.weight.SCB)
         else:
