@@ -4,12 +4,15 @@ import itertools
 import os
 import pickle
 import shutil
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import cukern
 from cukern.quantized import parts_of
+from cukern.quantized.formats import gguf
 from cukern.testing import Guarded
 from cukern.testing.compare import ulps
 from cukern.testing.data import random_floats, random_quantized
@@ -17,7 +20,7 @@ from cukern.toolchain.discovery import find_sources
 from cukern.toolchain.options import CUDA_SRC
 from cukern.toolchain.source import BUILT_IN
 from cukern.values import FLOAT32, FLOATS
-from tests.support import ROOT, assert_same_bits, put, run_python
+from tests.support import ROOT, assert_same_bits, producers, put, run_python
 from tests.support.images import CLIP, noise
 from tests.support.linear import assert_exact, exact_weight, layer_in, whole_numbers
 
@@ -65,6 +68,7 @@ def results(cupy):
                 if format != "int8":  # whose 1 / 127 each kernel rounds in its own way
                     found[f"linear {shape} {tokens} {dtype} 0"] = y
         found |= decoder_results(cupy, dtype)
+    found |= format_results(cupy)
     return {name: array.get() for name, array in found.items()}
 
 
@@ -84,6 +88,21 @@ def decoder_results(cupy, dtype):
         zeros = put(cupy, np.zeros((1, tokens, 4, width), dtype))
         found[f"attention {tokens} {width}"] = cukern.attention(zeros, v, v, causal=False)
     return {f"{name} {dtype} 0": array for name, array in found.items()}
+
+
+def format_results(cupy):
+    """Each scheme's layer, repacked as it loads, and each GGUF type. No sum has two terms."""
+    weights = {f.name: random_quantized((5, 256), f.name).to_device() for f in gguf.TYPES.values()}
+    for case, make in producers.CASES.items():
+        with tempfile.TemporaryDirectory() as folder:
+            q = cukern.load_checkpoint(make().write(Path(folder)), device="cuda")[producers.WEIGHT]
+        weights[case] = q if len(q.shape) == 2 else q[1]
+    found = {}
+    for name, q in weights.items():
+        found[f"{name} joined 0"] = cukern.dequantize(cukern.join_rows([q, q]))
+        one_hot = put(cupy, np.eye(3, q.shape[1], dtype=FLOAT32))
+        found[f"{name} linear 0"] = cukern.QuantizedLinear(q)(one_hot)
+    return found
 
 
 def with_bundle(path, code):
