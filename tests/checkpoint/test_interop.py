@@ -85,7 +85,8 @@ def dequantized_by_bitsandbytes(model):
         if isinstance(layer, bnb.nn.Linear4bit):
             values = bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
             if layer.weight.quant_type == "fp4":
-                values += 0.0  # without AVX-512 it gives -0 for code 8, where its table has +0
+                # bitsandbytes' scalar CPU decoder gives -0 for code 8, where its table has +0.
+                values += 0.0  # turns -0 into +0, and changes no other value
         elif isinstance(layer, bnb.nn.Linear8bitLt):
             values = bnb.functional.int8_vectorwise_dequant(layer.weight.data, layer.weight.SCB)
         else:

@@ -28,7 +28,10 @@ WIDEST_WITHOUT_CLUSTERS = 32768  # bytes
 
 
 def results(cupy):
-    """The results of calls that between them use every op, dtype and kind of kernel."""
+    """The results of calls that between them use every op, dtype and kind of kernel.
+
+    A name ends in the bytes of a normalised row, which decide on a cluster; for other ops, in 0.
+    """
     found = {}
     for dtype in FLOATS:
         for width in (1, 46, 128, 769, 4096, 4099, 8192, 20000, 131072):
@@ -91,7 +94,10 @@ def decoder_results(cupy, dtype):
 
 
 def format_results(cupy):
-    """Each scheme's layer, repacked as it loads, and each GGUF type. No sum has two terms."""
+    """Each scheme's layer, repacked as it loads, and each GGUF type.
+
+    The matmul's input is one-hot, so its bits do not depend on the order of accumulation.
+    """
     weights = {f.name: random_quantized((5, 256), f.name).to_device() for f in gguf.TYPES.values()}
     for case, make in producers.CASES.items():
         with tempfile.TemporaryDirectory() as folder:
