@@ -11,6 +11,7 @@ from benchmarks import (
     gated_activation,
     join_rows,
     linear,
+    linear_formats,
     linear_report,
     llama,
     loading,
@@ -58,8 +59,10 @@ def quantized_layers(suites: Iterable[quantized_linear.Suite]) -> Part:
 
 SECTIONS: dict[str, dict[str, Part]] = {
     "measured linear": {"quantized_linear": quantized_layers(quantized_linear.OWN_CODE)},
+    "measured formats": {"linear_formats": table("Each format", linear_formats.rows)},
     "measured decoder": {
         "llama": table("Llama-3-8B's shape in NF4", llama.rows),
+        "llama_formats": table("Llama-3-8B's shape in other formats", llama.format_rows),
         "decoding": suite("attention, one token", attention.decoding, chart=False),
         "prompts": table("attention, a causal prompt", attention.prompt_rows),
         "linear": suite("linear", linear.workloads, chart=False),
@@ -84,6 +87,7 @@ SECTIONS: dict[str, dict[str, Part]] = {
 AS_OLDER_GPUS: dict[str, dict[str, Part]] = {
     "sm_86": {
         "quantized_linear": quantized_layers(quantized_linear.AS_SM_86),
+        "linear_formats": table("Other formats as sm_86", linear_formats.rows_as_sm_86),
         "llama": table("Llama-3-8B's shape as sm_86", llama.rows),
     },
     "sm_75": {"quantized_linear": quantized_layers(quantized_linear.AS_SM_75)},

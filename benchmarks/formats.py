@@ -14,14 +14,15 @@ import numpy as np
 import cukern
 from benchmarks.loading import seconds
 from benchmarks.report import show
+from benchmarks.weights import GROUP_SIZE, usual_weight
 from cukern import QuantizedArray
 from cukern.display import bits_text
 from cukern.quantized.formats import ABSMAX, OWN
 from cukern.testing import assert_close, timing
 from cukern.testing.data import random_bits, random_floats, random_quantized
-from cukern.values import FLOAT16, FLOAT32, INT32, UINT8, UINT16, Shape
+from cukern.values import FLOAT16, INT32, Shape
 
-_SHAPE, _GROUP_SIZE, _RUNS = (14336, 4096), 128, 7
+_SHAPE, _RUNS = (14336, 4096), 7
 _LAYERS = {  # 18 blocks of Llama-3-8B
     f"{block}.{number}": shape
     for block in range(18)
@@ -42,24 +43,10 @@ def rows() -> list[list[str]]:
 
 
 def weights() -> Iterator[tuple[str, QuantizedArray]]:
-    """With the parts that the usual files give them."""
-    groups, rng = math.prod(_SHAPE) // _GROUP_SIZE, np.random.default_rng(0)
     for format in (each for each in OWN if each not in ABSMAX):
-        q = random_quantized(_SHAPE, format.name, block_size=_GROUP_SIZE)
-        if "zeros" in q.parts:
-            zeros = rng.integers(0, 2**format.bits, groups, UINT8)
-            parts = {"codes": q.codes, "scales": random_floats((groups,), FLOAT16), "zeros": zeros}
-            yield format.name, q.with_parts(parts)
-            shuffled = (rng.permutation(_SHAPE[1]) // _GROUP_SIZE).astype(UINT16)
-            yield f"{format.name}, shuffled", q.with_parts(parts | {"groups": shuffled})
-        elif "divisors" in q.parts:
-            parts = {"codes": q.codes, "scales": q.scales, "divisors": np.full(1, 7, FLOAT32)}
-            yield format.name, q.with_parts(parts)
-        elif not format.fixed_block_size:
-            scales = random_floats((groups,), FLOAT32)
-            yield format.name, q.with_parts({"codes": q.codes, "scales": scales})
-        else:
-            yield format.name, q
+        yield format.name, usual_weight(format.name, _SHAPE)
+        if "groups" in format.part_names:
+            yield f"{format.name}, shuffled", usual_weight(format.name, _SHAPE, shuffled=True)
 
 
 def loading_rows() -> list[list[str]]:
@@ -97,17 +84,17 @@ def _write_integers(method: str, folder: Path) -> None:
     @functools.cache
     def layer(shape: Shape) -> dict[str, np.ndarray]:
         rows, columns = shape
-        groups = columns // _GROUP_SIZE
+        groups = columns // GROUP_SIZE
         tensors = {
             "qzeros": random_bits((groups, rows // 8), INT32),
             "scales": random_floats((groups, rows), FLOAT16),
         }
         if method == "awq":
             return tensors | {"qweight": random_bits((columns, rows // 8), INT32)}
-        g_idx = np.arange(columns, dtype=INT32) // _GROUP_SIZE
+        g_idx = np.arange(columns, dtype=INT32) // GROUP_SIZE
         return tensors | {"qweight": random_bits((columns // 8, rows), INT32), "g_idx": g_idx}
 
-    config = {"quantization_config": {"quant_method": method, "group_size": _GROUP_SIZE}}
+    config = {"quantization_config": {"quant_method": method, "group_size": GROUP_SIZE}}
     (folder / "config.json").write_text(json.dumps(config))
     tensors = {f"{name}.{n}": each for name, s in _LAYERS.items() for n, each in layer(s).items()}
     cukern.save_checkpoint(folder, tensors)

@@ -1,16 +1,14 @@
-"""The layers that QuantizedLinear's benchmark times, each made from a plain weight.
-
-Humming, Marlin and Machete have int4, with a 16-bit scale for every 64 weights.
-"""
+"""The layers that QuantizedLinear's benchmark times, each made from a plain weight."""
 
 import functools
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import bitsandbytes
+import cupy
 import torch
 from humming.layer import HummingLayer
 from humming.tune import get_heuristics_config
@@ -18,9 +16,11 @@ from humming.tune.sm8x import Sm80Heuristics
 
 import cukern
 from benchmarks.quantize import BLOCK_SIZE, as_quantized_array, by_bitsandbytes
+from benchmarks.weights import usual_weight
+from cukern.quantized.formats.integers import INT4_GROUPED
 
-_U4B8 = 1125899907892224  # vLLM's id for 4-bit integers with a bias of 8
-_SCALE = 0.375  # of every block, which spares Marlin's reordering of the scales
+_U4, _U4B8 = 1125899906843648, 1125899907892224  # vLLM's ids for 4 bits, with a bias of 0 and of 8
+_SCALE = 0.375  # Every group has this and one zero point, which spares Marlin's reordering of them.
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ class Contender:
     most_error: float = 4e-3
     checkpoint_bytes: int = 0
     """Only for cukern's, which take CuPy arrays."""
+
+
+Maker = Callable[[Any], Contender]
 
 
 def _cukern(q: cukern.QuantizedArray) -> Contender:
@@ -56,73 +59,109 @@ def _cublas(weight: Any) -> Contender:
     return Contender([functools.partial(torch.nn.functional.linear, weight=weight)], weight.float)
 
 
-def _humming(weight: Any) -> Contender:
+def loaded(format: str, shuffled: bool = False) -> Maker:
+    """cukern's, for a format that it only reads. Its codes are random."""
+    return lambda weight: _cukern(usual_weight(format, (*weight.shape,), shuffled).to_device())
+
+
+def humming(weight: Any, config: Mapping[str, object]) -> Contender:
     """With its own choice of tiles, without dependent launch and with it."""
-    layer = _humming_layer(weight)
+    layer = _humming_layer(weight, config)
 
     def tuned(overlaps: bool, x: Any) -> Any:
-        config = get_heuristics_config(layer.humming_config, len(x))
-        return layer(x, tuning_config={**config, "use_pdl": overlaps})
+        tiles = get_heuristics_config(layer.humming_config, len(x))
+        return layer(x, tuning_config={**tiles, "use_pdl": overlaps})
 
     settings = [functools.partial(tuned, overlaps) for overlaps in (False, True)]
     return Contender(settings, weight.float, most_error=0.15)
 
 
-def _humming_for_ampere(weight: Any) -> Contender:
-    layer = _humming_layer(weight)
-
-    def by_mma(x: Any) -> Any:
-        config = Sm80Heuristics.get_config(layer.humming_config, len(x))
-        return layer(x, tuning_config={**config, "mma_type": "mma", "use_pdl": False})
-
-    return Contender([by_mma], weight.float, most_error=0.15)
-
-
-def _humming_layer(weight: Any) -> Any:
+def _humming_layer(weight: Any, config: Mapping[str, object]) -> Any:
     """It quantizes for itself, so its error is that of the quantization."""
-    config = {"dtype": "int4", "group_size": BLOCK_SIZE}
-    layer = HummingLayer(*weight.shape, weight_config=config, torch_dtype=weight.dtype).cuda()
+    layer = HummingLayer(*weight.shape, weight_config={**config}, torch_dtype=weight.dtype).cuda()
     layer.load_from_unquantized(weight)
     layer.transform()
     return layer
 
 
-def _marlin(weight: Any) -> Contender:
-    """With its split-K reduced in float32, which is vLLM's default, and in 16 bits."""
-    rows, columns = weight.shape
-    packed, scales = _as_gptq(weight)
-    packed = _vllm().gptq_marlin_repack(packed, packed.new_empty(0), columns, rows, 4, False)
-    locks = packed.new_zeros(torch.cuda.get_device_properties().multi_processor_count)
+@dataclass(frozen=True)
+class Integers:
+    """Each library's int4, with a 16-bit scale for each group, and perhaps a zero point."""
 
-    def layer(in_float32: bool, x: Any) -> Any:
-        arrays = (x, None, packed, None, scales, *[None] * 5, locks)
-        sizes = (len(x), rows, columns)
-        return _vllm().marlin_gemm(*arrays, _U4B8, *sizes, True, False, in_float32, False)
+    group_size: int
+    has_zeros: bool = False
 
-    settings = [functools.partial(layer, in_float32) for in_float32 in (True, False)]
-    return Contender(settings, lambda: _SCALE * _integers(weight), most_error=6e-3)
+    def cukern(self, weight: Any) -> Contender:
+        words, scales = (each.T.contiguous().flatten() for each in self._as_gptq(weight))
+        parts = {"codes": words.view(torch.uint8), "scales": scales}
+        if self.has_zeros:
+            parts["zeros"] = torch.full_like(scales, self._zero, dtype=torch.uint8)
+        spec = INT4_GROUPED.spec((*weight.shape,), self.group_size)
+        arrays = {name: cupy.from_dlpack(part) for name, part in parts.items()}
+        return _cukern(cukern.QuantizedArray.assemble(spec, arrays["scales"].dtype, arrays))
 
+    def humming(self, weight: Any) -> Contender:
+        return humming(weight, self._config)
 
-def _machete(weight: Any) -> Contender:
-    packed, scales = _as_gptq(weight)
-    packed = _vllm().machete_prepack_B(packed.T.contiguous().T, weight.dtype, _U4B8, weight.dtype)
+    def humming_for_ampere(self, weight: Any) -> Contender:
+        layer = _humming_layer(weight, self._config)
 
-    def layer(x: Any) -> Any:
-        return _vllm().machete_mm(x, packed, _U4B8, None, scales, None, BLOCK_SIZE, *[None] * 3)
+        def by_mma(x: Any) -> Any:
+            tiles = Sm80Heuristics.get_config(layer.humming_config, len(x))
+            return layer(x, tuning_config={**tiles, "mma_type": "mma", "use_pdl": False})
 
-    return Contender([layer], lambda: _SCALE * _integers(weight))
+        return Contender([by_mma], weight.float, most_error=0.15)
 
+    def marlin(self, weight: Any) -> Contender:
+        """With its split-K reduced in float32, which is vLLM's default, and in 16 bits."""
+        rows, columns = weight.shape
+        packed, scales = self._as_gptq(weight)
+        packed = _vllm().gptq_marlin_repack(packed, packed.new_empty(0), columns, rows, 4, False)
+        locks = packed.new_zeros(torch.cuda.get_device_properties().multi_processor_count)
+        zeros = None
+        if self.has_zeros:
+            zeros = packed.new_full((len(scales), rows // 8), self._zero * 0x11111111)
 
-def _integers(weight: Any) -> Any:
-    return (weight.float() / _SCALE).round().clamp(-8, 7)
+        def layer(in_float32: bool, x: Any) -> Any:
+            arrays = (x, None, packed, None, scales, None, None, zeros, None, None, locks)
+            sizes = (len(x), rows, columns)
+            return _vllm().marlin_gemm(*arrays, self._type, *sizes, True, False, in_float32, False)
 
+        settings = [functools.partial(layer, in_float32) for in_float32 in (True, False)]
+        return Contender(settings, lambda: _SCALE * self._levels(weight), most_error=6e-3)
 
-def _as_gptq(weight: Any) -> tuple[Any, Any]:
-    """Words of eight codes, (K / 8, N), and their scales."""
-    rows, columns = weight.shape
-    codes = (_integers(weight) + 8).to(torch.uint8)
-    packed = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32).T.contiguous()
-    return packed, weight.new_full((columns // BLOCK_SIZE, rows), _SCALE)
+    def machete(self, weight: Any) -> Contender:
+        packed, scales = self._as_gptq(weight)
+        dtype, offsets = weight.dtype, -self._zero * scales if self.has_zeros else None
+        packed = _vllm().machete_prepack_B(packed.T.contiguous().T, dtype, self._type, dtype)
+
+        def layer(x: Any) -> Any:
+            groups = (scales, offsets, self.group_size)
+            return _vllm().machete_mm(x, packed, self._type, None, *groups, None, None, None)
+
+        return Contender([layer], lambda: _SCALE * self._levels(weight))
+
+    @property
+    def _zero(self) -> int:
+        return 7 if self.has_zeros else 8
+
+    @property
+    def _type(self) -> int:
+        return _U4 if self.has_zeros else _U4B8
+
+    @property
+    def _config(self) -> dict[str, object]:
+        return {"dtype": "int4", "group_size": self.group_size, "has_zero_point": self.has_zeros}
+
+    def _levels(self, weight: Any) -> Any:
+        return (weight.float() / _SCALE).round().clamp(-self._zero, 15 - self._zero)
+
+    def _as_gptq(self, weight: Any) -> tuple[Any, Any]:
+        """Words of eight codes, (K / 8, N), and their scales."""
+        rows, columns = weight.shape
+        codes = (self._levels(weight) + self._zero).to(torch.uint8)
+        packed = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32).T.contiguous()
+        return packed, weight.new_full((columns // self.group_size, rows), _SCALE)
 
 
 @functools.cache
@@ -135,12 +174,13 @@ def _vllm() -> Any:
     return torch.ops._C
 
 
-CONTENDERS: dict[str, Callable[[Any], Contender]] = {
+_LIKE_NF4 = Integers(BLOCK_SIZE)
+CONTENDERS: dict[str, Maker] = {
     "cuBLAS": _cublas,
-    "Humming": _humming,
-    "Humming for Ampere": _humming_for_ampere,
-    "Marlin": _marlin,
-    "Machete": _machete,
+    "Humming": _LIKE_NF4.humming,
+    "Humming for Ampere": _LIKE_NF4.humming_for_ampere,
+    "Marlin": _LIKE_NF4.marlin,
+    "Machete": _LIKE_NF4.machete,
     "bitsandbytes": _bitsandbytes,
     "bitsandbytes nested": functools.partial(_bitsandbytes, nested=True),
     "cukern": _nf4,

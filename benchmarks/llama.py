@@ -1,8 +1,9 @@
-"""notebooks/llama.py against transformers with bitsandbytes, on the same random NF4 weights."""
+"""notebooks/llama.py on random weights: in NF4 against transformers, and in other formats."""
 
 import functools
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import bitsandbytes
@@ -10,9 +11,10 @@ import cupy
 import torch
 import transformers
 
-from benchmarks.measure import Call, near, time_by_events
+from benchmarks.measure import Call, near, random, time_by_events
 from benchmarks.quantize import as_quantized_array
 from benchmarks.read import time_read
+from benchmarks.weights import usual_weight
 from notebooks.llama import Llama
 
 SLOTS, PROMPT = 512, 448
@@ -41,10 +43,9 @@ def rows() -> list[list[str]]:
     def their_step() -> Any:
         return token.copy_(theirs(token, past_key_values=cache).logits.argmax(-1))
 
-    weights = sum(each.nbytes for name, each in tensors.items() if "embed" not in name)
     times = {
-        "reading the weights": time_read(weights),
-        "cukern, graph": time_by_events([ours.stepper(cupy.asarray([0]), cupy.asarray([PROMPT]))]),
+        "reading the weights": _read_time(tensors),
+        "cukern, graph": _step_time(ours),
         "cukern, `generate`": _wall_time(functools.partial(next, ours.generate(prompt))),
         "transformers, eager": _wall_time(lambda: their_step().item()),
         "transformers, graph": time_by_events([_captured(their_step)]),
@@ -54,6 +55,51 @@ def rows() -> list[list[str]]:
         [name, f"{taken:,.0f}", f"{1e6 / taken:.0f}", f"{peer / taken:.2f}×"]
         for name, taken in times.items()
     ]
+
+
+def format_rows() -> list[list[str]]:
+    table = [["Weights", "Reading them", "A token", "Tokens/s"]]
+    config = transformers.LlamaConfig(**LLAMA_3_8B, dtype="bfloat16")
+    for title, format_of in [("AWQ", _as_awq), ("Q4_K_M's mix of types", _as_q4_k_m)]:
+        print(f"measuring Llama-3-8B in {title}", file=sys.stderr)
+        tensors = _random_tensors(config, format_of)
+        (model := Llama(config.to_dict(), tensors, SLOTS)).read([0] * PROMPT)
+        read, taken = _read_time(tensors), _step_time(model)
+        table.append([title, f"{read:,.0f}", f"{taken:,.0f}", f"{1e6 / taken:.0f}"])
+    return table
+
+
+def _as_awq(name: str) -> str | None:
+    return "int4_grouped" if "layers" in name else None
+
+
+def _as_q4_k_m(name: str) -> str:
+    """The head has Q6_K. So have v and down in the outer quarter, and in every third between."""
+    if "layers" not in name:
+        return "q6_k" if "lm_head" in name else "q4_k"
+    block = int(name.split(".")[2])
+    finer = not 4 <= block < 28 or block % 3 == 0
+    return "q6_k" if finer and ("v_proj" in name or "down_proj" in name) else "q4_k"
+
+
+def _random_tensors(config: Any, format_of: Callable[[str], str | None]) -> dict[str, Any]:
+    with torch.device("meta"):
+        parameters = transformers.AutoModelForCausalLM.from_config(config).named_parameters()
+    tensors = {}
+    for name, each in parameters:
+        if format := each.ndim == 2 and format_of(name):
+            tensors[name] = usual_weight(format, (*each.shape,)).to_device()
+        else:
+            tensors[name] = cupy.from_dlpack(random(*each.shape))
+    return tensors
+
+
+def _read_time(tensors: dict[str, Any]) -> float:
+    return time_read(sum(each.nbytes for name, each in tensors.items() if "embed" not in name))
+
+
+def _step_time(model: Llama) -> float:
+    return time_by_events([model.stepper(cupy.asarray([0]), cupy.asarray([PROMPT]))])
 
 
 def _random_model() -> tuple[Any, dict[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Any
 import cupy
 import torch
 
-from benchmarks.linear_contenders import CONTENDERS, Contender
+from benchmarks.linear_contenders import CONTENDERS, Contender, Maker
 from benchmarks.measure import PAUSE, Call, in_torch, random
 from benchmarks.read import time_read
 from cukern.testing import timing
@@ -30,7 +30,7 @@ class Suite:
     title: str
     shapes: Sequence[Shape]
     batches: Sequence[Batch]
-    contenders: Sequence[str]
+    contenders: Mapping[str, Maker]
     dtype: Any = torch.bfloat16
 
 
@@ -44,11 +44,15 @@ class Result:
     """Microseconds to read the checkpoint's bytes, for each of cukern's."""
 
 
+def _named(*names: str) -> dict[str, Maker]:
+    return {name: CONTENDERS[name] for name in names}
+
+
 def _batches(*tokens: int) -> list[Batch]:
     return [*map(Batch, tokens)]
 
 
-_SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)]
+SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)]
 _RAGGED = [(4096, 4304), (4096, 4352), (1280, 3420), (1280, 3456)]  # each, then its neighbour
 _MODELS = {
     "Qwen2.5-7B": [(3584, 3584), (512, 3584), (18944, 3584), (3584, 18944)],
@@ -61,29 +65,35 @@ _DECODING = [Batch(1, chained=True), *_batches(1, 8, 16, 32, 64)]
 # The first of each list is summarized.
 OWN_CODE = [
     Suite(
-        "NF4", _SHAPES, _DECODING + _batches(256, 4096), ("Humming", "Marlin", "Machete", *_BOTH)
+        "NF4",
+        SHAPES,
+        _DECODING + _batches(256, 4096),
+        _named("Humming", "Marlin", "Machete", *_BOTH),
     ),
-    Suite("int8", _SHAPES, _batches(1, 16, 64), ("cuBLAS", "cukern int8")),
+    Suite("int8", SHAPES, _batches(1, 16, 64), _named("cuBLAS", "cukern int8")),
     *(
-        Suite(name, shapes, _batches(1, 12, 48, 200, 1500), _PLAIN)
+        Suite(name, shapes, _batches(1, 12, 48, 200, 1500), _named(*_PLAIN))
         for name, shapes in _MODELS.items()
     ),
-    Suite("NF4 with ragged rows", _RAGGED, _batches(1, 16, 64, 256, 4096), _PLAIN),
+    Suite("NF4 with ragged rows", _RAGGED, _batches(1, 16, 64, 256, 4096), _named(*_PLAIN)),
     Suite(
-        "The general kernel", _SHAPES[:1], _batches(1, 16, 64, 256), ("cuBLAS", "cukern dynamic8")
+        "The general kernel",
+        SHAPES[:1],
+        _batches(1, 16, 64, 256),
+        _named("cuBLAS", "cukern dynamic8"),
     ),
 ]
 AS_SM_86 = [
     Suite(
         "NF4 as sm_86",
-        _SHAPES,
+        SHAPES,
         _DECODING + _batches(256),
-        ("Humming for Ampere", "Marlin", *_BOTH[1:]),
+        _named("Humming for Ampere", "Marlin", *_BOTH[1:]),
     ),
-    Suite("int8 as sm_86", _SHAPES, _batches(1, 16), ("cukern int8",)),
-    Suite("Ragged rows as sm_86", _RAGGED, _batches(1, 16, 64, 256), _PLAIN[1:]),
+    Suite("int8 as sm_86", SHAPES, _batches(1, 16), _named("cukern int8")),
+    Suite("Ragged rows as sm_86", _RAGGED, _batches(1, 16, 64, 256), _named(*_PLAIN[1:])),
 ]
-AS_SM_75 = [Suite("NF4 as sm_75", _SHAPES, _DECODING[1:], _BOTH[1:], torch.float16)]
+AS_SM_75 = [Suite("NF4 as sm_75", SHAPES, _DECODING[1:], _named(*_BOTH[1:]), torch.float16)]
 
 
 def measure(suite: Suite) -> list[Result]:
@@ -95,7 +105,7 @@ def _measure_shape(suite: Suite, shape: Shape) -> Iterator[Result]:
     rows, columns = shape
     sets = timing.buffer_sets(rows * columns // 2)
     weights = [random(*shape, dtype=suite.dtype) for _ in range(sets)]
-    layers = {name: [*map(CONTENDERS[name], weights)] for name in suite.contenders}
+    layers = {name: [*map(make, weights)] for name, make in suite.contenders.items()}
     torch.cuda.synchronize()
     sizes = {name: each[0].checkpoint_bytes for name, each in layers.items()}
     reads = {name: time_read(size) for name, size in sizes.items() if size}

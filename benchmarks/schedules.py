@@ -13,7 +13,7 @@ from unittest import mock
 import cukern
 from cukern.devices import upload
 from cukern.ops.quantized_linear import hopper, hopper_schedule, mma, mma_schedule, tiled_op
-from cukern.ops.quantized_linear.tiles import DECODERS, Tiles
+from cukern.ops.quantized_linear.tiling import plan_tiles
 from cukern.runtime.loader import target_of
 from cukern.runtime.op import Op
 from cukern.testing import timing
@@ -37,8 +37,11 @@ def main() -> None:
     kernel, schedules = _KERNELS[op := tiled_op(0)]
     target, losses = target_of(op.kernel, 0), []
     for shape in SHAPES:
-        weight, tiles = cukern.quantize(upload(random_floats(shape), 0)), Tiles(*shape, DECODERS[0])
+        weight = cukern.quantize(upload(random_floats(shape), 0))
         layers = [cukern.QuantizedLinear(weight) for _ in range(timing.buffer_sets(weight.nbytes))]
+        decoding = plan_tiles(weight)
+        assert decoding
+        tiles = decoding.tiles
         for tokens in TOKENS:
             x = upload(random_floats((tokens, shape[1])), 0)
             choice = schedules.choose(tiles, tokens, target)

@@ -30,7 +30,7 @@ os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it needs no P
 
 Array = Any
 Config = Mapping[str, Any]
-Layer = Callable[[Array], Array]
+Layer = Callable[..., Array]
 
 IMPLEMENTED: dict[str, list[Any]] = {  # the first of each is the default
     "model_type": [None, "llama", "mistral", "qwen2"],
@@ -128,14 +128,23 @@ class Llama:
             return functools.partial(cukern.linear, weight=xp.concatenate(weights), bias=bias)
 
         def projection(*names: str, to: str | None = to) -> Layer:
-            """Layers that read the same input become one, if they are of one kind."""
+            """Layers that read the same input become one, where neighbours are of one kind."""
             weights = [take(f"{name}.weight") for name in names]
             biases = [take(f"{n}.bias") if f"{n}.bias" in unused else None for n in names]
-            pairs = list(zip(weights, biases, strict=True))
-            if len({(kind_of(w), b is None) for w, b in pairs}) == 1:
-                return layer(weights, biases, to)
-            layers = [layer([weight], [bias], to) for weight, bias in pairs]
-            return lambda x: xp.concatenate([each(x) for each in layers], axis=-1)
+            kinds = [(kind_of(w), b is None) for w, b in zip(weights, biases, strict=True)]
+            cuts = [i for i in range(1, len(names)) if kinds[i] != kinds[i - 1]]
+            runs = itertools.pairwise([0, *cuts, len(names)])
+            layers = [layer(weights[a:b], biases[a:b], to) for a, b in runs]
+            starts = [0, *itertools.accumulate(weight.shape[0] for weight in weights)]
+
+            def side_by_side(x: Array) -> Array:
+                out = xp.empty((*x.shape[:-1], starts[-1]), x.dtype)
+                parts = xp.split(out, [starts[i] for i in cuts], axis=-1)
+                for each, part in zip(layers, parts, strict=True):
+                    each(x, out=part)
+                return out
+
+            return side_by_side if cuts else layers[0]
 
         self.blocks = [
             (

@@ -15,7 +15,12 @@ using u64 = unsigned long long;
 using f16 = __half;
 using bf16 = __nv_bfloat16;
 
-// Nor has it <type_traits>.
+// Two bytes of memory, in a register of their own.
+struct HalfWord {
+  u32 bits;
+};
+
+// NVRTC has no <type_traits> either.
 template <class A, class B>
 constexpr bool kSame = false;
 template <class A>

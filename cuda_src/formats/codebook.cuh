@@ -1,7 +1,7 @@
 // nf4, fp4 and dynamic8: table[code] * scale, with one scale a block and bitsandbytes' roundings.
 #pragma once
 
-#include "formats/format.cuh"
+#include "formats/tiling.cuh"
 
 // If Scale is u8, the scales are nested: codes too, into a second table, in blocks of their own.
 template <int kBits, class Scale>
@@ -58,5 +58,25 @@ struct Codebook {
   __device__ float value(i64 index) const {
     const auto [byte, scale] = fetch<1>(index);
     return multiply(table[kBits == 8 ? byte : index % 2 ? byte & 15 : byte >> 4], scale);
+  }
+
+  // Rows run on, so with an odd number of columns every other row starts in the middle of a byte.
+  // A row keeps the nibble that shares its last byte, and writes the bytes that start in it.
+  __device__ u32 code(Element at) const {
+    const i64 index = at.index();
+    if (at.column >= at.columns + (at.row + 1) * at.columns % 2) return 0;
+    return index % 2 ? codes[index / 2] & 15 : codes[index / 2] >> 4;
+  }
+
+  __device__ Terms terms(Element at) const { return {scale(at.index())}; }
+
+  template <class Row>
+  __device__ void restore(const Row& row) const {
+    const i64 first = row.index * row.columns, skipped = first % 2;
+    write_codes<4>(writable(codes) + (first + 1) / 2, (row.columns + 1 - skipped) / 2, [&](u32 at) {
+      const u64 eight = skipped ? row.codes(at) >> 8 | row.codes(at + 8) << 56 : row.codes(at);
+      const u32 low_first = pack_nibbles(eight);
+      return select_bits(0x0f0f0f0f, low_first >> 4, low_first << 4);
+    });
   }
 };

@@ -9,10 +9,10 @@
 //                           It may stage a table: a whole block of 256 threads calls decoder(),
 //                           and whole warps call the function.
 //   prefetch(first, count)  may ask L2 for the parts of those elements
-//   kTileBits               the bits of a code in linear/tiles.cuh, or 0 if it is never tiled
+//   kTileBits               the bits of a code if the general matmul reads tiles, or else 0
 //
-// A weight that is tiled also has scale(index), and fetches a Group. One of bitsandbytes' has
-// block_scale(block), for join_rows.
+// A weight with kTileBits also has scale(index), and fetches a Group. One of bitsandbytes' has
+// block_scale(block), for join_rows. tiling.cuh has the members of one that goes into tiles.
 #pragma once
 
 #include "common/numeric.cuh"
@@ -42,4 +42,12 @@ __device__ u64 load_bytes(const void* address) {
   if constexpr (kBytes == 4) return *static_cast<const u32*>(address);
   if constexpr (kBytes == 2) return *static_cast<const u16*>(address);
   if constexpr (kBytes <= 1) return *static_cast<const u8*>(address);
+}
+
+template <int kBytes>
+__device__ void store_bytes(void* address, u64 bytes) {
+  if constexpr (kBytes == 8) *static_cast<u64*>(address) = bytes;
+  if constexpr (kBytes == 4) *static_cast<u32*>(address) = bytes;
+  if constexpr (kBytes == 2) *static_cast<u16*>(address) = bytes;
+  if constexpr (kBytes == 1) *static_cast<u8*>(address) = bytes;
 }

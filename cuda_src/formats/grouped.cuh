@@ -1,7 +1,7 @@
 // What the formats share whose scales are for groups of columns, which never cross rows.
 #pragma once
 
-#include "formats/format.cuh"
+#include "formats/tiling.cuh"
 
 // A run-time choice: the branch is uniform, and a template parameter would treble the variants.
 enum ScaleType : u32 { kFloatScales, kF16Scales, kBf16Scales, kE8M0Scales };

@@ -1,7 +1,7 @@
 // int8: (code * scale) * (1 / 127), with one scale a row and bitsandbytes' roundings.
 #pragma once
 
-#include "formats/format.cuh"
+#include "formats/tiling.cuh"
 
 struct Int8 {
   static constexpr int kTileBits = 8;
@@ -27,4 +27,13 @@ struct Int8 {
   }
 
   __device__ float value(i64 index) const { return decoder()(fetch<1>(index), 0); }
+
+  __device__ u32 code(Element at) const { return at.inside() ? u8(codes[at.index()]) : 0; }
+  __device__ Terms terms(Element at) const { return {scales[at.row]}; }
+
+  template <class Row>
+  __device__ void restore(const Row& row) const {
+    u8* to = reinterpret_cast<u8*>(writable(codes)) + row.index * row.columns;
+    write_codes<8>(to, row.columns, [&](u32 column) { return row.codes(column); });
+  }
 };

@@ -61,9 +61,26 @@ struct Integers {
 
   __device__ float value(i64 index) const {
     const Place place(index, columns);
-    const i64 row_bytes = (columns.value * kBits + 31) / 32 * 4;
-    const u8 byte = codes[place.row * row_bytes + u32(place.column) / (8 / kBits)];
-    return run_at<1>(place, byte >> u32(place.column) % (8 / kBits) * kBits)[0];
+    return run_at<1>(place, stored_code(place.row, place.column))[0];
+  }
+
+  __device__ u32 code(Element at) const {
+    return at.column / (8 / kBits) < row_bytes() ? stored_code(at.row, at.column) ^ kSign : 0;
+  }
+
+  __device__ Terms terms(Element at) const {
+    const Run group = in_group(at.row, int(at.column) / group_size);
+    return {group.scale, 0, 0, u32(group.zero)};
+  }
+
+  template <class Row>
+  __device__ void restore(const Row& row) const {
+    write_codes<kBits>(writable(codes) + row.index * row_bytes(), row_bytes(), [&](u32 column) {
+      return kBits == 4 ? pack_nibbles(row.codes(column)) : row.codes(column) ^ kSign * kEachByte;
+    });
+    for (u32 group = threadIdx.x % kWarpSize; zeros && group < row_groups; group += kWarpSize) {
+      writable(zeros)[row.index * row_groups + group] = row.terms(group * group_size.value).zero;
+    }
   }
 
   // The pieces of fetch(), for a kernel that shares them among rows.
@@ -86,6 +103,15 @@ struct Integers {
   }
 
  private:
+  static constexpr u32 kSign = kBits == 8 ? 0x80 : 0;  // which tiles flip
+
+  __device__ i64 row_bytes() const { return (columns.value * kBits + 31) / 32 * 4; }
+
+  __device__ u32 stored_code(i64 row, u32 column) const {
+    const u8 byte = codes[row * row_bytes() + column / (8 / kBits)];
+    return byte >> column % (8 / kBits) * kBits & (1 << kBits) - 1;
+  }
+
   template <int N>
   __device__ auto run_at(Place place, u64 packed) const {
     if constexpr (kShuffled) {

@@ -16,6 +16,9 @@ __device__ inline float from_e4m3(u32 code) {
   return magnitude == 0x7f ? not_a_number() : value;
 }
 
+// Tiles have no NaN among their E4M3 bytes.
+__device__ inline u32 e4m3_for_tiles(u32 code) { return (code & 0x7f) == 0x7f ? kMisfit : code; }
+
 // 2^(code - 127), which for 0 is a subnormal.
 __device__ inline float from_e8m0(u32 code) {
   return code == 0xff ? not_a_number() : __uint_as_float(max(code << 23, 1u << 22));
@@ -54,6 +57,18 @@ struct Fp8 {
     const auto [code, scale] = fetch<1>(index);
     return multiply(from_e4m3(code), scale);
   }
+
+  __device__ u32 code(Element at) const {
+    return at.inside() ? e4m3_for_tiles(codes[at.index()]) : 0;
+  }
+
+  __device__ Terms terms(Element at) const { return {fetch<1>(at.index()).scale}; }
+
+  template <class Row>
+  __device__ void restore(const Row& row) const {
+    u8* to = writable(codes) + row.index * row.columns;
+    write_codes<8>(to, row.columns, [&](u32 column) { return row.codes(column); });
+  }
 };
 
 // The members that a format of E2M1 codes has, given its `codes`, its `scales` (a byte for each
@@ -84,6 +99,16 @@ struct Fp4 {
     return multiply(from_e2m1(byte >> index % 2 * 4), scale);
   }
 
+  __device__ u32 code(Element at) const {
+    return at.inside() ? self().codes[at.index() / 2] >> at.column % 2 * 4 & 15 : 0;
+  }
+
+  template <class Row>
+  __device__ void restore(const Row& row) const {
+    u8* to = writable(self().codes) + row.index * row.columns / 2;
+    write_codes<4>(to, row.columns / 2, [&](u32 at) { return pack_nibbles(row.codes(at)); });
+  }
+
  private:
   __device__ const Weight& self() const { return static_cast<const Weight&>(*this); }
 };
@@ -93,6 +118,7 @@ struct Mxfp4 : Fp4<Mxfp4, 32> {
   const u8* scales;
 
   __device__ float scale(u64 index) const { return from_e8m0(scales[index / 32]); }
+  __device__ Terms terms(Element at) const { return {scale(at.index())}; }
 };
 
 template <>
@@ -108,10 +134,17 @@ struct Nvfp4 : Fp4<Nvfp4, 16> {
   bool multiplier_a_row, divisor_a_row;
 
   __device__ float scale(u64 index) const {
-    const i64 row = i64(index) / columns;
+    return globally_scaled(from_e4m3(scales[index / 16]), i64(index) / columns);
+  }
+
+  __device__ Terms terms(Element at) const {
+    return {globally_scaled(1, at.row), 0, e4m3_for_tiles(scales[at.index() / 16])};
+  }
+
+  __device__ float globally_scaled(float value, i64 row) const {
     const float multiplier = multipliers ? multipliers[multiplier_a_row ? row : 0] : 1;
     const float divisor = divisors ? divisors[divisor_a_row ? row : 0] : 1;
-    const float scaled = multiply(from_e4m3(scales[index / 16]), multiplier);
+    const float scaled = multiply(value, multiplier);
     return divisors ? divide(scaled, divisor) : scaled;
   }
 };

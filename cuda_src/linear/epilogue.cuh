@@ -1,8 +1,9 @@
 // The tiled kernels' epilogue: out = accumulator * gain * factors[row] + bias[row].
 #pragma once
 
+#include "common/pair.cuh"
 #include "common/rows.cuh"
-#include "linear/decoders.cuh"
+#include "ptx/mma.cuh"
 
 // The factors and biases of a thread's two rows. Load them before the main loop, to have them at
 // hand after it.

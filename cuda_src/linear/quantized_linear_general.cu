@@ -51,11 +51,12 @@ struct GatheredRun {
   __device__ GatheredRun(const Weight& weight, Tiles tiles, i64 row, u32 column, u32 columns) {
     constexpr int kBits = Weight::kTileBits;
     const auto* tiled = reinterpret_cast<const u8*>(weight.codes);
-    tiles.bits = kBits;  // as it was, but now a constant
+    tiles.bits = kBits, tiles.for_table = kBits == 4;  // as they were, but now constants
     column = min(column, (columns - 1) / kRun * kRun);
+    tiled += tiles.tile(row, column);
 #pragma unroll
     for (int i = 0; i < kBits; ++i) {
-      codes |= u64(tiled[tiles.code(row, column + i * 8 / kBits)]) << 8 * i;
+      codes |= u64(tiled[tiles.low(row, column + i * 8 / kBits).byte]) << 8 * i;
     }
     const i64 first = row * columns + column;
     const int count = min(columns - column, kRun);

@@ -13,7 +13,9 @@
 //   a stage        | x: [tiles_deep][kTokens][64] | W: [strips][tiles_deep] tiles |
 //
 // A stage is tiles_deep = warp_splits * kSteps tiles along K, of which each warp takes kSteps.
+// Those are whole spans of the decoder.
 #include "common/pipeline.cuh"
+#include "linear/decoders.cuh"
 #include "linear/epilogue.cuh"
 #include "linear/jobs.cuh"
 #include "ptx/cluster.cuh"
@@ -50,6 +52,10 @@ struct SharedTile {
     const auto vector = load<float, kWords>(reinterpret_cast<const float*>(bytes + offset));
     memcpy(words, vector.words, sizeof words);
   }
+
+  __device__ void read(u32 offset, HalfWord& half) const {
+    half.bits = *reinterpret_cast<const u16*>(bytes + offset);
+  }
 };
 
 struct Barriers {
@@ -63,6 +69,7 @@ struct Block {
   u8* shared;  // split-K's partial sums overwrite it at the end
   Barriers& barriers;
   const HopperSchedule& schedule;
+  u32 tile_bytes;
   // The blocks of a cluster lie along x, and each takes these stages of every job.
   u32 begin = schedule.k_blocks * blockIdx.x / gridDim.x;
   u32 end = schedule.k_blocks * (blockIdx.x + 1) / gridDim.x;
@@ -79,7 +86,7 @@ struct Block {
 
   __device__ void produce(const TensorMap& tiles, const TensorMap& x) const {
     const u64 policy = l2_policy(schedule.jobs.token_blocks == 1);
-    const u32 bytes = tiles_deep * (kXBytes + strips * Decoder::kTileBytes);
+    const u32 bytes = tiles_deep * (kXBytes + strips * tile_bytes);
     Job now = job(blockIdx.y);
     const auto fetch_tiles = [&](u32 stage, u32 k) {
       barriers.full[stage].arrive_expecting(bytes);
@@ -129,9 +136,9 @@ struct Block {
                            Accumulator<kTokens>& acc) const {
     constexpr int kBatch = kTokens <= 32 && kSteps > 1 ? 4 : 2;
     const u32 first_tile = warp.split * kSteps;
-    const u32 tiles_offset = (warp.row * tiles_deep + first_tile) * Decoder::kTileBytes;
+    const u32 tiles_offset = (warp.row * tiles_deep + first_tile) * tile_bytes;
     const auto release = [&](u32 stage) {
-      if (decoder.in_first_lane()) barriers.empty[stage].arrive();
+      if (decoder.codes.in_first_lane()) barriers.empty[stage].arrive();
     };
 
     u32 previous = 0;
@@ -141,15 +148,24 @@ struct Block {
       barriers.full[state.stage].wait(state.parity);
       const u8* tiles = tiles_of(state.stage) + tiles_offset;
       const u64 x = matrix_descriptor(shared_address(x_of(state.stage)) + first_tile * kXBytes);
-      typename Decoder::Tile tile;
+      typename Decoder::CodeWords codes;
+      typename Decoder::Terms terms;
 #pragma unroll
       for (int batch = 0; batch < 4 * kSteps / kBatch; ++batch) {
         const int step = batch * kBatch / 4, first = batch * kBatch % 4;
-        if (first == 0) decoder.load(SharedTile{tiles + step * Decoder::kTileBytes}, tile);
-        const Place place{strip, (k * tiles_deep + first_tile + step) * kTileColumns};
+        const SharedTile tile{tiles + step * tile_bytes};
+        if (first == 0) decoder.codes.load(tile, codes);
+        if (first == 0 && step % Decoder::kSpan == 0) {
+          typename Decoder::ScaleWords scales;
+          decoder.scales.load(tile, scales);
+          terms = decoder.scales.unpack(scales);
+        }
+        const TilePlace place{strip, (k * tiles_deep + first_tile + step) * kTileColumns};
         Fragment weights[kBatch];
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) decoder.decode(tile, place, first + i, weights[i]);
+        for (int i = 0; i < kBatch; ++i) {
+          decoder.decode(codes, terms, place, step, first + i, weights[i]);
+        }
 
         wgmma_fence(weights);
 #pragma unroll
@@ -222,7 +238,8 @@ __global__ void __launch_bounds__(most_threads(kTokens, kSteps), 1)
   constexpr bool kBorrows = kTokens == 256;
   extern __shared__ __align__(1024) u8 shared[];  // the swizzle repeats every 1024 bytes
   __shared__ Barriers barriers;
-  const Block<T, Decoder, kTokens, kSteps> block{shared, *uniform(&barriers), schedule};
+  const Block<T, Decoder, kTokens, kSteps> block{shared, *uniform(&barriers), schedule,
+                                                 Decoder::tile_bytes(params)};
   const u32 warp = uniform(threadIdx.x / kWarpSize);
   const u32 consumers = block.strips * schedule.warp_splits;
 

@@ -16,14 +16,17 @@
 //   shared memory  | the decoder's table | team 0: x stage 0, x stage 1 | team 1 | ... |
 //   registers      | W in flight: [kSteps][kStrips] tiles | W in use | accumulators |
 #include "common/pipeline.cuh"
+#include "linear/decoders.cuh"
 #include "linear/epilogue.cuh"
 #include "linear/jobs.cuh"
 #include "ptx/dependent_launch.cuh"
 
+// The tiles along K in a pipeline stage. Turing has half the room for x, so it takes one span.
+template <class Decoder>
 #if __CUDA_ARCH__ >= 800
-constexpr int kSteps = 2;  // the tiles along K in a pipeline stage
+constexpr int kStepsOf = 2;
 #else
-constexpr int kSteps = 1;  // Turing has half the room for x
+constexpr int kStepsOf = Decoder::kSpan;
 #endif
 
 // A warp's pipeline of tiles, from global memory to registers.
@@ -32,22 +35,27 @@ constexpr int kSteps = 1;  // Turing has half the room for x
 // a loop awaits, so a wait for one stage would be a wait for any behind it too.
 template <class Decoder, int kStrips>
 struct TilePipeline {
-  using Tile = typename Decoder::Tile;
-  using Stage = Tile[kSteps][kStrips];
+  static constexpr int kSteps = kStepsOf<Decoder>, kSpan = Decoder::kSpan;
+
+  struct Stage {
+    typename Decoder::CodeWords codes[kSteps][kStrips];
+    typename Decoder::ScaleWords scales[kSteps / kSpan][kStrips];
+  };
 
   struct Source {
     const u8* tile;
     bool wanted;
+    u32 last = ~0u;  // the highest offset that may be read
 
-    template <int kWords>
-    __device__ void read(u32 offset, u32 (&words)[kWords]) const {
+    template <class Words>
+    __device__ void read(u32 offset, Words& words) const {
       // The policy is a constant, or sm_86 would move it to uniform registers for every load.
-      load_once_if(wanted, tile + offset, l2_policy(true), words);
+      load_once_if(wanted && offset <= last, tile + offset, l2_policy(true), words);
     }
   };
 
   const u8* from;  // the next tile of the first strip
-  u32 per_strip;
+  u32 tile_bytes, per_strip;
   int strips_left, tiles_left;
   Stage in_flight = {};
 
@@ -55,30 +63,46 @@ struct TilePipeline {
     return step < tiles_left && strip < strips_left;
   }
 
+  // A strip may end in the middle of a span. The lanes that would read the missing tile's terms
+  // then keep earlier ones of the same rows, which meet only zeros of x.
   __device__ void start(const Decoder& decoder) {
 #pragma unroll
     for (int i = 0; i < kSteps * kStrips; ++i) {
       const int step = i / kStrips, strip = i % kStrips;
-      const u8* tile = from + (u64(strip) * per_strip + step) * Decoder::kTileBytes;
-      decoder.load(Source{tile, exists(step, strip)}, in_flight[step][strip]);
+      Source source{from + (u64(strip) * per_strip + step) * tile_bytes, exists(step, strip)};
+      decoder.codes.load(source, in_flight.codes[step][strip]);
+      if (kSpan > 1 && step + kSpan > tiles_left) source.last = tile_bytes - 1;
+      if (step % kSpan == 0) decoder.scales.load(source, in_flight.scales[step / kSpan][strip]);
     }
   }
 
-  // Waits for the stage in flight, and hands it over with zeros past the weight's edges. A byte
-  // permutation does that: ptxas would hoist plain moves, and so the wait, into the last product.
+  // Waits for the stage in flight, and hands it over with zeros past the weight's edges.
   __device__ void take(Stage& stage) const {
 #pragma unroll
     for (int i = 0; i < kSteps * kStrips; ++i) {
-      const int step = i / kStrips, strip = i % kStrips;
-      u32 words[sizeof(Tile) / sizeof(u32)];
-      memcpy(words, &in_flight[step][strip], sizeof words);
-#pragma unroll
-      for (u32& word : words) word = __byte_perm(word, 0, exists(step, strip) ? 0x3210 : 0x4444);
-      memcpy(&stage[step][strip], words, sizeof words);
+      const int step = i / kStrips, strip = i % kStrips, span = step / kSpan;
+      const bool inside = exists(step, strip);
+      copy_or_zeros(inside, in_flight.codes[step][strip], stage.codes[step][strip]);
+      if (step % kSpan == 0) {
+        copy_or_zeros(inside, in_flight.scales[span][strip], stage.scales[span][strip]);
+      }
     }
   }
 
-  __device__ void advance(u32 tiles) { from += tiles * Decoder::kTileBytes, tiles_left -= tiles; }
+  __device__ void advance(u32 tiles) { from += tiles * tile_bytes, tiles_left -= tiles; }
+
+ private:
+  // By a byte permutation: ptxas would hoist plain moves, and so the wait, into the last product.
+  template <class Words>
+  __device__ static void copy_or_zeros(bool wanted, const Words& from, Words& to) {
+    if constexpr (sizeof(Words) >= sizeof(u32)) {
+      u32 words[sizeof(Words) / sizeof(u32)];
+      memcpy(words, &from, sizeof words);
+#pragma unroll
+      for (u32& word : words) word = __byte_perm(word, 0, wanted ? 0x3210 : 0x4444);
+      memcpy(&to, words, sizeof words);
+    }
+  }
 };
 
 // A team's pipeline of x, from global to shared memory. A line is 64 columns of one token.
@@ -88,7 +112,7 @@ struct TilePipeline {
 //
 // A warp copies 16 lines, four at a time. Lines past the last token stay as they are: a column of B
 // touches only its own column of the accumulator, and that one is never stored.
-template <class T, int kTokens>
+template <class T, int kTokens, int kSteps>
 struct XPipeline {
   static constexpr int kLineBytes = kTileColumns * sizeof(T), kStepBytes = kTokens * kLineBytes;
   static constexpr int kStageBytes = kSteps * kStepBytes, kBytes = 2 * kStageBytes;
@@ -193,20 +217,22 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
                          const __grid_constant__ DecoderParams params, Epilogue<T> epilogue,
                          Jobs jobs) {
   using W = TilePipeline<Decoder, kStrips>;
-  using X = XPipeline<T, kTokens>;
+  constexpr int kSteps = W::kSteps;
+  using X = XPipeline<T, kTokens, kSteps>;
   extern __shared__ __align__(1024) u8 shared[];
 
   const u32 team_warps = blockDim.y, teams = blockDim.z;
   WarpJob<kTokens, kStrips> job(jobs);
   const u32 first_tile = job.warp.split * kSteps;
   const u32 strips = (u32(epilogue.out.columns.value) + kStripRows - 1) / kStripRows;
-  const u32 per_strip = (params.columns + kTileColumns - 1) / kTileColumns, turn = teams * kSteps;
+  const u32 per_strip = params.tiles.per_strip, turn = teams * kSteps;
 
   // The tiles are the layer's own, and were complete when it was made. So unlike all else, they
   // may be read while the kernel before this one still runs.
   const Decoder decoder(shared, params);
   const u64 first = u64(job.strip) * per_strip + first_tile;
-  W w{static_cast<const u8*>(tiles) + first * Decoder::kTileBytes, per_strip,
+  const u32 tile_bytes = Decoder::tile_bytes(params);
+  W w{static_cast<const u8*>(tiles) + first * tile_bytes, tile_bytes, per_strip,
       int(strips - job.strip), int(per_strip - first_tile)};
   w.start(decoder);
 
@@ -249,14 +275,18 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
     }
     if (!AsyncCopy::kThroughRegisters) xs.start();
 
+    typename Decoder::Terms scales[kStrips];
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; ++i) {
       const int step = i / 4, fragment = i % 4;
       Fragment a[kStrips];
 #pragma unroll
       for (int s = 0; s < kStrips; ++s) {
-        const Place place{job.strip + s, (k + step) * kTileColumns};
-        decoder.decode(stage[step][s], place, fragment, a[s]);
+        if (i % (4 * W::kSpan) == 0) {
+          scales[s] = decoder.scales.unpack(stage.scales[step / W::kSpan][s]);
+        }
+        const TilePlace place{job.strip + s, (k + step) * kTileColumns};
+        decoder.decode(stage.codes[step][s], scales[s], place, step, fragment, a[s]);
       }
 #pragma unroll
       for (int token = 0; token < kTokens; token += 16) {

@@ -1,67 +1,205 @@
-// A weight into tiles, and its codes back out of them. A warp takes a row, padding included.
+// A weight into tiles, and back out of them, by the members that formats/tiling.cuh describes.
+//
+// Tiles hold the codes, the zero points and GGUF's scales exactly. Other scales are rounded, so the
+// layer keeps those parts too. Block headers that it must keep follow the last tile.
 #include "common/team.cuh"
 #include "formats/all.cuh"
 #include "linear/tiles.cuh"
 
 constexpr int kThreads = 256;
 
-__device__ inline i64 own_row() { return (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize; }
+// From cukern/ops/quantized_linear/tiling.py.
+struct TiledWeight {
+  Tiles tiles;
+  i64 rows;
+  u32 columns;
+  u32 header_bytes, header_columns;  // of a block
 
-// With 4 bits and an odd number of columns, every other row starts in the middle of a byte.
-__device__ inline bool starts_mid_byte(Tiles tiles, i64 row, u32 columns) {
-  return tiles.bits == 4 && row & columns & 1;
-}
+  __device__ u32 padded_columns() const { return tiles.per_strip * kTileColumns; }
 
-// The byte that two others make when both move up by a nibble.
-__device__ inline u8 between(u8 first, u8 second) { return first << 4 | second >> 4; }
-
-// A last byte keeps the nibble that follows the row, which untile_codes puts back. x is zero there.
-__global__ void __launch_bounds__(kThreads)
-    tile_codes(const void* codes, void* tiled, Tiles tiles, i64 rows, u32 columns) {
-  const i64 row = own_row();
-  const u32 per_byte = 8 / tiles.bits, padded = tiles.per_strip * kTileColumns;
-  const auto byte = [&](u32 at) -> u8 {
-    const bool inside = row < rows && at < columns;
-    return inside ? static_cast<const u8*>(codes)[(row * columns + at) >> (per_byte - 1)] : 0;
-  };
-  for (u32 at = threadIdx.x % kWarpSize * per_byte; at < padded; at += kWarpSize * per_byte) {
-    static_cast<u8*>(tiled)[tiles.code(row, at)] =
-        starts_mid_byte(tiles, row, columns) ? between(byte(at), byte(at + 1)) : byte(at);
+  __device__ i64 header(i64 row, u32 column) const {
+    const i64 block = (row * columns + column) / header_columns;
+    return tiles.tile(rows + kStripRows - 1, 0) + block * header_bytes;
   }
-}
 
-// A row writes the bytes that start in it.
-__global__ void __launch_bounds__(kThreads)
-    untile_codes(const void* tiled, void* codes, Tiles tiles, i64 rows, u32 columns) {
-  const i64 row = own_row();
-  const u32 per_byte = 8 / tiles.bits, shift = starts_mid_byte(tiles, row, columns);
-  const auto byte = [&](u32 at) { return static_cast<const u8*>(tiled)[tiles.code(row, at)]; };
-  if (row >= rows) return;
-#pragma unroll 4
-  for (u32 at = threadIdx.x % kWarpSize * per_byte; at + shift < columns;
-       at += kWarpSize * per_byte) {
-    static_cast<u8*>(codes)[(row * columns + at + shift) >> (per_byte - 1)] =
-        shift ? between(byte(at), byte(at + 2)) : byte(at);
-  }
-}
+  __device__ bool has_nibble_sub_scales() const { return tiles.sub_scale.mask == 63; }
+};
 
-// A factor is a power of two, so a scale that came from 16-bit weights loses nothing.
+// A block makes a tile, with zeros in its Fields.
 template <class Weight>
 __global__ void __launch_bounds__(kThreads)
-    tile_scales(Weight weight, u8* tiled, float* factors, Tiles tiles, i64 rows, u32 columns) {
+    tile_codes(Weight weight, TiledWeight layout, u8* tiled, u8* misfit) {
+  constexpr int kMostWords = kCodeBytes<10> / sizeof(u32);
+  __shared__ u32 words[kMostWords];
+  for (u32 i = threadIdx.x; i < kMostWords; i += kThreads) words[i] = 0;
+  __syncthreads();
+
+  const Tiles& tiles = layout.tiles;
+  const auto put = [&](BitPlace place, u32 bits) {
+    atomicOr(&words[place.byte / 4], bits << (place.byte % 4 * 8 + place.shift));
+  };
+  const i64 first_row = i64(blockIdx.x / tiles.per_strip) * kStripRows;
+  const u32 column = blockIdx.x % tiles.per_strip * kTileColumns + threadIdx.x % kTileColumns;
+#pragma unroll 1
+  for (u32 r = threadIdx.x / kTileColumns; r < kStripRows; r += kThreads / kTileColumns) {
+    if (first_row + r >= layout.rows) break;
+    const u32 code = weight.code({first_row + r, column, layout.columns});
+    if (code >> tiles.bits) *misfit = true;
+    put(tiles.low(r, column), tiles.has_plane() ? code % 16 : code);
+    if (tiles.has_plane()) put(tiles.high(r, column), code / 16);
+  }
+  __syncthreads();
+
+  u32* const to = reinterpret_cast<u32*>(tiled + i64(blockIdx.x) * tiles.tile_bytes);
+  for (u32 i = threadIdx.x; i < tiles.tile_bytes / sizeof(u32); i += kThreads) to[i] = words[i];
+}
+
+// For the other kernels, in which a warp takes a row.
+__device__ inline i64 own_row() { return (i64(blockIdx.x) * kThreads + threadIdx.x) / kWarpSize; }
+
+// Fills in a row's Fields, and its factor.
+//
+// Scales are relative to the bits in `factor_mask` of the row's largest, which is stored as `top`.
+// With no such bits they are stored as they are, and must be below `top`. Tiles that have no scales
+// leave the only one to the factor.
+template <class Weight>
+__global__ void __launch_bounds__(kThreads)
+    tile_terms(Weight weight, TiledWeight layout, u32 factor_mask, float top, u8* tiled,
+               float* factors, u8* misfit) {
+  const Tiles& tiles = layout.tiles;
   const i64 row = own_row();
-  const u32 width = kTileColumns / tiles.scale_sets, padded = tiles.per_strip * kTileColumns;
-  const u32 first = threadIdx.x % kWarpSize * width, step = kWarpSize * width;
-  const auto scale = [&](u32 at) {
-    const u32 column = min(at % kTileColumns ? at + width - 1 : at, columns - 1);
-    return row < rows ? weight.scale(row * columns + column) : 0.0f;
+  const u32 lane = threadIdx.x % kWarpSize;
+  if (row >= layout.rows) return;
+  // Padding repeats the last column's.
+  const auto terms = [&](u32 at) {
+    return weight.terms({row, min(at, layout.columns - 1), layout.columns});
   };
 
+  // The second set of a tile has its last column's scale, for StraddlingScales.
+  const auto scale = [&](u32 at) { return terms(at % kTileColumns ? at + 31 : at).scale; };
   u32 largest = 0;
-  for (u32 at = first; at < padded; at += step) largest = max(largest, finite_exponent(scale(at)));
+  for (u32 at = lane * 32; at < layout.padded_columns(); at += kWarpSize * 32) {
+    largest = max(largest, finite_bits(scale(at), factor_mask));
+  }
   const RowFactor factor(warp_reduce(largest, kWarpSize, [](u32 a, u32 b) { return max(a, b); }));
-  if (first == 0 && row < rows) factors[row] = factor.value;
-  for (u32 at = first; at < padded; at += step) {
-    *reinterpret_cast<f16*>(tiled + tiles.scale(row, at)) = factor.relative(scale(at));
+  if (lane == 0) factors[row] = !tiles.scale.mask ? scale(0) : factor_mask ? factor.value : 1;
+
+  // A lane takes 32 columns at a time, and writes each entry that starts with them.
+  for (u32 at = lane * 32; at < layout.padded_columns(); at += kWarpSize * 32) {
+    const auto write = [&](Field field, auto entry) {
+      if (field.mask && at % (1 << field.log2_columns) == 0) {
+        memcpy(tiled + tiles.entry(field, sizeof entry, row, at), &entry, sizeof entry);
+      }
+    };
+    const auto stored = [&](float term) {
+      if (!factor_mask && !(fabsf(term) < top)) *misfit = true;
+      return factor_mask ? factor.relative(term, top) : convert<f16>(term);
+    };
+    const auto fitted = [&](Field field, u32 term) {
+      if (field.mask && term > field.mask) *misfit = true;
+      return term;
+    };
+
+    const Terms own = terms(at);
+    if (tiles.scale.mask) write(tiles.scale, stored(scale(at)));
+    if (tiles.minimum.mask) write(tiles.minimum, stored(own.minimum));
+    const u32 zero = fitted(tiles.zero, own.zero), first = fitted(tiles.sub_scale, own.sub_scale);
+    const u32 half_set = 1 << tiles.sub_scale.log2_columns >> 1;
+    const u32 second = fitted(tiles.sub_scale, terms(at + half_set).sub_scale);
+    if (layout.has_nibble_sub_scales()) {
+      write(tiles.zero, u8(zero | first >> 4 << 6));
+      write(tiles.sub_scale, u8(first % 16 | second << 4));
+    } else {
+      write(tiles.zero, u8(zero));
+      write(tiles.sub_scale, u16(first | second << 8));
+    }
+    if (layout.header_bytes && at < layout.columns && at % layout.header_columns == 0) {
+      u8* const to = tiled + layout.header(row, at);
+      for (u32 i = 0; i < layout.header_bytes; ++i) to[i] = own.header >> 8 * i;
+    }
+  }
+}
+
+// A row of tiles, as a weight's restore() takes it.
+struct TiledRow {
+  const TiledWeight& layout;
+  const u8* tiled;
+  i64 index;
+  u32 columns;
+
+  // Each lane of a quad has two of the eight, in one word.
+  __device__ u64 codes(u32 column) const {
+    const Tiles& tiles = layout.tiles;
+    column = min(column, layout.padded_columns() - 8);
+    const u8* const tile = tiled + tiles.tile(index, column);
+    const auto gather = [&](BitPlace even, BitPlace odd, u32 lane_bytes, u32 bits) {
+      const auto of = [&](u32 word, BitPlace place) {
+        return word >> (place.byte % 4 * 8 + place.shift) & (1 << bits) - 1;
+      };
+      u64 eight = 0;
+#pragma unroll
+      for (int t = 0; t < 4; ++t) {
+        const u32 word = load_bytes<4>(tile + even.byte / 4 * 4 + t * lane_bytes);
+        eight |= u64(of(word, even) | of(word, odd) << 8) << 16 * t;
+      }
+      return eight;
+    };
+    const u32 high_bits = tiles.bits % 4, row = index;
+    const u64 low =
+        gather(tiles.low(row, column), tiles.low(row, column + 1), 16, tiles.bits - high_bits);
+    if (!high_bits) return low;
+    return low |
+           gather(tiles.high(row, column), tiles.high(row, column + 1), 4 * high_bits, high_bits)
+               << 4;
+  }
+
+  __device__ Terms terms(u32 column) const {
+    const Tiles& tiles = layout.tiles;
+    const auto read = [&](Field field, auto entry) {
+      if (field.mask) {
+        entry = *reinterpret_cast<const decltype(entry)*>(
+            tiled + tiles.entry(field, sizeof entry, index, column));
+      }
+      return entry;
+    };
+    Terms terms{float(read(tiles.scale, f16{})), float(read(tiles.minimum, f16{}))};
+    const u32 zero = read(tiles.zero, u8(tiles.zero.usual));
+    if (layout.has_nibble_sub_scales()) {
+      terms.zero = zero % 64;
+      terms.sub_scale = (read(tiles.sub_scale, u8{}) >> column / 32 % 2 * 4) % 16 | zero >> 6 << 4;
+    } else {
+      terms.zero = zero;
+      terms.sub_scale = u8(read(tiles.sub_scale, u16{}) >> column / 16 % 2 * 8);
+    }
+    for (u32 i = 0; i < layout.header_bytes; ++i) {
+      terms.header |= u64(tiled[layout.header(index, column) + i]) << 8 * i;
+    }
+    return terms;
+  }
+};
+
+// `weight` has new arrays for the parts that the tiles replaced.
+template <class Weight>
+__global__ void __launch_bounds__(kThreads)
+    untile(Weight weight, const __grid_constant__ TiledWeight layout, const u8* tiled) {
+  const i64 row = own_row();
+  if (row < layout.rows) weight.restore(TiledRow{layout, tiled, row, layout.columns});
+}
+
+// Column k of `out` gets the code in column order[k] of `codes`. Codes have 4 or 8 bits, with the
+// first in a byte's low bits. Those past the last column stay where they are.
+__global__ void __launch_bounds__(kThreads)
+    permute_codes(Rows<const u8> codes, const u32* order, u32 columns, u32 bits, Rows<u8> out) {
+  const i64 row = own_row();
+  if (row >= codes.count) return;
+  const u32 per_byte = 8 / bits;
+  for (u32 at = threadIdx.x % kWarpSize; at < out.columns.value; at += kWarpSize) {
+    u32 byte = 0;
+    for (u32 i = 0; i < per_byte; ++i) {
+      const u32 own = at * per_byte + i, column = own < columns ? order[own] : own;
+      byte |= (codes.row(row)[column / per_byte] >> column % per_byte * bits) % (1 << bits)
+              << i * bits;
+    }
+    out.row(row)[at] = byte;
   }
 }

@@ -62,6 +62,12 @@ __device__ inline u32 and_xor(u32 bits, u32 mask, u32 flips) {
   return bits;
 }
 
+// The bits of `ones` where `mask` has ones, and elsewhere those of `zeros`: one instruction too.
+__device__ inline u32 select_bits(u32 mask, u32 ones, u32 zeros) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe2;" : "+r"(ones) : "r"(mask), "r"(zeros));
+  return ones;
+}
+
 // For each half of two pairs of float16: all ones if a >= b, or else zeros.
 __device__ inline u32 at_least_mask(u32 a, u32 b) {
   u32 mask;

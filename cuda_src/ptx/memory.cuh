@@ -105,19 +105,36 @@ __device__ inline void load_once_if(bool wanted, const void* address, u64 policy
 #endif
 }
 
-__device__ inline void load_once_if(bool wanted, const void* address, u64 policy, u32 (&word)[1]) {
+// Narrower ones.
 #if __CUDA_ARCH__ >= 800
-  asm volatile(
-      "{.reg .pred p; setp.ne.u32 p, %2, 0;"
-      "@p ld.global.L1::no_allocate.L2::cache_hint.L2::128B.u32 %0, [%1], %3;}"
-      : "+r"(word[0])
-      : "l"(__cvta_generic_to_global(address)), "r"(u32(wanted)), "l"(policy));
+#define LOAD_ONCE(type, words, address, wanted, policy) \
+  "{.reg .pred p; setp.ne.u32 p, " wanted               \
+  ", 0; @p ld.global.L1::no_allocate.L2::cache_hint"    \
+  ".L2::128B" type " " words ", [" address "], " policy ";}"
 #else
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.L1::no_allocate.u32 %0, [%1];}"
-               : "+r"(word[0])
-               : "l"(__cvta_generic_to_global(address)), "r"(u32(wanted)));
+#define LOAD_ONCE(type, words, address, wanted, policy)                                      \
+  "{.reg .pred p; setp.ne.u32 p, " wanted ", 0; @p ld.global.L1::no_allocate" type " " words \
+  ", [" address "];}"
 #endif
+
+__device__ inline void load_once_if(bool wanted, const void* address, u64 policy, u32 (&words)[2]) {
+  asm volatile(LOAD_ONCE(".v2.u32", "{%0, %1}", "%2", "%3", "%4")
+               : "+r"(words[0]), "+r"(words[1])
+               : "l"(__cvta_generic_to_global(address)), "r"(u32(wanted)), "l"(policy));
 }
+
+__device__ inline void load_once_if(bool wanted, const void* address, u64 policy, u32 (&word)[1]) {
+  asm volatile(LOAD_ONCE(".u32", "%0", "%1", "%2", "%3")
+               : "+r"(word[0])
+               : "l"(__cvta_generic_to_global(address)), "r"(u32(wanted)), "l"(policy));
+}
+
+__device__ inline void load_once_if(bool wanted, const void* address, u64 policy, HalfWord& half) {
+  asm volatile(LOAD_ONCE(".u16", "%0", "%1", "%2", "%3")
+               : "+r"(half.bits)
+               : "l"(__cvta_generic_to_global(address)), "r"(u32(wanted)), "l"(policy));
+}
+#undef LOAD_ONCE
 
 // A cp_async_or_zeros() under a predicate, that has no wait in it on Turing either. There start()
 // loads into registers, and finish() stores them. Call that, and then cp_async_wait_all().

@@ -26,7 +26,7 @@ class WeightKernel:
     """A kernel that takes `Weight weight` first, where `Weight` is its last template parameter.
 
     Its variants for `formats` are built in. Those for any other are declared on first use.
-    With `only`, it takes just the structs that have those template arguments.
+    With `only`, it leaves out the structs that have other values for those template arguments.
     """
 
     def __init__(
@@ -40,7 +40,7 @@ class WeightKernel:
         **more: Any,
     ) -> None:
         self._file, self._choices, parameters = file, choices, f"Weight weight; {parameters}"
-        self._only = only.items()
+        self._only = only
         self._more: dict[str, Any] = {"overlaps": True, **more}
         self._own = built_in(file, name, parameters, self._variants(formats), **more)
         self._declarations = dict.fromkeys(formats, self._own)
@@ -66,5 +66,8 @@ class WeightKernel:
         for format in formats:
             declare_struct(format.struct, format.members)
         structs = ((format.struct, each) for format in formats for each in format.variants)
-        kinds = (cpp.fill(struct, each) for struct, each in structs if self._only <= each.items())
+        kinds = (cpp.fill(struct, each) for struct, each in structs if self._takes(each))
         return combinations(**self._choices, Weight=dict.fromkeys(kinds))
+
+    def _takes(self, arguments: Mapping[str, Any]) -> bool:
+        return all(arguments.get(name, value) == value for name, value in self._only.items())

@@ -80,10 +80,10 @@ class Declaration:
             raise wrong_value(self.name, "one of its declared variants", template) from None
 
 
-def own_source(file: str, *options: str, specialized: bool = False) -> Source:
+def own_source(file: str, *options: str, specialized: bool = False, part: str = "") -> Source:
     """A file in cuda_src, whose includes are named from there."""
     options = (*NVCC_OPTIONS, f"-I{CUDA_SRC}", *options)
-    return Source(CUDA_SRC / file, options, specialized=specialized)
+    return Source(CUDA_SRC / file, options, specialized=specialized, part=part)
 
 
 def built_in(
@@ -93,7 +93,7 @@ def built_in(
 
     It `overlaps` unless it says otherwise. The tests and the builder cover every such kernel.
     """
-    source = own_source(file, specialized=more.pop("specialized", False))
+    source = own_source(file, specialized=more.pop("specialized", False), part=more.pop("part", ""))
     more.setdefault("overlaps", True)
     declaration = Declaration(source, name, cpp.declarations(parameters), variants=variants, **more)
     BUILT_IN.append(declaration)

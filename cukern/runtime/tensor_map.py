@@ -11,7 +11,7 @@ from cukern.values import Shape
 _BYTES, _ALIGNMENT = 128, 64
 MAX_STRIDE = 2**40
 # From cuda.h
-_UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2}
+_UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 3, 2
 
 # A launch passes a Descriptor's bytes in place of these zeros.

@@ -11,7 +11,7 @@ from typing import Any
 from cukern.errors import wrong_value
 from cukern.toolchain.files import files_under
 from cukern.toolchain.options import CUDA_SRC
-from cukern.toolchain.source import Declared, Inline, Source
+from cukern.toolchain.source import Declared, Source
 from cukern.values import as_path
 
 PathLike = str | os.PathLike[str]
@@ -79,7 +79,8 @@ def find_sources(
         files += found
     top = Path(os.path.commonpath(roots)) if roots else Path.cwd()
 
-    merged = {_identity(file): Source(file, options) for file in reversed(files)} | _merge(declared)
+    plain = (Source(file, options) for file in reversed(files))
+    merged = {_identity(source): source for source in plain} | _merge(declared)
     excluded = [matcher("exclude", pattern, top) for pattern in exclude]
     sources = [each for each in merged.values() if not any(match(each) for match in excluded)]
     if not sources:
@@ -96,30 +97,33 @@ def _glob(path: Path) -> tuple[Path, list[Path]]:
     return root, [root / each for each in sorted(found)]
 
 
-def _identity(code: Path | Inline) -> object:
-    return (code.parent.resolve(), code.name) if isinstance(code, Path) else (code.stem, code.text)
+def _identity(source: Source) -> object:
+    if isinstance(code := source.code, Path):
+        return code.parent.resolve(), code.name, source.part
+    return code.stem, code.text
 
 
 def _merge(declared: Iterable[Source]) -> dict[object, Source]:
-    """One source for each file, with the kernels of all its declarations."""
+    """One source for each file or part of one, with the kernels of all its declarations."""
     merged: dict[object, Source] = {}
     for source in declared:
-        first = merged.setdefault(_identity(source.code), source)
+        first = merged.setdefault(_identity(source), source)
         if (first.options, first.archs) != (source.options, source.archs):
             expected = "the same options and architectures for every kernel of a file"
             raise wrong_value("sources", expected, f"different ones for {source}")
         instances = tuple(sorted({*first.instances, *source.instances}))
-        merged[_identity(source.code)] = dataclasses.replace(first, instances=instances)
+        merged[_identity(source)] = dataclasses.replace(first, instances=instances)
     return merged
 
 
 def _name(sources: Sequence[Source], top: Path) -> dict[str, Source]:
-    stems = Counter(source.code.stem for source in sources)
+    stems = Counter((source.code.stem, source.part) for source in sources)
     named: dict[str, Source] = {}
     for source in sources:
         name = source.code.stem
-        if stems[name] > 1 and isinstance(source.code, Path):
+        if stems[name, source.part] > 1 and isinstance(source.code, Path):
             name = source.code.relative_to(top).with_suffix("").as_posix()
+        name += f"_{source.part}" * bool(source.part)
         if (other := named.setdefault(name, source)) is not source:
             raise wrong_value("sources", "different names", f"{name!r} for {other} and {source}")
     return dict(sorted(named.items()))

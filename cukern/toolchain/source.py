@@ -47,6 +47,8 @@ class Source:
     """The only architectures that it suits, if it does not suit all."""
     specialized: bool = False
     """Whether it has code for sm_90a, and so is compiled for that in place of sm_90."""
+    part: str = ""
+    """Kernels of one file are compiled apart, and named apart in a bundle, if this differs."""
 
     def __str__(self) -> str:
         code = self.code

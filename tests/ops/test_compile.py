@@ -4,6 +4,7 @@ Each file is compiled once for each architecture, with a covering sample of its 
 leaves out sm_80 and sm_100, whose code is that of sm_86 and sm_120. --all-variants has it all.
 """
 
+import collections
 import dataclasses
 import re
 
@@ -52,7 +53,10 @@ def covering_sample(variants):
 @pytest.fixture
 def variants(file, pytestconfig):
     choose = list if pytestconfig.getoption("--all-variants") else covering_sample
-    return [v for kernel in BUILT_IN if kernel.source.code == file for v in choose(kernel.variants)]
+    of_kernel = collections.defaultdict(list)  # over all the parts of the file
+    for kernel in (each for each in BUILT_IN if each.source.code == file):
+        of_kernel[kernel.name] += kernel.variants
+    return [variant for each in of_kernel.values() for variant in choose(each)]
 
 
 def compile_for(arch, variants):
@@ -109,9 +113,9 @@ def test_for_other_gpus(variants, arch):
             assert resources.stack_bytes <= SPILLED_BY_CHOICE, f"{variant} spills registers"
 
 
-@every_file
-def test_for_the_oldest_gpu(file, ptx_only):
-    assert "griddepcontrol" not in ptx_only.select(file.stem, "sm_75").path.read_text()
+def test_for_the_oldest_gpu(ptx_only):
+    for name in ptx_only:
+        assert "griddepcontrol" not in ptx_only.select(name, "sm_75").path.read_text(), name
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +134,7 @@ def nvcc():
 def test_the_sources_pass_the_host_compiler_too(nvcc, variants, pytestconfig):
     """It sees some of the device code, such as member initialisers, and NVRTC has no such pass."""
     if not pytestconfig.getoption("--all-variants"):
-        variants = [*{variant.kernel: variant for variant in variants}.values()]
+        variants = [*{variant.kernel.name: variant for variant in variants}.values()]
     instances = tuple(variant.instance for variant in variants)
     source = dataclasses.replace(variants[0].kernel.source, instances=instances)
     code, warnings = nvcc.compile_object(source.read(), [Arch(75, ptx=True)])

@@ -21,6 +21,7 @@ from tests.quantized.test_formats import integers
 from tests.support import KINDS, READ_ONLY, assert_same_bits, get, put
 from tests.support.images import CLIP, noise
 from tests.support.linear import exact_weight, slack, whole_numbers
+from tests.support.weights import TILED_KINDS
 
 NOT_EMULATED = {"attention_hopper", "quantized_linear_hopper", "copy", "stall", "poison_shared"}
 
@@ -125,6 +126,16 @@ def layer(kernels, format, shape, tokens, dtype=BFLOAT16, arch="sm_80", **option
     return Call(kernels, (format, shape, tokens, dtype), function, make, bound, arch)
 
 
+def loaded_layer(kernels, name, columns, dtype, arch="sm_80"):
+    def make():
+        return TILED_KINDS[name].exact((95, columns)), whole_numbers((5, columns), dtype)
+
+    def function(weight, x):
+        return cukern.QuantizedLinear(weight)(x)
+
+    return Call(kernels, (name, dtype), function, make, lambda *_: {"ulps": 0}, arch)
+
+
 def linear(kernel, tokens, columns, dtype, arch="sm_80"):
     def make():
         return [whole_numbers(s, dtype) for s in ((tokens, columns), (37, columns), (37,))]
@@ -192,20 +203,24 @@ CALLS = [
     loaded(
         "join_groups dequantize_shuffled", "shuffled", lambda: integers((5, 2112), shuffled=True)
     ),
-    identity_layer("q5_k", lambda: random_quantized((20, 512), "q5_k")),
+    identity_layer("q3_k", lambda: random_quantized((20, 512), "q3_k")),
     identity_layer("shuffled", lambda: integers((20, 256), shuffled=True)),
     split((0, 2, 4, 6, 1, 3, 5, 7), 0, paired=True),
     split((0, 1, 2, 3), 0x01010101, paired=False),
     join("nf4", 128),
     join("int8", 203),
-    layer("tile_codes tile_scales quantized_linear_mma", "nf4", (95, 576), 1),
+    layer("tile_codes tile_terms quantized_linear_mma", "nf4", (95, 576), 1),
     layer("quantized_linear_mma", "nf4", (95, 1088), 19, FLOAT16, "sm_86", nested=True),
     layer("quantized_linear_mma pad_rows", "nf4", (95, 637), 5),
     layer("quantized_linear_general", "dynamic8", (40, 637), 5),
     layer("quantized_linear_mma", "int8", (95, 576), 64),
     layer("quantized_linear_mma", "nf4", (95, 576), 9, BFLOAT16, "sm_75"),
     layer("quantized_linear_general", "nf4", (37, 203), 20),
-    layer("untile_codes dequantize add_bias", "nf4", (95, 576), 70, FLOAT32),
+    layer("untile dequantize add_bias", "nf4", (95, 576), 70, FLOAT32),
+    loaded_layer("permute_codes pad_rows quantized_linear_mma", "gptq-shuffled", 1021, BFLOAT16),
+    loaded_layer("pad_rows untile quantized_linear_general", "gptq-shuffled", 1021, FLOAT32),
+    loaded_layer("quantized_linear_mma", "q5_1", 1056, BFLOAT16, "sm_75"),
+    loaded_layer("quantized_linear_mma", "q6_k", 1024, FLOAT16),
     linear("linear", 3, 1056, BFLOAT16),
     linear("linear", 11, 203, FLOAT32),
     linear("linear", 11, 576, FLOAT16, "sm_75"),

@@ -116,7 +116,9 @@ def with_bundle(path, code):
 
 
 def test_every_variant_is_built(ptx_only):
-    assert list(ptx_only) == sorted(path.stem for path in CUDA_SRC.rglob("*.cu"))
+    files = {each.source for each in ptx_only.manifest().kernels.values()}
+    assert files == {path.name for path in CUDA_SRC.rglob("*.cu")}
+    assert {"rms_norm", "quantized_linear_mma_int4", "quantized_linear_mma_fp8"} < {*ptx_only}
     for kernel in BUILT_IN:
         symbols = ptx_only.select(ptx_only.name_of(kernel.snapshot), "sm_75").symbols
         assert {variant.instance.expression for variant in kernel.variants} <= symbols.keys()
@@ -124,11 +126,8 @@ def test_every_variant_is_built(ptx_only):
 
 def test_a_pattern_picks_their_files_by_name_and_not_by_folder():
     _, named = find_sources(BUILT_IN, ["attention", "linear", "patchify"], ())
-    assert {path.stem for path in CUDA_SRC.rglob("*.cu")} - named.keys() == {
-        "attention",
-        "linear",
-        "patchify",
-    }
+    left_out = {*CUDA_SRC.rglob("*.cu")} - {source.code for source in named.values()}
+    assert {path.stem for path in left_out} == {"attention", "linear", "patchify"}
 
 
 FIND = """

@@ -20,6 +20,7 @@ from tests.quantized.test_formats import integers
 from tests.support import KINDS, READ_ONLY
 from tests.support.cases import every_op
 from tests.support.plans import TARGETS, Planner, assert_fits
+from tests.support.weights import TILED_KINDS
 
 HOPPERS = {"attention_hopper", "quantized_linear_hopper"}
 NOT_HOPPERS = {"attention_prompt", "quantized_linear_mma"}
@@ -57,25 +58,34 @@ def call_row_ops(dtype):
             cukern.dequantize(cukern.join_rows([q, q]))
 
 
+def layer_for(target, weight, bias=None):
+    layer = cukern.QuantizedLinear(weight, bias)
+    layer._tile(weight, hopper.OP if target.has_wgmma else mma.OP, target)
+    return layer
+
+
 def call_layers(dtype, target):
     shapes = [(1536, 576), (64, 1056), (64, 1021), (37, 203)]
     for (format, nested), shape in itertools.product(KINDS, shapes):
         weight = random_quantized(shape, format, nested=nested)
-        layer = cukern.QuantizedLinear(weight, np.zeros(shape[0], dtype))
-        layer._tile(weight, hopper.OP if target.has_wgmma else mma.OP, target)
+        layer = layer_for(target, weight, np.zeros(shape[0], dtype))
         for tokens in (1, 16, 64, 300, 20_000):
             x = np.empty((tokens, shape[1]), dtype)
             layer(x)
             cukern.linear(x, np.empty(shape, dtype), layer.bias)
 
 
-def call_loaded_formats(dtype):
+def call_loaded_formats(dtype, target):
     split_rows(np.empty((3, 70), INT32), 20, range(8))
     weights = [random_quantized((37, 512), format) for format in READ_ONLY]
     for weight in (*weights, integers((37, 512), shuffled=True)):
         cukern.dequantize(cukern.join_rows([weight, weight]), dtype=dtype)
         for tokens in (1, 300):
             cukern.QuantizedLinear(weight)(np.empty((tokens, 512), dtype))
+    for kind in TILED_KINDS.values():
+        layer = layer_for(target, kind.random((256, 1024)))
+        for tokens in (1, 64, 20_000):
+            layer(np.empty((tokens, 1024), dtype))
 
 
 def call_decoder_ops(dtype):
@@ -99,7 +109,7 @@ def test_every_kernel_is_planned_and_fits_with_its_static_shared_memory(planner,
     for dtype in FLOATS:
         call_row_ops(dtype)
         call_layers(dtype, target)
-        call_loaded_formats(dtype)
+        call_loaded_formats(dtype, target)
         call_decoder_ops(dtype)
         call_patchify(dtype)
 

@@ -4,16 +4,14 @@ import functools
 import math
 from typing import Any
 
-import numpy as np
-
 from cukern import emulator
-from cukern.devices import download, place_of
-from cukern.errors import import_extra, type_name, wrong_type, wrong_value
+from cukern.devices import place_of
+from cukern.errors import type_name, wrong_type, wrong_value
 from cukern.geometry import require
 from cukern.ops.patch_layout import patch_layout
 from cukern.ops.quantized_linear import crossover, general, hopper, mma
-from cukern.ops.quantized_linear.tiled import Decoding
-from cukern.ops.quantized_linear.tiles import Tiles, tile, tiles_for, untile
+from cukern.ops.quantized_linear.tiling import TiledWeight, tile
+from cukern.ops.weight import Parts
 from cukern.quantized import QuantizedArray
 from cukern.runtime import cublas, emulated
 from cukern.runtime.layout import Layout
@@ -22,8 +20,6 @@ from cukern.runtime.op import Op
 from cukern.runtime.placement import common_device, run_on, with_native
 from cukern.runtime.target import Target
 from cukern.values import FLOAT32, FLOATS, Array, Shape, require_dtype
-
-_GRANULE = 512  # CuPy's pool rounds sizes up to it
 
 
 class QuantizedLinear:
@@ -35,10 +31,9 @@ class QuantizedLinear:
 
     def __init__(self, weight: QuantizedArray, bias: Array | None = None) -> None:
         device = _check(weight, bias)
-        self._spec, self._dtype, self._parts = weight.spec, weight.dtype, [*weight.parts.values()]
-        self._spelling = weight._spelling
-        self._tiles: Tiles | None = None
-        self._factors: Array | None = None
+        self._spec, self._dtype, self._spelling = weight.spec, weight.dtype, weight._spelling
+        self._parts: Parts = weight.parts
+        self._tiled: TiledWeight | None = None
         self._twins: dict[int, QuantizedLinear] | None = None
         """Of a layer on the host: the same as each emulated GPU would hold it."""
         if device is None:
@@ -49,18 +44,19 @@ class QuantizedLinear:
 
     def __call__(self, x: Array, *, out: Array | None = None, stream: Any = None) -> Array:
         """The result has shape (..., N), and x's dtype."""
-        if self._tiles:
+        if tiled := self._tiled:
             try:
                 narrow, size = x.dtype.itemsize == 2, math.prod(x.shape)
             except AttributeError:
                 return with_native("x", x, stream, functools.partial(self, out=out, stream=stream))
             if narrow and (size <= self._most_elements or not cublas.serves(self._target)):
-                arrays = [self._parts[0], self._factors, self._bias, x, out]
-                return self._tiled_op.run(arrays, self._tiled_options, stream)[0]
+                arrays = [self._parts["codes"], tiled.factors, tiled.order, self._bias, x, out]
+                return self._tiled_op.run(arrays, (tiled.decoding,), stream)[0]
         elif self._twins is not None and (emulation := emulator.CURRENT.get()):
             return self._twin(emulated.target_of(emulation))(x, out=out, stream=stream)
-        arrays = [*self._parts, self._bias, x, out]
-        return general.op(self._spec.format).run(arrays, (self._spec, self._tiles), stream)[0]
+        order, decoding = (tiled.order, tiled.decoding) if tiled else (None, None)
+        arrays = [*self._parts.values(), order, self._bias, x, out]
+        return general.op(self._spec.format).run(arrays, (self._spec, decoding), stream)[0]
 
     @property
     def shape(self) -> Shape:
@@ -70,15 +66,13 @@ class QuantizedLinear:
     @property
     def nbytes(self) -> int:
         """The bytes of all that the layer holds."""
-        held = {id(each): each for each in (*self._parts, self._factors, self._bias)}
-        return sum(each.nbytes for each in held.values() if each is not None)
+        held = self._tiled.arrays if self._tiled else self._parts.values()
+        return sum(each.nbytes for each in (*held, self._bias) if each is not None)
 
     @property
     def weight(self) -> QuantizedArray:
         """The weight that the layer was made from, byte for byte. Reordered codes are copied."""
-        parts = dict(zip(self._spec.format.part_names, self._parts, strict=True))
-        if self._tiles:
-            parts["codes"] = untile(parts["codes"], self._tiles)
+        parts = self._tiled.restored() if self._tiled else self._parts
         return QuantizedArray.assemble(self._spec, self._dtype, parts, _spelling=self._spelling)
 
     @property
@@ -93,8 +87,8 @@ class QuantizedLinear:
     def __repr__(self) -> str:
         return (
             f"QuantizedLinear(format={self._spec.format.name!r}, shape={self.shape}, "
-            f"bias={self._bias is not None}, tiled={self._tiles is not None}, "
-            f"nbytes={self.nbytes:_}, device={place_of(self._parts[0])!r})"
+            f"bias={self._bias is not None}, tiled={self._tiled is not None}, "
+            f"nbytes={self.nbytes:_}, device={place_of(self._parts['codes'])!r})"
         )
 
     def _prepare(
@@ -117,18 +111,10 @@ class QuantizedLinear:
         return self._twins[target.arch]
 
     def _tile(self, weight: QuantizedArray, op: Op, target: Target) -> None:
-        if not (tiles := tiles_for(weight)):
-            return
-        table = np.empty(0) if weight.table is None else download(_as_float32(weight.table))
-        if np.isfinite(table).all():  # or padding, which is code 0 times 0, would not be zero
-            self._parts[1:] = map(_detached, self._parts[1:])
-            weight = weight.with_parts(dict(zip(weight.parts, self._parts, strict=True)))
-            self._parts[0], self._factors = tile(weight, tiles)
-            decoding = Decoding(tiles, weight.block_size, table.tobytes(), self._spec.format.gain)
-            self._tiles, self._tiled_op, self._tiled_options = tiles, op, (decoding,)
-            self._target = target
-            tokens = max(crossover.most_tokens(tiles, target), general.MOST_TOKENS)
-            self._most_elements = tokens * tiles.columns  # of x, for the tiled kernel
+        if tiled := tile(weight):
+            self._tiled, self._parts, self._tiled_op, self._target = tiled, tiled.parts, op, target
+            tokens = max(crossover.most_tokens(tiled.decoding.tiles, target), general.MOST_TOKENS)
+            self._most_elements = tokens * weight.shape[1]  # of x, for the tiled kernel
 
 
 def tiled_op(device: int) -> Op:
@@ -154,13 +140,3 @@ def _check(weight: QuantizedArray, bias: Array | None) -> int | None:
 def _as_float32(vector: Array) -> Array:
     """A dense copy. CuPy's own cast would need a compiler, which a machine with a bundle lacks."""
     return patch_layout(vector[None, None, None], dtype=FLOAT32).reshape(-1)
-
-
-def _detached(part: Array) -> Array:
-    """A dense slice on a GPU is copied, since it would keep the whole of its allocation alive."""
-    on_gpu = place_of(part) not in (None, "cpu")
-    if not (on_gpu and part.flags.c_contiguous and part.data.mem.size >= part.nbytes + _GRANULE):
-        return part
-    copy = import_extra("cupy").empty(part.shape, part.dtype)
-    copy.data.copy_from_device_async(part.data, part.nbytes)
-    return copy

@@ -6,12 +6,14 @@ from cukern import reference
 from cukern.geometry import ceil_div, integer
 from cukern.ops import dequantize
 from cukern.ops.linear import STRIP_ROWS, check_input, plan_by_cublas
-from cukern.ops.quantized_linear.tiles import MAX_EXTENT, Tiles, plan_untile
+from cukern.ops.quantized_linear.decoding import Decoding
+from cukern.ops.quantized_linear.tiled import plan_padding
+from cukern.ops.quantized_linear.tiles import MAX_EXTENT
+from cukern.ops.quantized_linear.tiling import plan_untile
 from cukern.ops.weight import Parts, WeightKernel, part_operands
 from cukern.quantized import QuantizedArray
 from cukern.quantized.formats.format import Format, Spec
 from cukern.runtime import cublas
-from cukern.runtime.declaration import Launch
 from cukern.runtime.layout import Rows
 from cukern.runtime.op import Op, Scratch, Step, unchecked
 from cukern.runtime.operands import Operand
@@ -24,13 +26,14 @@ MOST_TOKENS = 64
 
 @functools.cache
 def op(format: Format) -> Op:
-    """With `tiles`, the weight's codes are in those."""
-    held = [*part_operands("weight", format), Operand("bias", optional=True)]
+    """With a `decoding`, the weight's parts and `order` are those of a TiledWeight."""
+    others = [Operand(name, optional=True) for name in ("order", "bias")]
+    held = [*part_operands("weight", format), *others]
     return Op(
         _KERNEL.declaration(format),
         [*(each._replace(private=True) for each in held), Operand("x", row_axis=-1)],
         [Operand("out", row_axis=-1)],
-        options={"spec": unchecked, "tiles": unchecked},
+        options={"spec": unchecked, "decoding": unchecked},
         check=lambda x, spec: check_input(x, *spec.shape),
         plan=_plan,
         reference=_reference,
@@ -44,38 +47,51 @@ def _reference(weight: Parts, bias: Array | None, x: Array, spec: Spec) -> Array
 def _plan(
     target: Target,
     weight: Parts,
+    order: Rows | None,
     bias: Rows | None,
     x: Rows,
     out: Rows,
     spec: Spec,
-    tiles: Tiles | None,
+    decoding: Decoding | None,
     scratch: Scratch,
-) -> Launch | list[Step]:
-    codes = weight["codes"]
-    if tiles and x.dtype != FLOAT32:  # only cuBLAS takes this, so it must not be too many for it
+) -> list[Step]:
+    if decoding and x.dtype != FLOAT32:  # only cuBLAS takes this, so it must not be too many for it
         integer("rows of x", x.count, MOST_TOKENS + 1, MAX_EXTENT)
-    if x.count > MOST_TOKENS and cublas.takes(target, x.count, *spec.shape):
-        steps: list[Step] = []
-        if tiles:
-            weight = {**weight, "codes": scratch((tiles.code_bytes,), codes.dtype)}
-            steps.append(plan_untile(codes, weight["codes"], tiles))
+    by_cublas = x.count > MOST_TOKENS and cublas.takes(target, x.count, *spec.shape)
+    steps: list[Step] = []
+    if order:
+        copies, padded = plan_padding(x, order, scratch)
+        steps, x = [*copies], padded._replace(shape=x.shape, columns=x.columns)
+
+    tiles = None
+    if decoding and spec.format.read_from_tiles and not by_cublas:
+        as_codes = weight["codes"]._replace(dtype=spec.parts["codes"].dtypes[0])
+        tiles, weight = decoding.tiles, {**weight, "codes": as_codes}
+    elif decoding:
+        parts = {name: spec.parts[name] for name in decoding.tiling.replaced}
+        new = {name: scratch((part.size,), part.dtypes[0]) for name, part in parts.items()}
+        steps.append(plan_untile(weight, new, spec, decoding))
+        weight = {**weight, **new}
+
+    if by_cublas:
         steps.append(dequantize.plan(weight, dense := scratch(spec.shape, x.dtype), spec))
         return steps + plan_by_cublas(x, dense, bias, out, scratch)
 
     tokens = 32 if target.has_mma and x.dtype != FLOAT32 else 8  # AccumulatorFor<T>::kTokens
     whole_runs = x.columns > 0 and x.columns % _RUN == 0
-    return _KERNEL.launch(
+    product = _KERNEL.launch(
         spec,
         weight,
         T=x.dtype,
         grid=ceil_div(out.columns, STRIP_ROWS) * ceil_div(out.count, tokens),
         block=_THREADS,
-        tiles=tiles and tiles.members,
+        tiles=tiles,
         in_runs=whole_runs and spec.format.can_fetch(spec, weight, _RUN),
         x=x,
         bias=bias,
         out=out,
     )
+    return [*steps, product]
 
 
 _THREADS, _RUN = 256, 8  # kThreads, kRun

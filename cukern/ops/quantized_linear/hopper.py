@@ -2,40 +2,46 @@
 
 from cukern.geometry import integer
 from cukern.ops.quantized_linear import tiled
-from cukern.ops.quantized_linear.hopper_schedule import BLOCKS, choose
-from cukern.ops.quantized_linear.tiles import DECODERS, MAX_EXTENT, TILE_COLUMNS
-from cukern.runtime.declaration import Launch, built_in
+from cukern.ops.quantized_linear.decoding import Decoding
+from cukern.ops.quantized_linear.hopper_schedule import BLOCKS, blocks_for, choose
+from cukern.ops.quantized_linear.tiles import MAX_EXTENT, TILE_COLUMNS
+from cukern.runtime.declaration import Launch
 from cukern.runtime.layout import Rows, whole_vectors
 from cukern.runtime.op import Scratch
 from cukern.runtime.target import Target
 from cukern.runtime.tensor_map import TensorMap
+
+_WORD_BYTES = 8  # an axis of TMA's box has at most 256 elements, and a tile may exceed 1024 bytes
 
 
 def _plan(
     target: Target,
     weight: Rows,
     factors: Rows,
+    order: Rows | None,
     bias: Rows | None,
     x: Rows,
     out: Rows,
-    decoding: tiled.Decoding,
+    decoding: Decoding,
     scratch: Scratch,
 ) -> list[Launch]:
     tiles, tokens = decoding.tiles, integer("rows of x", x.count, 1, MAX_EXTENT)
-    copies, x = ([], x) if tiled.starts_aligned(x) else tiled.plan_padding(x, scratch)
+    copies = list[Launch]()
+    if order or not tiled.starts_aligned(x):
+        copies, x = tiled.plan_padding(x, order, scratch)
     params, gain = decoding.in_type(x.dtype)
     schedule = choose(tiles, tokens, target)
-    config, words = schedule.config, tiles.tile_bytes // 4
+    config, words = schedule.config, tiles.tile_bytes // _WORD_BYTES
     stride = whole_vectors(x.stride, x.dtype)  # a single row may have any
-    types = {"T": x.dtype, "Decoder": tiles.decoder.type_for(x.dtype)}
-    product = _KERNEL.variant(**types, kTokens=config.tokens, kSteps=config.steps).launch(
+    variant = KERNEL.variant(tiles.decoder, x.dtype, kTokens=config.tokens, kSteps=config.steps)
+    product = variant.launch(
         grid=(config.block_splits, schedule.workers),
         cluster=config.block_splits,
         block=config.threads,
         shared_bytes=schedule.shared_bytes,
         tiles=TensorMap(
             weight.slot,
-            itemsize=4,
+            itemsize=_WORD_BYTES,
             shape=(words, tiles.per_strip, tiles.strips),
             strides=(tiles.tile_bytes, tiles.tile_bytes * tiles.per_strip),
             box=(words, schedule.tiles_deep, config.strips),
@@ -55,17 +61,14 @@ def _plan(
     return [*copies, product]
 
 
-_KERNEL = built_in(
-    "linear/quantized_linear_hopper.cu",
+KERNEL = tiled.TiledKernel(
     "quantized_linear_hopper",
     "TensorMap tiles, x; DecoderParams params; Epilogue<T> epilogue; HopperSchedule schedule",
-    [
-        {"T": dtype, "Decoder": decoder.type_for(dtype), "kTokens": tokens, "kSteps": steps}
-        for dtype in tiled.TYPES
-        for decoder in DECODERS
-        for tokens, blocks in BLOCKS.items()
-        for steps in sorted({steps for *_, steps in blocks})
+    lambda decoder: [
+        {"kTokens": tokens, "kSteps": steps}
+        for tokens in BLOCKS
+        for steps in sorted({steps for *_, steps in blocks_for(decoder, tokens)})
     ],
     specialized=True,
 )
-OP = tiled.op(_KERNEL, _plan)
+OP = KERNEL.op(_plan)

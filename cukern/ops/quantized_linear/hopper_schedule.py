@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cukern.geometry import ceil_div
+from cukern.ops.quantized_linear.decoders import Decoder
 from cukern.ops.quantized_linear.jobs import Jobs, partial_bytes, rounded
 from cukern.ops.quantized_linear.tiles import LINE_BYTES, Tiles
 from cukern.runtime.structs import declare_struct
@@ -140,12 +141,17 @@ class Schedule:
         return ceil_div(self.config.strips, splits) * (splits - 1)
 
 
+def blocks_for(decoder: Decoder, tokens: int) -> list[tuple[int, int, int]]:
+    """Those of BLOCKS, with steps that are whole spans."""
+    return sorted({(n, splits, max(steps, decoder.span)) for n, splits, steps in BLOCKS[tokens]})
+
+
 def candidates(tiles: Tiles, tokens: int, target: Target) -> Iterator[Schedule]:
     """Those that fit, and that are not plainly too wide, too narrow or too finely split."""
     processors = target.processors
     widest = next((each for each in BLOCKS if each >= tokens), max(BLOCKS))
     for width in (each for each in BLOCKS if min(widest, 32) <= each <= widest):
-        for strips, warp_splits, steps in BLOCKS[width]:
+        for strips, warp_splits, steps in blocks_for(tiles.decoder, width):
             jobs = Jobs.covering(tiles, tokens, strips, width).total
             if width < min(widest, 128) and jobs > 4 * processors:
                 continue

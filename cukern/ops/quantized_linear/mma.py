@@ -2,9 +2,10 @@
 
 from cukern.geometry import integer
 from cukern.ops.quantized_linear import tiled
+from cukern.ops.quantized_linear.decoding import TOP, Decoding
 from cukern.ops.quantized_linear.mma_schedule import WARP_TILES, choose
-from cukern.ops.quantized_linear.tiles import DECODERS, MAX_EXTENT
-from cukern.runtime.declaration import Launch, built_in
+from cukern.ops.quantized_linear.tiles import MAX_EXTENT
+from cukern.runtime.declaration import Launch
 from cukern.runtime.layout import Rows, per_vector
 from cukern.runtime.op import Scratch
 from cukern.runtime.target import Target
@@ -16,10 +17,11 @@ def _plan(
     target: Target,
     weight: Rows,
     factors: Rows,
+    order: Rows | None,
     bias: Rows | None,
     x: Rows,
     out: Rows,
-    decoding: tiled.Decoding,
+    decoding: Decoding,
     scratch: Scratch,
 ) -> list[Launch]:
     tiles, tokens = decoding.tiles, integer("rows of x", x.count, 1, MAX_EXTENT)
@@ -27,14 +29,14 @@ def _plan(
     params, gain = decoding.in_type(operand)
     copies, token_factors = list[Launch](), None
     if operand != x.dtype:
-        token_factors, gain = scratch((tokens,), FLOAT32), gain * 2.0**-tiled.STORED_EXPONENT
-    if token_factors or not tiled.starts_aligned(x) or x.columns % per_vector(x.dtype):
-        copies, x = tiled.plan_padding(x, scratch, token_factors)
+        token_factors, gain = scratch((tokens,), FLOAT32), gain / TOP  # kTokenTop
+    if order or token_factors or not tiled.starts_aligned(x) or x.columns % per_vector(x.dtype):
+        copies, x = tiled.plan_padding(x, order, scratch, token_factors)
 
     schedule = choose(tiles, tokens, target)
     config = schedule.config
-    types = {"T": x.dtype, "Decoder": tiles.decoder.type_for(x.dtype)}
-    product = _KERNEL.variant(**types, kTokens=config.tokens, kStrips=config.strips).launch(
+    variant = KERNEL.variant(tiles.decoder, x.dtype, kTokens=config.tokens, kStrips=config.strips)
+    product = variant.launch(
         grid=schedule.jobs.total,
         block=(WARP, config.team_warps, config.teams),
         shared_bytes=schedule.shared_bytes,
@@ -48,17 +50,11 @@ def _plan(
     return [*copies, product]
 
 
-_KERNEL = built_in(
-    "linear/quantized_linear_mma.cu",
+KERNEL = tiled.TiledKernel(
     "quantized_linear_mma",
     """const void* tiles; Rows<const T> x; const float* token_factors; DecoderParams params;
     Epilogue<T> epilogue; Jobs jobs""",
-    [
-        {"T": dtype, "Decoder": decoder.type_for(dtype), "kTokens": tokens, "kStrips": strips}
-        for dtype in tiled.TYPES
-        for decoder in DECODERS
-        for tokens, strips in WARP_TILES
-    ],
+    lambda _: [{"kTokens": tokens, "kStrips": strips} for tokens, strips in WARP_TILES],
     optional=("token_factors",),
 )
-OP = tiled.op(_KERNEL, _plan)
+OP = KERNEL.op(_plan)

@@ -39,7 +39,7 @@ class Schedule:
 
     def __init__(self, config: Config, tiles: Tiles, tokens: int, target: Target) -> None:
         self.config, self._tiles, self._tokens, self._target = config, tiles, tokens, target
-        self._steps = 2 if target.has_mma else 1  # kSteps
+        self._steps = 2 if target.has_mma else tiles.decoder.span  # kSteps
         self.jobs = Jobs.covering(tiles, tokens, config.team_warps * config.strips, config.tokens)
         stage_bytes = self._steps * config.tokens * LINE_BYTES
         self.shared_bytes = max(

@@ -11,6 +11,7 @@ from cukern.errors import wrong_value
 from cukern.geometry import ceil_div, log2, product
 from cukern.quantized.formats.absmax import Absmax, normalize, scaled
 from cukern.quantized.formats.format import Part, Spec
+from cukern.quantized.formats.tiling import Tiling, with_table
 from cukern.values import FLOAT32, UINT8, Array, Shape
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Codebook(Absmax):
         """`table` is the one that `encode` uses. An array is decoded with its own."""
         self.name, self.table, self.bits = name, table, log2(table.size)
         self.variants = [{"kBits": self.bits, "Scale": dtype} for dtype in (FLOAT32, UINT8)]
-        self.tile_decoder = "table" if self.bits == 4 else None
+        self.may_tile = self.read_from_tiles = self.bits == 4
 
     def parts(self, spec: Spec) -> dict[str, Part]:
         # Rows that start inside a block can need smaller ones than any that a file has.
@@ -59,6 +60,12 @@ class Codebook(Absmax):
     def can_fetch(self, spec: Spec, parts: Mapping[str, Any], count: int) -> bool:
         """Blocks run across rows, so the length of a row does not matter."""
         return super().can_fetch(spec._replace(shape=(count,)), parts, count)
+
+    def tiling(self, q: "QuantizedArray") -> Tiling | None:
+        """With a table that is not finite, padding, which is code 0 times 0, would not be zero."""
+        if not (self.may_tile and np.isfinite(table := download(q.table)).all()):
+            return None
+        return with_table(table, math.gcd(q.block_size, q.shape[-1]))._replace(run_on=q.block_size)
 
     def decode(self, q: "QuantizedArray") -> np.ndarray:
         return scaled(q.table[self._unpack(q)], _scales_of(q), q.block_size)

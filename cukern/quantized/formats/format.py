@@ -11,6 +11,7 @@ import numpy as np
 
 from cukern.errors import wrong_value
 from cukern.geometry import product
+from cukern.quantized.formats.tiling import Tiling
 from cukern.values import DType, Shape
 
 if TYPE_CHECKING:
@@ -69,10 +70,10 @@ class Format(abc.ABC):
     """The struct's template arguments, for each instance that exists."""
     header: Path | None = None
     """The file that defines the struct, unless cuda_src/formats/all.cuh includes it."""
-    tile_decoder: str | None = None
-    """The decoder of cuda_src/linear/decoders.cuh that takes its codes, if any does."""
-    gain = 1.0
-    """What the values from that decoder must be multiplied by."""
+    may_tile = False
+    """Whether `tiling` ever gives one. Its struct then has the members of formats/tiling.cuh."""
+    read_from_tiles = False
+    """Whether the general matmul can read it from tiles: its struct's kTileBits is not 0."""
 
     @abc.abstractmethod
     def parts(self, spec: Spec) -> dict[str, Part]:
@@ -88,6 +89,10 @@ class Format(abc.ABC):
         Here and in `can_fetch`, each of `parts` is None or has a `dtype`, a `size` and a `phase`.
         """
         return {}
+
+    def tiling(self, q: "QuantizedArray") -> Tiling | None:
+        """How QuantizedLinear may keep a weight, if it may. This can wait for the GPU."""
+        return None
 
     def spec(self, shape: Shape, block_size: int, nested: bool = False) -> Spec:
         """That of a new array. A format ignores `block_size` and `nested` if it has no choice."""

@@ -8,6 +8,7 @@ import numpy as np
 from cukern.errors import wrong_value
 from cukern.geometry import ceil_div, integer, product
 from cukern.quantized.formats.format import Format, Spec
+from cukern.quantized.formats.tiling import WHOLE_ROW
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, UINT8
 
 MAX_COLUMNS = 2**31 - 1  # a SmallDivisor finds a column's group
@@ -23,11 +24,17 @@ class Grid(NamedTuple):
 
 
 class Grouped(Format):
+    may_tile = True
+
     def grid(self, spec: Spec) -> Grid:
         if not spec.shape or spec.shape[-1] > MAX_COLUMNS:
             raise wrong_value("shape", f"rows of up to {MAX_COLUMNS} for {self.name}", spec.shape)
         size = integer("block_size", spec.block_size, 1, MAX_COLUMNS)
         return Grid(product(*spec.shape[:-1]), spec.shape[-1], ceil_div(spec.shape[-1], size))
+
+    def group_columns(self, spec: Spec) -> int:
+        """For a Tiling."""
+        return spec.block_size if self.grid(spec).groups > 1 else WHOLE_ROW
 
     def grouping(self, spec: Spec, parts: Mapping[str, Any]) -> dict[str, int]:
         """The members by which a struct finds an element's scale, and reads it."""

@@ -9,16 +9,19 @@ from cukern.errors import wrong_value
 from cukern.geometry import product
 from cukern.quantized.formats.absmax import Absmax, normalize, scaled
 from cukern.quantized.formats.format import Part, Spec
+from cukern.quantized.formats.tiling import WHOLE_ROW, Tiling
 from cukern.values import FLOAT32, INT8
 
 if TYPE_CHECKING:
     from cukern.quantized import QuantizedArray
 
+_GAIN = 1 / 127
+
 
 class Int8(Absmax):
     name, bits, part_names, per_row = "int8", 8, ("codes", "scales"), True
     struct, members = "Int8", "const i8* codes; const float* scales; Divisor columns"
-    tile_decoder, gain = "int8", 1 / 127
+    may_tile = read_from_tiles = True
 
     def parts(self, spec: Spec) -> dict[str, Part]:
         if not spec.shape:
@@ -31,9 +34,12 @@ class Int8(Absmax):
     def arguments(self, spec: Spec, parts: Mapping[str, Any]) -> dict[str, Any]:
         return {"columns": spec.block_size}
 
+    def tiling(self, q: "QuantizedArray") -> Tiling:
+        return Tiling("integers", WHOLE_ROW, gain=_GAIN)
+
     def decode(self, q: "QuantizedArray") -> np.ndarray:
         values = scaled(q.codes.astype(FLOAT32), q.scales, q.block_size)
-        return np.asarray(values * np.float32(self.gain))
+        return np.asarray(values * np.float32(_GAIN))
 
     def encode(self, x: np.ndarray, spec: Spec) -> dict[str, np.ndarray]:
         rows = x.astype(FLOAT32, order="C").reshape(product(*x.shape[:-1]), spec.block_size)

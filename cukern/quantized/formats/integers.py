@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cukern.devices import download
 from cukern.geometry import ceil_div, product
 from cukern.quantized.formats.format import Part, Spec
 from cukern.quantized.formats.grouped import Grouped, unpack_codes
+from cukern.quantized.formats.tiling import Tiling
 from cukern.values import FLOAT32, FLOATS, UINT8, UINT16
 
 if TYPE_CHECKING:
@@ -52,6 +54,18 @@ class Integers(Grouped):
         unpadded = 8 * self.row_bytes(columns) == columns * self.bits
         aligned = not groups or groups.phase % (count * UINT16.itemsize) == 0
         return unpadded and aligned and super().can_fetch(spec, parts, count)
+
+    def tiling(self, q: "QuantizedArray") -> Tiling | None:
+        """A symmetric weight's file may have zero points all the same. Tiles do without those."""
+        if q.parts["groups"] is not None:
+            return None
+        tiling = Tiling("integers", self.group_columns(q.spec))
+        if (zeros := q.parts["zeros"]) is None:
+            return tiling
+        symmetric = (download(zeros) == 2 ** (self.bits - 1)).all()
+        return tiling._replace(
+            zero=None if symmetric else tiling.scale, replaced=("codes", "zeros")
+        )
 
     def decode(self, q: "QuantizedArray") -> np.ndarray:
         rows, columns, groups = self.grid(q.spec)

@@ -9,10 +9,13 @@ import numpy as np
 from cukern.geometry import product
 from cukern.quantized.formats.format import Part, Spec
 from cukern.quantized.formats.grouped import SCALE_TYPES, Grouped, unpack_codes
+from cukern.quantized.formats.tiling import WHOLE_ROW, Tiling, with_table
 from cukern.values import E4M3, E8M0, FLOAT32, UINT8
 
 if TYPE_CHECKING:
     from cukern.quantized import QuantizedArray
+
+_E2M1 = np.arange(16, dtype=UINT8).view(ml_dtypes.float4_e2m1fn).astype(FLOAT32)
 
 
 class Fp8(Grouped):
@@ -29,6 +32,9 @@ class Fp8(Grouped):
 
     def arguments(self, spec: Spec, parts: Mapping[str, Any]) -> dict[str, Any]:
         return self.grouping(spec, parts)
+
+    def tiling(self, q: "QuantizedArray") -> Tiling:
+        return Tiling("e4m3", self.group_columns(q.spec))
 
     def decode(self, q: "QuantizedArray") -> np.ndarray:
         scales = q.scales.view(E8M0) if q.scales.dtype == UINT8 else q.scales
@@ -53,13 +59,15 @@ class Fp4(Grouped):
         return {"codes": Part(product(*spec.shape) // 2, [UINT8]), "scales": Part(groups, [UINT8])}
 
     def _scaled(self, q: "QuantizedArray", scales: np.ndarray) -> np.ndarray:
-        values = unpack_codes(q.codes, self.bits).view(ml_dtypes.float4_e2m1fn).astype(FLOAT32)
-        return np.asarray(values * scales.repeat(q.block_size))
+        return np.asarray(_E2M1[unpack_codes(q.codes, self.bits)] * scales.repeat(q.block_size))
 
 
 class Mxfp4(Fp4):
     name, part_names, fixed_block_size = "mxfp4", ("codes", "scales"), 32
     struct, members = "Mxfp4", "const u8* codes; const u8* scales"
+
+    def tiling(self, q: "QuantizedArray") -> Tiling:
+        return with_table(_E2M1, q.block_size)
 
     def decode(self, q: "QuantizedArray") -> np.ndarray:
         return self._scaled(q, q.scales.view(E8M0).astype(FLOAT32))
@@ -90,6 +98,9 @@ class Nvfp4(Fp4):
             "multiplier_a_row": "multipliers" in several,
             "divisor_a_row": "divisors" in several,
         }
+
+    def tiling(self, q: "QuantizedArray") -> Tiling:
+        return with_table(_E2M1, WHOLE_ROW)._replace(sub_scale=q.block_size)
 
     def decode(self, q: "QuantizedArray") -> np.ndarray:
         rows, _, groups = self.grid(q.spec)

@@ -10,7 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cukern.ops.quantized_linear import crossover, hopper, hopper_schedule, mma_schedule
-from cukern.ops.quantized_linear.tiles import DECODERS, MAX_EXTENT, Tiles, tiles_for
+from cukern.ops.quantized_linear.decoders import DECODERS
+from cukern.ops.quantized_linear.tiles import MAX_EXTENT, Tiles
+from cukern.ops.quantized_linear.tiling import plan_tiles
 from cukern.runtime.loader import target_of
 from cukern.testing import Guarded
 from cukern.toolchain.source import Source
@@ -18,12 +20,22 @@ from cukern.values import BFLOAT16, FLOAT16
 from tests.support import assert_same_bits, get, put
 from tests.support.linear import assert_exact, exact_weight, layer_in, whole_numbers
 from tests.support.plans import H100, TARGETS
+from tests.support.weights import TILED_KINDS
 
-ONE_SET = DECODERS[0]
 OTHER_GPUS = [target for target in TARGETS.values() if not target.has_wgmma]
 
 sizes = st.integers(0, 20).flatmap(lambda power: st.integers(1, 2**power))
 batches, counts = sizes | st.just(MAX_EXTENT), st.integers(1, 200)
+decoders = st.sampled_from([*DECODERS.values()])
+
+
+def nf4_tiles(rows, columns):
+    return Tiles.of(rows, columns, DECODERS["Table64"], {"scale": 64})
+
+
+def largest_tiles(rows, columns, decoder):
+    sets = {term: getattr(decoder, term) for term in ("scale", "minimum", "zero", "sub_scale")}
+    return Tiles.of(rows, columns, decoder, {term: min(n) for term, n in sets.items() if n})
 
 
 def assert_covered(jobs, width, tiles, tokens):
@@ -32,9 +44,9 @@ def assert_covered(jobs, width, tiles, tokens):
     assert jobs.total < 2**31
 
 
-@given(sizes, sizes, st.sampled_from(DECODERS), batches, counts)
+@given(sizes, sizes, decoders, batches, counts)
 def test_any_product_has_a_schedule_on_hopper(rows, columns, decoder, tokens, processors):
-    tiles = Tiles(min(rows, 2**36 // tokens), columns, decoder)  # an output that a GPU could hold
+    tiles = largest_tiles(min(rows, 2**36 // tokens), columns, decoder)  # whose output fits a GPU
     schedule = hopper_schedule.choose(tiles, tokens, H100._replace(processors=processors))
     config, k_blocks = schedule.config, schedule.k_blocks
     assert_covered(schedule.jobs, config.tokens, tiles, tokens)
@@ -42,18 +54,14 @@ def test_any_product_has_a_schedule_on_hopper(rows, columns, decoder, tokens, pr
     assert (k_blocks - 1) * depth < columns <= k_blocks * depth
     assert schedule.workers == schedule.jobs.total or config.block_splits == config.warp_splits == 1
     assert config.block_splits <= k_blocks
-    assert (
-        32768 * bool(decoder.scale_sets) + schedule.stages * schedule.stage_bytes
-        <= schedule.shared_bytes
-    )
-    assert hopper.OP.kernel.variant(
-        T=BFLOAT16, Decoder=decoder.type_for(BFLOAT16), kTokens=config.tokens, kSteps=config.steps
-    )
+    assert config.steps % decoder.span == 0
+    assert decoder.shared_bytes + schedule.stages * schedule.stage_bytes <= schedule.shared_bytes
+    assert hopper.KERNEL.variant(decoder, BFLOAT16, kTokens=config.tokens, kSteps=config.steps)
 
 
-@given(sizes, sizes, st.sampled_from(DECODERS), batches, st.sampled_from(OTHER_GPUS), counts)
+@given(sizes, sizes, decoders, batches, st.sampled_from(OTHER_GPUS), counts)
 def test_any_product_has_one_elsewhere(rows, columns, decoder, tokens, target, processors):
-    tiles = Tiles(min(rows, 2**36 // tokens), columns, decoder)
+    tiles = largest_tiles(min(rows, 2**36 // tokens), columns, decoder)
     schedule = mma_schedule.choose(tiles, tokens, target._replace(processors=processors))
     width, strips, team_warps, teams = schedule.config
     assert_covered(schedule.jobs, width, tiles, tokens)
@@ -68,7 +76,7 @@ def test_most_of_any_gpu_has_work_at_any_size(target):
     """Blocks do not split K, so 128 strips can fill only 59% of 108 multiprocessors."""
     shares = {}
     for rows, tokens in itertools.product(range(2048, 40000, 1536), [1, 12, 48, 200, 1500]):
-        jobs = mma_schedule.choose(Tiles(rows, 4096, ONE_SET), tokens, target).jobs.total
+        jobs = mma_schedule.choose(nf4_tiles(rows, 4096), tokens, target).jobs.total
         waves = jobs / target.processors
         shares[rows, tokens] = waves / math.ceil(waves)
     assert min(shares.values()) > 0.5, min(shares, key=shares.get)
@@ -76,18 +84,18 @@ def test_most_of_any_gpu_has_work_at_any_size(target):
 
 
 def test_cublas_takes_over_only_where_it_multiplies_faster():
-    tiles = Tiles(14336, 4096, ONE_SET)
+    tiles = nf4_tiles(14336, 4096)
     most = {arch: crossover.most_tokens(tiles, target) for arch, target in TARGETS.items()}
     assert {arch for arch in most if most[arch] == math.inf} == {75, 86, 89, 90, 120}
     older_code_on_hopper = crossover.most_tokens(tiles, TARGETS[80]._replace(gpu=90))
     assert 128 < most[100] < older_code_on_hopper < most[80] < 4096
     assert crossover.most_tokens(tiles, TARGETS[100]._replace(gpu=103)) == most[100]
-    assert crossover.most_tokens(Tiles(576, 576, ONE_SET), TARGETS[100]) > 4096
+    assert crossover.most_tokens(nf4_tiles(576, 576), TARGETS[100]) > 4096
 
 
 @pytest.mark.parametrize("shape", [(6144, 4096), (4096, 14336), (28672, 4096)], ids=str)
 def test_a_large_layer_decodes_with_two_blocks_on_most_multiprocessors(shape):
-    schedule = hopper_schedule.choose(Tiles(*shape, ONE_SET), 1, H100)
+    schedule = hopper_schedule.choose(nf4_tiles(*shape), 1, H100)
     assert schedule.config.resident == 2
     assert schedule.workers * schedule.config.block_splits > 1.4 * H100.processors
 
@@ -95,7 +103,7 @@ def test_a_large_layer_decodes_with_two_blocks_on_most_multiprocessors(shape):
 @pytest.mark.parametrize("rows", range(2048, 40000, 1536))
 @pytest.mark.parametrize("tokens", [1, 12, 48, 200, 1500])
 def test_most_of_hopper_has_work_at_any_size(rows, tokens):
-    schedule = hopper_schedule.choose(Tiles(rows, 4096, ONE_SET), tokens, H100)
+    schedule = hopper_schedule.choose(nf4_tiles(rows, 4096), tokens, H100)
     assert schedule.workers * schedule.config.block_splits >= 0.6 * H100.processors
 
 
@@ -106,20 +114,21 @@ def test_only_a_hopper_cubin_is_specialized(project):
     assert sorted(project.archs("k")) == ["compute_90", "sm_100", "sm_80", "sm_90a"]
 
 
-def those_that_fit(schedules):
+def those_that_fit(schedules, tiles):
+    """Of each kind of block there is one, unless the stages are too large for it."""
     fitting = [each for each in schedules if each.fits]
-    assert fitting, schedules[0].config
+    assert fitting or tiles.decoder.span > 1 or tiles.tile_bytes > 1024, schedules[0].config
     return fitting
 
 
 def hoppers_schedules(width, tiles, tokens, target):
     """With two multiprocessors, so that a persistent block has several jobs."""
-    for block in hopper_schedule.BLOCKS[width]:
+    for block in hopper_schedule.blocks_for(tiles.decoder, width):
         choices = itertools.product((1, 2, 3, 4, 6, 8), (1, 2))
         configs = [hopper_schedule.Config(width, *block, *each) for each in choices]
         few = target._replace(processors=2)
         schedules = [hopper_schedule.Schedule(each, tiles, tokens, few) for each in configs]
-        yield from those_that_fit(schedules)
+        yield from those_that_fit(schedules, tiles)
 
 
 def mma_schedules(width, tiles, tokens, target):
@@ -127,23 +136,35 @@ def mma_schedules(width, tiles, tokens, target):
         choices = itertools.product(range(1, 17), repeat=2)
         configs = [mma_schedule.Config(width, strips, *each) for each in choices]
         schedules = [mma_schedule.Schedule(each, tiles, tokens, target) for each in configs]
-        yield from those_that_fit(schedules)
+        yield from those_that_fit(schedules, tiles)
 
 
 WIDTHS = [("hopper", width) for width in hopper_schedule.BLOCKS]
 WIDTHS += [("mma", width) for width in dict(mma_schedule.WARP_TILES)]
 
+FOR_EACH_DECODER = [("nf4", 4288), ("fp4", 4256), ("nf4", 4257), ("nvfp4", 4272), ("awq", 4340)]
+FOR_EACH_DECODER += [("int4-64", 4257), ("q5_k", 4352), ("q6_k", 4352), ("int8", 4264)]
+FOR_EACH_DECODER += [("q8_0", 4256), ("fp8-128", 4264)]
+
+
+def weight_of(name, columns):
+    kind, shape = TILED_KINDS.get(name), (397, columns)
+    return kind.exact(shape) if kind else exact_weight(shape, name)
+
+
+def test_those_weights_take_every_decoder():
+    taken = [plan_tiles(weight_of(*each)).tiles.decoder for each in FOR_EACH_DECODER]
+    assert taken == [*DECODERS.values()]
+
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
-@pytest.mark.parametrize(
-    ("format", "columns"), [("nf4", 4288), ("fp4", 4256), ("nf4", 4257), ("int8", 4264)]
-)
+@pytest.mark.parametrize(("name", "columns"), FOR_EACH_DECODER)
 @pytest.mark.parametrize(("kernel", "width"), WIDTHS, indirect=["kernel"])
-def test_every_configuration(cupy, monkeypatch, request, dtype, format, columns, kernel, width):
+def test_every_configuration(cupy, monkeypatch, request, dtype, name, columns, kernel, width):
     """Each edge is ragged, and each pipeline goes round."""
     request.addfinalizer(forget := kernel.OP.forget_plans)
-    weight, bias = exact_weight((397, columns), format), whole_numbers((397,))
+    weight, bias = weight_of(name, columns), whole_numbers((397,))
     x = whole_numbers((5 * width + 3, columns), dtype)
     layer, placed = layer_in(cupy, weight, bias), put(cupy, x)
     expected = get(layer(placed))
@@ -151,7 +172,7 @@ def test_every_configuration(cupy, monkeypatch, request, dtype, format, columns,
 
     schedules = hoppers_schedules if kernel is hopper else mma_schedules
     target = target_of(kernel.OP.kernel, cupy.cuda.Device().id)
-    for schedule in schedules(width, tiles_for(weight), len(x), target):
+    for schedule in schedules(width, plan_tiles(weight).tiles, len(x), target):
         monkeypatch.setattr(kernel, "choose", lambda *_, schedule=schedule: schedule)
         forget()
         out = Guarded.poisoned(cupy, expected, "dense")

@@ -5,15 +5,19 @@ import dataclasses
 import numpy as np
 import pytest
 
-from cukern.ops.quantized_linear.tiles import DECODERS, Tiles, tiles_for
+from cukern.ops.quantized_linear.tiling import plan_tiles
 from cukern.testing.data import random_quantized
 from cukern.values import BFLOAT16, FLOAT16, FLOATS
 from tests.support import assert_same_array, get, put
 from tests.support.linear import assert_exact, exact_weight, layer_in, whole_numbers
 
-ONE_SET, TWO_SETS, STRADDLING, INT8 = DECODERS
 MODELS = [(576, 576), (192, 576), (1536, 576), (576, 1536), (512, 3584), (1000, 4096)]
 RAGGED = [(1152, 4304), (1280, 3420), (63, 1022), (63, 1021), (64, 1023)]
+
+
+def decoder_of(weight):
+    decoding = plan_tiles(weight)
+    return decoding and decoding.tiles.decoder.name
 
 
 @pytest.mark.parametrize("shape", MODELS, ids=str)
@@ -21,19 +25,19 @@ RAGGED = [(1152, 4304), (1280, 3420), (63, 1022), (63, 1021), (64, 1023)]
 @pytest.mark.parametrize("block_size", [32, 64, 128, 4096])
 def test_the_layers_of_models_go_into_tiles(shape, nested, block_size):
     weight = random_quantized(shape, "nf4", nested=nested, block_size=block_size)
-    assert tiles_for(weight) == Tiles(*shape, TWO_SETS if block_size == 32 else ONE_SET)
-    assert tiles_for(random_quantized(shape, "int8")) == Tiles(*shape, INT8)
+    assert decoder_of(weight) == ("Table32" if block_size == 32 else "Table64")
+    assert decoder_of(random_quantized(shape, "int8")) == "Int8"
 
 
 @pytest.mark.parametrize("shape", RAGGED, ids=str)
 def test_so_do_those_whose_rows_end_anywhere(shape):
-    assert tiles_for(random_quantized(shape, "nf4")) == Tiles(*shape, STRADDLING)
-    assert tiles_for(random_quantized(shape, "int8")) == Tiles(*shape, INT8)
+    assert decoder_of(random_quantized(shape, "nf4")) == "Straddling"
+    assert decoder_of(random_quantized(shape, "int8")) == "Int8"
 
 
 @pytest.mark.parametrize("shape", RAGGED[:2], ids=str)
 def test_those_of_vision_towers_do_with_nested_scales_too(shape):
-    assert tiles_for(random_quantized(shape, "nf4", nested=True)) == Tiles(*shape, STRADDLING)
+    assert decoder_of(random_quantized(shape, "nf4", nested=True)) == "Straddling"
 
 
 @pytest.mark.parametrize(
@@ -48,7 +52,7 @@ def test_those_of_vision_towers_do_with_nested_scales_too(shape):
     ids=str,
 )
 def test_others_stay_as_they_are(shape, format, block_size):
-    assert tiles_for(random_quantized(shape, format, block_size=block_size)) is None
+    assert decoder_of(random_quantized(shape, format, block_size=block_size)) is None
 
 
 @pytest.mark.gpu

@@ -12,6 +12,7 @@ inline float divide(float a, float b) { return a / b; }
 inline double convert_keeping_subnormals(float value) { return value; }
 inline float convert_keeping_subnormals(double value) { return value; }
 inline u32 and_xor(u32 bits, u32 mask, u32 flips) { return (bits & mask) ^ flips; }
+inline u32 select_bits(u32 mask, u32 ones, u32 zeros) { return (ones & mask) | (zeros & ~mask); }
 
 inline u32 at_least_mask(u32 a, u32 b) {
   const auto half = [](u32 pair, int i) { return float(__ushort_as_half(pair >> 16 * i)); };

@@ -44,6 +44,9 @@ template <int N>
 void load_once_if(bool wanted, const void* address, u64, u32 (&words)[N]) {
   load_once_if(wanted, address, words);
 }
+inline void load_once_if(bool wanted, const void* address, u64, HalfWord& half) {
+  if (wanted) half.bits = *static_cast<const u16*>(address);
+}
 template <int N>
 void store_words(void* address, const u32 (&words)[N]) {
   *static_cast<Words<N>*>(address) = __builtin_bit_cast(Words<N>, words);
