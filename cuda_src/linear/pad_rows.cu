@@ -1,5 +1,5 @@
 // Copies x into rows that the tiled kernels can take: whole, aligned vectors, padded with zeros.
-// With an `order`, column k of the copy is column order[k] of x. A block takes a token.
+// With an `order`, column k of the copy is column order[k] of x. The blocks along y share a token.
 #include "common/rows.cuh"
 #include "common/team.cuh"
 #include "common/vector.cuh"
@@ -10,16 +10,21 @@ constexpr float kTokenTop = 1 << 14;  // which leaves 28 exponents below it befo
 
 // With `token_factors`, the copy holds the bits of float16, for Turing's tensor cores. Each token
 // is then relative to its RowFactor, and bfloat16 values above 2^-31 of its largest stay exact.
+// A token has a single block then.
 template <class T>
 __global__ void __launch_bounds__(team::kMaxThreads)
     pad_rows(Rows<const T> x, const u32* order, Rows<T> padded, float* token_factors) {
   constexpr int N = kPerVector<T>;
   const T* from = x.row(blockIdx.x);
   T* to = padded.row(blockIdx.x);
-  const u32 columns = x.columns.value, first = threadIdx.x * N, step = blockDim.x * N;
+  const u32 columns = x.columns.value, per_block = blockDim.x * N, start = blockIdx.y * per_block;
+  const u32 first = start + threadIdx.x * N, step = gridDim.y * per_block;
   const auto element = [&](u32 column) {
     return column < columns ? from[order ? order[column] : column] : T{};
   };
+  if (order && threadIdx.x == 0 && start < columns) {
+    prefetch_to_l2(order + start, min(per_block, columns - start));
+  }
   await_earlier_kernels();
 
   if (kSame<T, float> || !token_factors) {

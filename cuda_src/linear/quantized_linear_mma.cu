@@ -225,7 +225,7 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
   WarpJob<kTokens, kStrips> job(jobs);
   const u32 first_tile = job.warp.split * kSteps;
   const u32 strips = (u32(epilogue.out.columns.value) + kStripRows - 1) / kStripRows;
-  const u32 per_strip = params.tiles.per_strip, turn = teams * kSteps;
+  const u32 per_strip = (params.columns + kTileColumns - 1) / kTileColumns, turn = teams * kSteps;
 
   // The tiles are the layer's own, and were complete when it was made. So unlike all else, they
   // may be read while the kernel before this one still runs.

@@ -3,7 +3,7 @@
 from cukern.geometry import integer
 from cukern.ops.quantized_linear import tiled
 from cukern.ops.quantized_linear.decoding import TOP, Decoding
-from cukern.ops.quantized_linear.mma_schedule import WARP_TILES, choose
+from cukern.ops.quantized_linear.mma_schedule import choose, warp_tiles_for
 from cukern.ops.quantized_linear.tiles import MAX_EXTENT
 from cukern.runtime.declaration import Launch
 from cukern.runtime.layout import Rows, per_vector
@@ -54,7 +54,7 @@ KERNEL = tiled.TiledKernel(
     "quantized_linear_mma",
     """const void* tiles; Rows<const T> x; const float* token_factors; DecoderParams params;
     Epilogue<T> epilogue; Jobs jobs""",
-    lambda _: [{"kTokens": tokens, "kStrips": strips} for tokens, strips in WARP_TILES],
+    lambda decoder: [{"kTokens": n, "kStrips": strips} for n, strips in warp_tiles_for(decoder)],
     optional=("token_factors",),
 )
 OP = KERNEL.op(_plan)

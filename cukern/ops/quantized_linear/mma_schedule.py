@@ -9,12 +9,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cukern.geometry import ceil_div
+from cukern.ops.quantized_linear.decoders import Decoder
 from cukern.ops.quantized_linear.jobs import Jobs, partial_bytes, rounded
 from cukern.ops.quantized_linear.tiles import LINE_BYTES, Tiles
 from cukern.runtime.target import Target
 
 # The (tokens, strips) that a warp may take. One strip suits a layer with few of them.
 WARP_TILES = [(8, 1), (16, 1), (32, 1), *((n, 2) for n in (8, 16, 24, 32, 48, 64, 96, 128))]
+_SPILLING = {  # for each decoder, those that leave it too few registers
+    **{name: [(128, 2)] for name in ("Affine4", "Affine5", "Int6", "Fp8")},
+    "Affine8": [(8, 2), (16, 2), (96, 2), (128, 2)],
+}
 
 _MOST_SHARED_BYTES = 99 * 1024  # as on sm_86. With more, a GPU has less L1 for the tiles in flight
 _SCHEDULERS = 4  # of a multiprocessor
@@ -81,9 +86,13 @@ class Schedule:
         return float(sum(limit**4 for limit in limits) ** 0.25 + waves * (1080 + ending))
 
 
+def warp_tiles_for(decoder: Decoder) -> list[tuple[int, int]]:
+    return [each for each in WARP_TILES if each not in _SPILLING.get(decoder.name, ())]
+
+
 def candidates(tiles: Tiles, tokens: int, target: Target) -> Iterator[Schedule]:
     """Those that fit, and that are not plainly too wide, too small or too little split."""
-    for width, strips in WARP_TILES:
+    for width, strips in warp_tiles_for(tiles.decoder):
         if width > max(1.5 * tokens, 8):
             continue
         most = _most_warps(width, strips)

@@ -76,14 +76,21 @@ def plan_padding(
 ) -> tuple[list[Launch], Rows]:
     """The launch that copies x into rows of whole vectors, and that copy. See pad_rows.cu."""
     padded = scratch((x.count, whole_vectors(x.columns, x.dtype)), x.dtype)
-    threads = min(WARP * ceil_div(padded.columns, WARP * per_vector(x.dtype)), _MOST_THREADS)
+    warps = ceil_div(padded.columns, WARP * per_vector(x.dtype))
+    blocks = 1 if token_factors else min(ceil_div(_ENOUGH_BLOCKS, x.count), ceil_div(warps, 4))
     copy = _PAD_ROWS.variant(T=x.dtype).launch(
-        grid=x.count, block=threads, x=x, order=order, padded=padded, token_factors=token_factors
+        grid=(x.count, blocks),
+        block=WARP * min(ceil_div(warps, blocks), _MOST_WARPS),
+        x=x,
+        order=order,
+        padded=padded,
+        token_factors=token_factors,
     )
     return [copy], padded
 
 
-_MOST_THREADS = 512  # team::kMaxThreads
+_MOST_WARPS = 16  # team::kMaxThreads
+_ENOUGH_BLOCKS = 128
 _PAD_ROWS = built_in(
     "linear/pad_rows.cu",
     "pad_rows",

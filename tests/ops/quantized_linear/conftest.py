@@ -17,7 +17,7 @@ def xp(request):
     return np if request.param == "numpy" else request.getfixturevalue("cupy")
 
 
-@pytest.fixture(params=KERNELS)
+@pytest.fixture(scope="session", params=KERNELS)
 def kernel(request):
     """The module of each kernel in turn."""
     return KERNELS[request.param]

@@ -132,7 +132,8 @@ def hoppers_schedules(width, tiles, tokens, target):
 
 
 def mma_schedules(width, tiles, tokens, target):
-    for strips in (strips for each, strips in mma_schedule.WARP_TILES if each == width):
+    warp_tiles = mma_schedule.warp_tiles_for(tiles.decoder)
+    for strips in (strips for each, strips in warp_tiles if each == width):
         choices = itertools.product(range(1, 17), repeat=2)
         configs = [mma_schedule.Config(width, strips, *each) for each in choices]
         schedules = [mma_schedule.Schedule(each, tiles, tokens, target) for each in configs]
