@@ -11,6 +11,7 @@
 template <class Codes, class Scales>
 struct TileDecoder {
   static constexpr int kSpan = Scales::kSpan, kSharedBytes = Codes::kSharedBytes;
+  static constexpr bool kCanScaleSums = kHasOneScale<Scales>;
   using CodeWords = typename Codes::Words;
   using ScaleWords = typename Scales::Words;
   using Terms = typename Scales::Terms;
@@ -37,6 +38,20 @@ struct TileDecoder {
     for (int i = 0; i < 4; ++i) {
       const auto levels = codes.levels(words, fragment, i);
       weights[i] = scales.apply(terms, place, step % kSpan * 4 + fragment, i, levels).bits;
+    }
+  }
+
+  // The same; but if kCanScaleSums, it leaves the scale to scales.add_scaled(). With few tokens, a
+  // lane has fewer sums than weights to multiply.
+  __device__ void decode_for_sums(const CodeWords& words, const Terms& terms, TilePlace place,
+                                  int step, int fragment, Fragment& weights) const {
+    if constexpr (kCanScaleSums) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        weights[i] = scales.unscaled(terms, i, codes.levels(words, fragment, i)).bits;
+      }
+    } else {
+      decode(words, terms, place, step, fragment, weights);
     }
   }
 };

@@ -6,6 +6,10 @@
 // keeps the pipeline stages full by TMA, which also pads every edge with zeros. The consumers, a
 // warp for each strip, decode and multiply.
 //
+// With the fewest tokens, decoding is the limit, and the consumers multiply by mma.sync instead.
+// That leaves more issue slots to the decoder, and lets a job have any number of strips, since no
+// warp waits for the rest of a warpgroup.
+//
 // A small layer has too few jobs to fill the GPU, so it takes split-K: among a block's warps, and
 // among a cluster's blocks. Both reduce in shared memory, in a fixed order.
 //
@@ -24,15 +28,24 @@
 
 // From cukern/ops/quantized_linear/hopper_schedule.py.
 struct HopperSchedule {
-  Jobs jobs;        // whose strips are whole warpgroups
+  Jobs jobs;        // for wgmma, their strips are whole warpgroups
   u32 warp_splits;  // of K, within a block
   u32 k_blocks;     // the stages in all of K
   u32 stages, stage_bytes;
   u32 prefetch_stages;  // past the pipeline, into L2, at the start
+  // Whether K ends within a tile. The map of x then has whole rows, so that TMA pads their ends,
+  // and a copy takes only one tile's columns. Otherwise its axes are column, token and tile.
+  bool ragged;
 };
+
+// Each warp then loads all of x for itself, and a table leaves less shared memory bandwidth for
+// that.
+template <class Decoder, int kTokens>
+constexpr bool kByMma = kTokens <= (Decoder::kSharedBytes ? 8 : 16);
 
 // The threads that must fit a multiprocessor, in one block or two. This caps their registers.
 __host__ __device__ constexpr int most_threads(int tokens, int steps) {
+  if (tokens == 8) return 1024;
   if (tokens > 64) return tokens > 128 ? 384 : 512;
   return tokens <= 16 || tokens * steps <= 32 ? 896 : 640;
 }
@@ -64,7 +77,8 @@ struct Barriers {
 
 template <class T, class Decoder, int kTokens, int kSteps>
 struct Block {
-  static constexpr int kXBytes = kTokens * kTileColumns * sizeof(T);  // beside one tile
+  static constexpr int kLineBytes = kTileColumns * sizeof(T);  // of one token, beside one tile
+  static constexpr int kXBytes = kTokens * kLineBytes;
 
   u8* shared;  // split-K's partial sums overwrite it at the end
   Barriers& barriers;
@@ -93,11 +107,16 @@ struct Block {
       tiles.copy(tiles_of(stage), 0, k * tiles_deep, now.strip, barriers.full[stage], policy);
     };
     const auto fetch_x = [&](u32 stage, u32 k) {
+      Barrier& full = barriers.full[stage];
+      if (!schedule.ragged) return x.copy(x_of(stage), 0, now.token, k * tiles_deep, full);
 #pragma unroll 1
       for (u32 i = 0; i < tiles_deep; ++i) {
         const u32 column = (k * tiles_deep + i) * kTileColumns;
-        x.copy(x_of(stage) + i * kXBytes, column, now.token, barriers.full[stage]);
+        x.copy(x_of(stage) + i * kXBytes, column, now.token, 0, full);
       }
+    };
+    const auto is_nearly_done = [&](u32 index, u32 k) {
+      return index + gridDim.y >= jobs && end - k <= kLead;
     };
 
     // The tiles are the layer's own, and were complete when it was made. So unlike all else, they
@@ -108,6 +127,8 @@ struct Block {
 #pragma unroll 1
     for (u32 i = 0; i < early; ++i, state.advance(schedule.stages)) fetch_tiles(i, begin + i);
     await_earlier_kernels<false>();
+    // The next kernel starts a little sooner if it need not wait for x to be asked for.
+    if (kByMma<Decoder, kTokens> && is_nearly_done(blockIdx.y, begin + early)) admit_next_kernel();
 #pragma unroll 1
     for (u32 i = 0; i < early; ++i) fetch_x(i, begin + i);
     // No stage will be free until x has come, and memory would stand idle meanwhile.
@@ -121,7 +142,7 @@ struct Block {
       now = job(index);
 #pragma unroll 1
       for (; k < end; ++k, state.advance(schedule.stages)) {
-        if (index + gridDim.y >= jobs && end - k <= kLead) admit_next_kernel();
+        if (is_nearly_done(index, k)) admit_next_kernel();
         barriers.empty[state.stage].wait(state.parity ^ 1);
         fetch_tiles(state.stage, k);
         fetch_x(state.stage, k);
@@ -132,8 +153,8 @@ struct Block {
 
   // A warp's part of one job. Fragments are double-buffered: one batch is decoded while the other
   // is multiplied. A batch is a whole tile, or half of one beside a large accumulator.
-  __device__ void mainloop(const Decoder& decoder, WarpTile warp, u32 strip, PipelineState& state,
-                           Accumulator<kTokens>& acc) const {
+  __device__ void mainloop_by_wgmma(const Decoder& decoder, WarpTile warp, u32 strip,
+                                    PipelineState& state, Accumulator<kTokens>& acc) const {
     constexpr int kBatch = kTokens <= 32 && kSteps > 1 ? 4 : 2;
     const u32 first_tile = warp.split * kSteps;
     const u32 tiles_offset = (warp.row * tiles_deep + first_tile) * tile_bytes;
@@ -183,6 +204,50 @@ struct Block {
     fence_accumulator(acc);
   }
 
+  // The same by mma.sync. One ldmatrix has x for half of a tile, and 8 tokens.
+  __device__ void mainloop_by_mma(const Decoder& decoder, WarpTile warp, u32 strip,
+                                  PipelineState& state, Accumulator<kTokens>& acc) const {
+    const u32 first_tile = warp.split * kSteps;
+    const u32 tiles_offset = (warp.row * tiles_deep + first_tile) * tile_bytes;
+    const u32 line = threadIdx.x % 8, vector = threadIdx.x / 8 % 4 ^ line;  // as TMA swizzles
+    const u32 x_offset = pinned(first_tile * kXBytes + line * kLineBytes + vector * kVectorBytes);
+
+#pragma unroll 1
+    for (u32 k = begin; k < end; ++k, state.advance(schedule.stages)) {
+      barriers.full[state.stage].wait(state.parity);
+      const u8* tiles = tiles_of(state.stage) + tiles_offset;
+      const u32 x = shared_address(x_of(state.stage)) + x_offset;
+#pragma unroll
+      for (int first = 0; first < kSteps; first += Decoder::kSpan) {
+        typename Decoder::ScaleWords scales;
+        decoder.scales.load(SharedTile{tiles + first * tile_bytes}, scales);
+        const auto terms = decoder.scales.unpack(scales);
+        typename Decoder::CodeWords codes;
+        Accumulator<kTokens> unscaled = {};
+        float* const sums = Decoder::kCanScaleSums ? unscaled : acc;
+#pragma unroll
+        for (int i = 0; i < 2 * Decoder::kSpan; ++i) {
+          const int step = first + i / 2, half = i % 2;
+          if (half == 0) decoder.codes.load(SharedTile{tiles + step * tile_bytes}, codes);
+          const TilePlace place{strip, (k * tiles_deep + first_tile + step) * kTileColumns};
+          Fragment a[2];
+          decoder.decode_for_sums(codes, terms, place, step, 2 * half, a[0]);
+          decoder.decode_for_sums(codes, terms, place, step, 2 * half + 1, a[1]);
+#pragma unroll
+          for (int token = 0; token < kTokens; token += 8) {
+            const u32 row = (x ^ half * kLineBytes / 2) + step * kXBytes + token * kLineBytes;
+            const uint4 b = load_matrices<false>(row);
+            mma<T>(sums + token / 2, a[0], b.x, b.y);
+            mma<T>(sums + token / 2, a[1], b.z, b.w);
+          }
+        }
+        if constexpr (Decoder::kCanScaleSums) decoder.scales.add_scaled(terms, unscaled, acc);
+      }
+      __syncwarp();
+      if (decoder.codes.in_first_lane()) barriers.empty[state.stage].arrive();
+    }
+  }
+
   // The split-K reduction of a job, which is then the block's only one. True for the warps that
   // end up with whole sums; the others have nothing more to do.
   __device__ bool reduce_split_k(WarpTile warp, Accumulator<kTokens>& acc) const {
@@ -219,7 +284,11 @@ struct Block {
       const u32 strip = now.strip + warp.row, row = first_row_in(strip);
       const RowTerms terms = epilogue.load(row);
       Accumulator<kTokens> acc = {};
-      mainloop(decoder, warp, uniform(strip), state, acc);
+      if constexpr (kByMma<Decoder, kTokens>) {
+        mainloop_by_mma(decoder, warp, uniform(strip), state, acc);
+      } else {
+        mainloop_by_wgmma(decoder, warp, uniform(strip), state, acc);
+      }
       if (!reduce_split_k(warp, acc)) return;
       epilogue.template store<kTokens>(acc, terms, row, now.token);
     }

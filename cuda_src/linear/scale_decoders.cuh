@@ -8,12 +8,20 @@
 //   apply(terms, place, fragment, i, levels)
 //                              word i of one of the span's Fragments
 //
+// One that kHasOneScale for each row of a span can also apply() in two steps:
+//
+//   unscaled(terms, i, levels)      a word of a Fragment, with all but the scale
+//   add_scaled(terms, sums, acc)    adds the scale times the span's sums to an Accumulator
+//
 // A Pair among the Terms has a half for each of the two rows.
 #pragma once
 
 #include "linear/decoder_parts.cuh"
 
 constexpr int kScaleSetBytes = kStripRows * sizeof(f16);
+
+template <class Scales>
+constexpr bool kHasOneScale = false;
 
 // A term as the tensor cores' type has it: see DecoderParams::unit.
 template <class T>
@@ -176,13 +184,28 @@ struct ZeroPointScales {
   __device__ Terms unpack(const Words& words) const {
     const u32 zeros = or_usual(params.tiles.zero, words.zeros.bits);
     return {in_units(Pair<T>::of(Pair<f16>{words.scales[0]}), params),
-            {__byte_perm(zeros, kMagic<T>, 0x5150)}};
+            {__byte_perm(zeros, Codes::kBias, 0x5150)}};
   }
 
   __device__ Pair<T> apply(const Terms& terms, TilePlace, int, int i, Pair<T> biased) const {
-    return (biased - terms.biased_zeros.spread(i % 2)) * terms.scales.spread(i % 2);
+    return unscaled(terms, i, biased) * terms.scales.spread(i % 2);
+  }
+
+  __device__ Pair<T> unscaled(const Terms& terms, int i, Pair<T> biased) const {
+    return biased - terms.biased_zeros.spread(i % 2);
+  }
+
+  template <int kCount>
+  __device__ void add_scaled(const Terms& terms, const float (&sums)[kCount],
+                             float (&acc)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      acc[i] = multiply_add(sums[i], terms.scales[i / 2 % 2], acc[i]);
   }
 };
+
+template <class T, class Codes>
+constexpr bool kHasOneScale<ZeroPointScales<T, Codes>> = true;
 
 // scale * sub_scale * code - minimum * zero, for every 32 columns. That covers GGUF's integers but
 // Q6_K, and zero points in small groups. A missing minimum is the scale.

@@ -15,11 +15,11 @@ struct alignas(64) TensorMap {
   }
 
   // Coordinates have the fastest axis first, here and below.
-  __device__ void copy(void* to, int i, int j, Barrier& barrier) const {
+  __device__ void copy(void* to, int i, int j, int k, Barrier& barrier) const {
     asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(to)),
-        "l"(this), "r"(i), "r"(j), "r"(barrier.address())
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
+        "l"(this), "r"(i), "r"(j), "r"(k), "r"(barrier.address())
         : "memory");
   }
 

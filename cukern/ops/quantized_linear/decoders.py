@@ -17,6 +17,8 @@ class Decoder(NamedTuple):
     name: str
     levels: Levels
     bits: int
+    instructions: int
+    """Of a warp, for a tile and 8 tokens in bfloat16 on Hopper. Schedules are ranked by it."""
     scale: Sequence[int] = ()
     """With none, the weight's only scale is the row's factor."""
     minimum: Sequence[int] = ()
@@ -26,6 +28,8 @@ class Decoder(NamedTuple):
     """kSpan: the tiles whose terms it takes at once."""
     straddles: bool = False
     """Whether a row of a tile may lie in two blocks, of 64 or more."""
+    in_sixteenths: bool = False
+    """Whether its levels count sixteenths in bfloat16: see BiasedCodes."""
 
     @property
     def shared_bytes(self) -> int:
@@ -43,16 +47,16 @@ class Decoder(NamedTuple):
 DECODERS = {  # the quickest first
     each.name: each
     for each in (
-        Decoder("Table64", "table", 4, scale=(64,)),
-        Decoder("Table32", "table", 4, scale=(32,)),
-        Decoder("Straddling", "table", 4, scale=(32,), straddles=True),
-        Decoder("Table16", "table", 4, sub_scale=(16,)),
-        Decoder("Int4", "integers", 4, scale=(128,), zero=(128,), span=2),
-        Decoder("Affine4", "integers", 4, _ANY, _ANY, _ANY, sub_scale=(32,), span=2),
-        Decoder("Affine5", "integers", 5, _ANY, _ANY, _ANY, sub_scale=(32,), span=2),
-        Decoder("Int6", "integers", 6, scale=(128,), sub_scale=(16,), span=2),
-        Decoder("Int8", "integers", 8),
-        Decoder("Affine8", "integers", 8, scale=_ANY, zero=_ANY, span=2),
-        Decoder("Fp8", "e4m3", 8, scale=(64,)),
+        Decoder("Table64", "table", 4, 67, scale=(64,)),
+        Decoder("Table32", "table", 4, 71, scale=(32,)),
+        Decoder("Straddling", "table", 4, 116, scale=(32,), straddles=True),
+        Decoder("Table16", "table", 4, 78, sub_scale=(16,)),
+        Decoder("Int4", "integers", 4, 67, scale=(128,), zero=(128,), span=2, in_sixteenths=True),
+        Decoder("Affine4", "integers", 4, 100, _ANY, _ANY, _ANY, sub_scale=(32,), span=2),
+        Decoder("Affine5", "integers", 5, 117, _ANY, _ANY, _ANY, sub_scale=(32,), span=2),
+        Decoder("Int6", "integers", 6, 104, scale=(128,), sub_scale=(16,), span=2),
+        Decoder("Int8", "integers", 8, 71),
+        Decoder("Affine8", "integers", 8, 113, scale=_ANY, zero=_ANY, span=2),
+        Decoder("Fp8", "e4m3", 8, 92, scale=(64,)),
     )
 }

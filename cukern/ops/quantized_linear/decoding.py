@@ -61,6 +61,8 @@ class Decoding:
         unit, entries = 1.0, list[int]()
         if dtype == BFLOAT16 and (relative or tiling.table):
             unit = (_E4M3_SIZE[FLOAT16] / _E4M3_SIZE[BFLOAT16] if has_e4m3 else 1) / TOP
+            if tiles.decoder.in_sixteenths:
+                unit, size = unit * 16, size / 16
         if tiling.table:
             entries, multiple = _narrowed(tiling.table, dtype, unit * (1 if relative else TOP))
         params = {

@@ -1,10 +1,10 @@
-"""The tiled kernel for Hopper, on wgmma and TMA."""
+"""The tiled kernel for Hopper, on TMA, and on wgmma for all but the fewest tokens."""
 
 from cukern.geometry import integer
 from cukern.ops.quantized_linear import tiled
 from cukern.ops.quantized_linear.decoding import Decoding
-from cukern.ops.quantized_linear.hopper_schedule import BLOCKS, blocks_for, choose
-from cukern.ops.quantized_linear.tiles import MAX_EXTENT, TILE_COLUMNS
+from cukern.ops.quantized_linear.hopper_schedule import WIDTHS, blocks_for, choose
+from cukern.ops.quantized_linear.tiles import LINE_BYTES, MAX_EXTENT, TILE_COLUMNS
 from cukern.runtime.declaration import Launch
 from cukern.runtime.layout import Rows, whole_vectors
 from cukern.runtime.op import Scratch
@@ -33,6 +33,9 @@ def _plan(
     schedule = choose(tiles, tokens, target)
     config, words = schedule.config, tiles.tile_bytes // _WORD_BYTES
     stride = whole_vectors(x.stride, x.dtype)  # a single row may have any
+    x_shape, x_depth = (TILE_COLUMNS, tokens, tiles.per_strip), schedule.tiles_deep
+    if schedule.ragged:
+        x_shape, x_depth = (x.columns, tokens, 1), 1
     variant = KERNEL.variant(tiles.decoder, x.dtype, kTokens=config.tokens, kSteps=config.steps)
     product = variant.launch(
         grid=(config.block_splits, schedule.workers),
@@ -49,9 +52,9 @@ def _plan(
         x=TensorMap(
             x.slot,
             x.dtype.itemsize,
-            shape=(x.columns, tokens),
-            strides=(stride * x.dtype.itemsize,),
-            box=(TILE_COLUMNS, config.tokens),
+            shape=x_shape,
+            strides=(stride * x.dtype.itemsize, LINE_BYTES),
+            box=(TILE_COLUMNS, config.tokens, x_depth),
             swizzled=True,
         ),
         params=params,
@@ -66,7 +69,7 @@ KERNEL = tiled.TiledKernel(
     "TensorMap tiles, x; DecoderParams params; Epilogue<T> epilogue; HopperSchedule schedule",
     lambda decoder: [
         {"kTokens": tokens, "kSteps": steps}
-        for tokens in BLOCKS
+        for tokens in WIDTHS
         for steps in sorted({steps for *_, steps in blocks_for(decoder, tokens)})
     ],
     specialized=True,

@@ -114,21 +114,14 @@ def test_only_a_hopper_cubin_is_specialized(project):
     assert sorted(project.archs("k")) == ["compute_90", "sm_100", "sm_80", "sm_90a"]
 
 
-def those_that_fit(schedules, tiles):
-    """Of each kind of block there is one, unless the stages are too large for it."""
-    fitting = [each for each in schedules if each.fits]
-    assert fitting or tiles.decoder.span > 1 or tiles.tile_bytes > 1024, schedules[0].config
-    return fitting
-
-
 def hoppers_schedules(width, tiles, tokens, target):
     """With two multiprocessors, so that a persistent block has several jobs."""
-    for block in hopper_schedule.blocks_for(tiles.decoder, width):
+    blocks = hopper_schedule.blocks_for(tiles.decoder, width)
+    for block in (each for each in blocks if each[0] in (1, 3, 4, 7, 8, 12, 15, 16)):
         choices = itertools.product((1, 2, 3, 4, 6, 8), (1, 2))
         configs = [hopper_schedule.Config(width, *block, *each) for each in choices]
         few = target._replace(processors=2)
-        schedules = [hopper_schedule.Schedule(each, tiles, tokens, few) for each in configs]
-        yield from those_that_fit(schedules, tiles)
+        yield from (hopper_schedule.Schedule(each, tiles, tokens, few) for each in configs)
 
 
 def mma_schedules(width, tiles, tokens, target):
@@ -136,11 +129,10 @@ def mma_schedules(width, tiles, tokens, target):
     for strips in (strips for each, strips in warp_tiles if each == width):
         choices = itertools.product(range(1, 17), repeat=2)
         configs = [mma_schedule.Config(width, strips, *each) for each in choices]
-        schedules = [mma_schedule.Schedule(each, tiles, tokens, target) for each in configs]
-        yield from those_that_fit(schedules, tiles)
+        yield from (mma_schedule.Schedule(each, tiles, tokens, target) for each in configs)
 
 
-WIDTHS = [("hopper", width) for width in hopper_schedule.BLOCKS]
+WIDTHS = [("hopper", width) for width in hopper_schedule.WIDTHS]
 WIDTHS += [("mma", width) for width in dict(mma_schedule.WARP_TILES)]
 
 FOR_EACH_DECODER = [("nf4", 4288), ("fp4", 4256), ("nf4", 4257), ("nvfp4", 4272), ("awq", 4340)]
@@ -173,7 +165,10 @@ def test_every_configuration(cupy, monkeypatch, request, dtype, name, columns, k
 
     schedules = hoppers_schedules if kernel is hopper else mma_schedules
     target = target_of(kernel.OP.kernel, cupy.cuda.Device().id)
-    for schedule in schedules(width, plan_tiles(weight).tiles, len(x), target):
+    tiles = plan_tiles(weight).tiles
+    fitting = [each for each in schedules(width, tiles, len(x), target) if each.fits]
+    assert fitting or (width > 64 and not tiles.for_table), "only those may need too much room"
+    for schedule in fitting:
         monkeypatch.setattr(kernel, "choose", lambda *_, schedule=schedule: schedule)
         forget()
         out = Guarded.poisoned(cupy, expected, "dense")
