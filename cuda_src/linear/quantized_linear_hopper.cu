@@ -38,8 +38,7 @@ struct HopperSchedule {
   bool ragged;
 };
 
-// Each warp then loads all of x for itself, and a table leaves less shared memory bandwidth for
-// that.
+// For mma.sync each warp loads x for itself, and table lookups leave little bandwidth for that.
 template <class Decoder, int kTokens>
 constexpr bool kByMma = kTokens <= (Decoder::kSharedBytes ? 8 : 16);
 

@@ -35,3 +35,8 @@ def rounded(tokens: int) -> int:
     """No schedule tells closer numbers of tokens apart, so they share one in a cache."""
     grain = 8 if tokens <= 32 else 16 if tokens <= 64 else 32
     return grain * ceil_div(tokens, grain)
+
+
+def slowest(*limits: float) -> float:
+    """A smooth maximum of a schedule's times, since close limits get in each other's way."""
+    return float(sum(limit**4 for limit in limits) ** 0.25)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cukern.geometry import ceil_div
 from cukern.ops.quantized_linear.decoders import Decoder
-from cukern.ops.quantized_linear.jobs import Jobs, partial_bytes, rounded
+from cukern.ops.quantized_linear.jobs import Jobs, partial_bytes, rounded, slowest
 from cukern.ops.quantized_linear.tiles import LINE_BYTES, Tiles
 from cukern.runtime.target import Target
 
@@ -83,7 +83,7 @@ class Schedule:
             tiles.nbytes / processors / rates.memory_bytes / 1.75,  # memory
         )
         ending = 1.9 * tokens * strips * (teams - 1 + team_warps)  # the reduction and the epilogue
-        return float(sum(limit**4 for limit in limits) ** 0.25 + waves * (1080 + ending))
+        return slowest(*limits) + waves * (1080 + ending)
 
 
 def warp_tiles_for(decoder: Decoder) -> list[tuple[int, int]]:
