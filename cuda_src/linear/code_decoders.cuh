@@ -83,8 +83,8 @@ struct IntegerCodes : CodeLoader<kBits> {
   using typename CodeLoader<kBits>::Words;
   static constexpr u32 kMiddle = 1 << (kBits - 1);
 
-  // Each code in the last places of `bias`, for fewer than 8 bits.
-  __device__ static Pair<T> biased(const Words& words, int fragment, int i, u32 bias) {
+  // kMagic plus each code, for fewer than 8 bits.
+  __device__ static Pair<T> biased(const Words& words, int fragment, int i) {
     const int r = i % 2;
     u32 bytes = words.low[fragment] >> 4 * r;
     if constexpr (kBits > 4) {  // four codes get their high bits at once
@@ -93,27 +93,25 @@ struct IntegerCodes : CodeLoader<kBits> {
       const u32 high = shift < 4 ? plane << (4 - shift) : plane >> (shift - 4);
       bytes = select_bits(0x0f0f0f0f, bytes, high);
     }
-    return {and_xor(bytes >> i / 2 * 8, (2 * kMiddle - 1) * kBothHalves, bias)};
+    return {and_xor(bytes >> i / 2 * 8, (2 * kMiddle - 1) * kBothHalves, kMagic<T>)};
   }
 
   __device__ Pair<T> levels(const Words& words, int fragment, int i) const {
     if constexpr (kBits == 8) {
       return from_signed_bytes<T>(this->bytes_of(words, fragment, i) >> i % 2 * 8);
     } else {
-      return biased(words, fragment, i, kMagic<T>) - Pair<T>{kMagic<T> + kMiddle * kBothHalves};
+      return biased(words, fragment, i) - Pair<T>{kMagic<T> + kMiddle * kBothHalves};
     }
   }
 };
 
-// 4-bit integers that keep a bias, for ZeroPointScales to subtract with the zero point. In bfloat16
-// they count sixteenths, so that even unscaled they make no x larger.
+// 4-bit integers that keep kMagic, for ZeroPointScales to subtract with the zero point.
 template <class T>
 struct BiasedCodes : IntegerCodes<T, 4> {
   using IntegerCodes<T, 4>::IntegerCodes;
-  static constexpr u32 kBias = kSame<T, f16> ? kMagic<T> : 0x4100 * kBothHalves;  // 8
 
   __device__ Pair<T> levels(const CodeLoader<4>::Words& words, int fragment, int i) const {
-    return this->biased(words, fragment, i, kBias);
+    return this->biased(words, fragment, i);
   }
 };
 

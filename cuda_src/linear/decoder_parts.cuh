@@ -9,7 +9,7 @@
 struct DecoderParams {
   u16 table[16];  // the levels of 4-bit codes, in the tensor cores' type
   // A power of two, twice over. bfloat16 scales are multiplied by it where there is no table to do
-  // that, so that weights stay small, and no sum overflows on the way however large x is.
+  // that, so that weights stay small, and sums of a large x do not overflow.
   u32 unit;
   u32 columns, block_size;
   Tiles tiles;

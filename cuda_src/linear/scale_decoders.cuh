@@ -184,7 +184,7 @@ struct ZeroPointScales {
   __device__ Terms unpack(const Words& words) const {
     const u32 zeros = or_usual(params.tiles.zero, words.zeros.bits);
     return {in_units(Pair<T>::of(Pair<f16>{words.scales[0]}), params),
-            {__byte_perm(zeros, Codes::kBias, 0x5150)}};
+            {__byte_perm(zeros, kMagic<T>, 0x5150)}};
   }
 
   __device__ Pair<T> apply(const Terms& terms, TilePlace, int, int i, Pair<T> biased) const {

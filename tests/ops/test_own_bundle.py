@@ -19,10 +19,11 @@ from cukern.testing.data import random_floats, random_quantized
 from cukern.toolchain.discovery import find_sources
 from cukern.toolchain.options import CUDA_SRC
 from cukern.toolchain.source import BUILT_IN
-from cukern.values import FLOAT32, FLOATS
+from cukern.values import BFLOAT16, FLOAT32, FLOATS
 from tests.support import ROOT, assert_same_bits, producers, put, run_python
 from tests.support.images import CLIP, noise
 from tests.support.linear import assert_exact, exact_weight, layer_in, whole_numbers
+from tests.support.weights import TILED_KINDS
 
 WIDEST_WITHOUT_CLUSTERS = 32768  # bytes
 
@@ -108,6 +109,10 @@ def format_results(cupy):
         found[f"{name} joined 0"] = cukern.dequantize(cukern.join_rows([q, q]))
         one_hot = put(cupy, np.eye(3, q.shape[1], dtype=FLOAT32))
         found[f"{name} linear 0"] = cukern.QuantizedLinear(q)(one_hot)
+    for name in ("gptq-shuffled", "q4_k"):  # those above are too small for tiles
+        layer = cukern.QuantizedLinear(TILED_KINDS[name].exact((64, 1024)).to_device())
+        assert "tiled=True" in repr(layer)
+        found[f"{name} tiled 0"] = layer(put(cupy, np.eye(3, 1024, dtype=BFLOAT16)))
     return found
 
 

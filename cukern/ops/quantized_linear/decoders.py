@@ -28,8 +28,6 @@ class Decoder(NamedTuple):
     """kSpan: the tiles whose terms it takes at once."""
     straddles: bool = False
     """Whether a row of a tile may lie in two blocks, of 64 or more."""
-    in_sixteenths: bool = False
-    """Whether its levels count sixteenths in bfloat16: see BiasedCodes."""
 
     @property
     def shared_bytes(self) -> int:
@@ -51,7 +49,7 @@ DECODERS = {  # the quickest first
         Decoder("Table32", "table", 4, 71, scale=(32,)),
         Decoder("Straddling", "table", 4, 116, scale=(32,), straddles=True),
         Decoder("Table16", "table", 4, 78, sub_scale=(16,)),
-        Decoder("Int4", "integers", 4, 67, scale=(128,), zero=(128,), span=2, in_sixteenths=True),
+        Decoder("Int4", "integers", 4, 67, scale=(128,), zero=(128,), span=2),
         Decoder("Affine4", "integers", 4, 100, _ANY, _ANY, _ANY, sub_scale=(32,), span=2),
         Decoder("Affine5", "integers", 5, 117, _ANY, _ANY, _ANY, sub_scale=(32,), span=2),
         Decoder("Int6", "integers", 6, 104, scale=(128,), sub_scale=(16,), span=2),

@@ -1,7 +1,7 @@
 """The powers of two that keep a tiled weight's terms, and their products, in a 16-bit type.
 
 In float16 a decoded weight stays under 2^15, which leaves the most exponents below it. In bfloat16,
-where x may be as large as any float32, it stays under 2, so that no sum overflows on the way. The
+where x may be as large as any float32, it stays under 2, so that sums stay near x in size. The
 epilogue's gain and each row's factor undo this. Weights whose terms are float16 keep their size.
 """
 
@@ -61,8 +61,6 @@ class Decoding:
         unit, entries = 1.0, list[int]()
         if dtype == BFLOAT16 and (relative or tiling.table):
             unit = (_E4M3_SIZE[FLOAT16] / _E4M3_SIZE[BFLOAT16] if has_e4m3 else 1) / TOP
-            if tiles.decoder.in_sixteenths:
-                unit, size = unit * 16, size / 16
         if tiling.table:
             entries, multiple = _narrowed(tiling.table, dtype, unit * (1 if relative else TOP))
         params = {

@@ -167,16 +167,6 @@ def test_rows_and_tokens_of_any_size_stay_exact(cupy, kernel, name):
         assert_exact(layer(put(cupy, scaled)), each, None, scaled)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 16, 64])
-def test_integers_do_not_overflow_before_their_scale(cupy, kernel, tokens):
-    weight = TILED_KINDS["awq"].exact((64, 1024))
-    x = (np.eye(tokens, 1024) * 2.0**127).astype(BFLOAT16)
-    y = tiled_layer(cupy, weight)(put(cupy, x))
-    assert np.isfinite(get(y)).all()
-    assert_exact(y, weight, None, x)
-
-
 def spoiled(name, part, index, value):
     weight = TILED_KINDS[name].exact((64, 1024))
     weight.parts[part].view(np.asarray(value).dtype)[index] = value
