@@ -85,7 +85,9 @@ def test_for_hopper(file, variants):
         unaligned = any(variant.template.get(name) is False for name in ("kVectors", "kAligned"))
         narrow = variant.kernel.name in NARROW or unaligned
         if file.stem.endswith("_hopper"):
-            assert "wgmma.mma_async" in ptx
+            assert "cp.async.bulk.tensor" in ptx
+            few_tokens = variant.template.get("kTokens") in (8, 16)
+            assert "wgmma.mma_async" in ptx or (few_tokens and "mma.sync" in ptx)
         elif file.stem == "quantized_linear_mma":
             ptx, tile_loads = re.subn(r"ld\.global\.L1::no_allocate", "", ptx)  # which may be early
             assert tile_loads
