@@ -10,11 +10,11 @@ from cukern import QuantizedArray, reference
 from cukern.quantized import parts_of
 from cukern.testing.compare import ulps
 from cukern.testing.data import random_floats, random_quantized
-from cukern.values import BFLOAT16
-from tests.quantized.test_formats import integers
+from cukern.values import BFLOAT16, FLOAT32
 from tests.support import assert_same_bits, get, put
 from tests.support.images import QWEN2, noise
 from tests.support.linear import assert_exact, exact_weight, layer_in, whole_numbers
+from tests.support.weights import TILED_KINDS
 
 pytestmark = pytest.mark.gpu
 
@@ -103,20 +103,19 @@ def test_dequantize(cupy, format):
     assert_same_bits(cukern.dequantize(q)[-1:], reference.dequantize(tail))
 
 
-@pytest.mark.parametrize("format", ["int4_grouped", "shuffled", "fp8", "mxfp4", "nvfp4", "q8_0"])
-def test_a_huge_weight_that_was_loaded(cupy, format):
-    shape, x = (HUGE // 4096 + 3, 4096), put(cupy, whole_numbers((1, 4096), BFLOAT16))
-    tail = (
-        integers((3, 4096), shuffled=True)
-        if format == "shuffled"
-        else random_quantized((3, 4096), format)
-    )
+@pytest.mark.parametrize("name", ["awq", "gptq-shuffled", "fp8-128", "mxfp4", "nvfp4", "q8_0"])
+def test_a_huge_weight_that_was_loaded(cupy, name):
+    shape, tail = (HUGE // 4096 + 3, 4096), TILED_KINDS[name].exact((3, 4096))
     spec, parts = tail.spec._replace(shape=shape), parts_of(tail)
     sizes = {n: p.size if spec.parts[n].common else spec.parts[n].size for n, p in parts.items()}
     parts = {n: ending_in(cupy, sizes[n], np.resize(p, max(p.size, 3))) for n, p in parts.items()}
-    q, tail = QuantizedArray.assemble(spec, BFLOAT16, parts), tail.to_device()
-    assert_same_bits(cukern.dequantize(q)[-3:], cukern.dequantize(tail))
-    assert_same_bits(cukern.QuantizedLinear(q)(x)[:, -3:], cukern.QuantizedLinear(tail)(x))
+    q = QuantizedArray.assemble(spec, BFLOAT16, parts)
+    assert_same_bits(cukern.dequantize(q)[-3:], cukern.dequantize(tail, dtype=BFLOAT16))
+    layer = cukern.QuantizedLinear(q)
+    assert "tiled=True" in repr(layer)
+    for dtype in (BFLOAT16, FLOAT32):
+        x = whole_numbers((1, 4096), dtype)
+        assert_exact(get(layer(put(cupy, x)))[:, -3:], tail, None, x)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +167,7 @@ def test_linear_of_a_huge_weight(cupy, format, columns, block_size):
         scales=ending_in(cupy, times * tail.scales.size, tail.scales),
     )
     layer = cukern.QuantizedLinear(weight)
-    for dtype in (BFLOAT16, np.dtype("float32")):
+    for dtype in (BFLOAT16, FLOAT32):
         x = whole_numbers((2, columns), dtype)
         assert_exact(get(layer(put(cupy, x)))[:, -64:], tail, None, x)
 
