@@ -17,8 +17,9 @@ from cukern.runtime.target import Target
 # The (tokens, strips) that a warp may take. One strip suits a layer with few of them.
 WARP_TILES = [(8, 1), (16, 1), (32, 1), *((n, 2) for n in (8, 16, 24, 32, 48, 64, 96, 128))]
 _SPILLING = {  # for each decoder, those that leave it too few registers
-    **{name: [(128, 2)] for name in ("Affine4", "Affine5", "Int6", "Fp8")},
-    "Affine8": [(8, 2), (16, 2), (96, 2), (128, 2)],
+    **{name: [(128, 2)] for name in ("Affine4", "Int6", "Fp8")},
+    "Affine5": [(16, 2), (128, 2)],
+    "Affine8": [(8, 2), (16, 2), (32, 2), (96, 2), (128, 2)],
 }
 
 _MOST_SHARED_BYTES = 99 * 1024  # as on sm_86. With more, a GPU has less L1 for the tiles in flight
