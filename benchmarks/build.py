@@ -18,7 +18,7 @@ from cukern.toolchain import nvrtc
 from cukern.toolchain.jobs import physical_cores
 from cukern.toolchain.nvcc import Nvcc
 from cukern.toolchain.options import CUDA_SRC, NVCC_OPTIONS
-from cukern.toolchain.source import BUILT_IN
+from cukern.toolchain.source import BUILT_IN, Source
 
 _REPEATS, _SMALL_FILES = 3, 32
 _LONG_SECONDS = 20  # a build that takes longer is timed once
@@ -40,20 +40,24 @@ extern "C" __global__ void scale_{n}(const __nv_bfloat16* x, __nv_bfloat16* y, l
 """
 
 
+def _file_name(source: Source) -> str:
+    return source.part + source.file_name
+
+
 def _own_files(folder: Path) -> list[Path]:
-    """cukern's files with the same variants instantiated, for nvcc. The longest comes first."""
+    """For nvcc, a file with the variants of each entry in cukern's bundle, the longest first."""
     texts: dict[str, str] = {}
     for source in (kernel.source for kernel in BUILT_IN):
-        texts.setdefault(source.file_name, f'#include "{source.code}"\n')
+        texts.setdefault(name := _file_name(source), f'#include "{source.code}"\n')
         for expression, *_ in source.instances:
-            number = texts[source.file_name].count("\n")
-            texts[source.file_name] += f"const void* kernel_{number} = (void*)&{expression};\n"
+            number = texts[name].count("\n")
+            texts[name] += f"const void* kernel_{number} = (void*)&{expression};\n"
     return _write(folder, dict(sorted(texts.items(), key=lambda item: -len(item[1]))))
 
 
 def _for_file(file: Path, call: Sequence[str]) -> Sequence[str]:
     """nvcc too compiles for sm_90a where cukern does."""
-    if not any(k.source.specialized and k.source.file_name == file.name for k in BUILT_IN):
+    if not any(k.source.specialized and _file_name(k.source) == file.name for k in BUILT_IN):
         return call
     return [word.replace("_90", "_90a") for word in call]
 
