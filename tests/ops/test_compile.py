@@ -70,6 +70,14 @@ def compile_for(arch, variants):
     return [(v, s.resources, entries[s.lowered]) for v, s in zip(variants, symbols, strict=True)]
 
 
+def multiplies_by_mma(variant):
+    """Of Hopper's kernels only QuantizedLinear's does: for 8 tokens, and for 16 without a table."""
+    if variant.kernel.name != "quantized_linear_hopper":
+        return False
+    has_table = variant.template["Decoder"].startswith(("Table", "Straddling"))
+    return variant.template["kTokens"] <= (8 if has_table else 16)
+
+
 def test_every_kernel_in_the_sources_is_declared():
     pattern = r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\("
     found = {
@@ -86,8 +94,7 @@ def test_for_hopper(file, variants):
         narrow = variant.kernel.name in NARROW or unaligned
         if file.stem.endswith("_hopper"):
             assert "cp.async.bulk.tensor" in ptx
-            few_tokens = variant.template.get("kTokens") in (8, 16)
-            assert "wgmma.mma_async" in ptx or (few_tokens and "mma.sync" in ptx)
+            assert ("mma.sync" if multiplies_by_mma(variant) else "wgmma.mma_async") in ptx
         elif file.stem == "quantized_linear_mma":
             ptx, tile_loads = re.subn(r"ld\.global\.L1::no_allocate", "", ptx)  # which may be early
             assert tile_loads

@@ -55,7 +55,8 @@ def test_any_product_has_a_schedule_on_hopper(rows, columns, decoder, tokens, pr
     assert schedule.workers == schedule.jobs.total or config.block_splits == config.warp_splits == 1
     assert config.block_splits <= k_blocks
     assert config.steps % decoder.span == 0
-    assert decoder.shared_bytes + schedule.stages * schedule.stage_bytes <= schedule.shared_bytes
+    table_bytes = 32768 if decoder.levels == "table" else 0
+    assert table_bytes + schedule.stages * schedule.stage_bytes <= schedule.shared_bytes
     assert hopper.KERNEL.variant(decoder, BFLOAT16, kTokens=config.tokens, kSteps=config.steps)
 
 
@@ -148,6 +149,18 @@ def weight_of(name, columns):
 def test_those_weights_take_every_decoder():
     taken = [plan_tiles(weight_of(*each)).tiles.decoder for each in FOR_EACH_DECODER]
     assert taken == [*DECODERS.values()]
+
+
+@pytest.mark.parametrize("name", ["Table64", "Table32", "Straddling", "Table16", "Int8"])
+def test_each_listed_block_fits_in_some_schedule(name):
+    """Otherwise test_every_configuration would pass it over. Larger tiles leave some no room."""
+    tiles = largest_tiles(397, 4288, decoder := DECODERS[name])
+    for width in (n for n in hopper_schedule.WIDTHS if not hopper_schedule.by_mma(decoder, n)):
+        fitting = {s.config[1:4] for s in hoppers_schedules(width, tiles, width, H100) if s.fits}
+        assert fitting == {*hopper_schedule.blocks_for(decoder, width)}
+    for target, (width, strips) in itertools.product(OTHER_GPUS, mma_schedule.WARP_TILES):
+        schedules = mma_schedules(width, tiles, width, target)
+        assert any(each.fits and each.config.strips == strips for each in schedules)
 
 
 @pytest.mark.gpu
