@@ -103,7 +103,7 @@ struct Integers {
   }
 
  private:
-  static constexpr u32 kSign = kBits == 8 ? 0x80 : 0;  // which tiles flip
+  static constexpr u32 kSign = kBits == 8 ? 0x80 : 0;  // flipped, since tiles have signed bytes
 
   __device__ i64 row_bytes() const { return (columns.value * kBits + 31) / 32 * 4; }
 

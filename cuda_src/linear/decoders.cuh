@@ -11,7 +11,7 @@
 template <class Codes, class Scales>
 struct TileDecoder {
   static constexpr int kSpan = Scales::kSpan, kSharedBytes = Codes::kSharedBytes;
-  static constexpr bool kCanScaleSums = kHasOneScale<Scales>;
+  static constexpr bool kCanScaleSums = kScalesSums<Scales>;
   using CodeWords = typename Codes::Words;
   using ScaleWords = typename Scales::Words;
   using Terms = typename Scales::Terms;
@@ -41,8 +41,8 @@ struct TileDecoder {
     }
   }
 
-  // The same; but if kCanScaleSums, it leaves the scale to scales.add_scaled(). With few tokens, a
-  // lane has fewer sums than weights to multiply.
+  // As decode(); but if kCanScaleSums, it leaves the scale to scales.add_scaled(). With few tokens,
+  // a lane has fewer sums than weights to multiply.
   __device__ void decode_for_sums(const CodeWords& words, const Terms& terms, TilePlace place,
                                   int step, int fragment, Fragment& weights) const {
     if constexpr (kCanScaleSums) {
@@ -56,7 +56,7 @@ struct TileDecoder {
   }
 };
 
-// Those that the kernels are compiled for, for x of type T: DECODERS in decoders.py.
+// The decoders that the kernels are compiled for, for x of type T: DECODERS in decoders.py.
 template <class T, template <class, class> class Scales, class Codes>
 using Composed = TileDecoder<Codes, Scales<Operand<T>, Codes>>;
 

@@ -38,7 +38,8 @@ struct HopperSchedule {
   bool ragged;
 };
 
-// For mma.sync each warp loads x for itself, and table lookups leave little bandwidth for that.
+// Whether the consumers multiply by mma.sync. Each warp then loads x from shared memory for itself,
+// and a decoder's table lookups leave little bandwidth for that.
 template <class Decoder, int kTokens>
 constexpr bool kByMma = kTokens <= (Decoder::kSharedBytes ? 8 : 16);
 
@@ -203,7 +204,7 @@ struct Block {
     fence_accumulator(acc);
   }
 
-  // The same by mma.sync. One ldmatrix has x for half of a tile, and 8 tokens.
+  // A warp's part of one job, by mma.sync. One ldmatrix has x for half of a tile, and 8 tokens.
   __device__ void mainloop_by_mma(const Decoder& decoder, WarpTile warp, u32 strip,
                                   PipelineState& state, Accumulator<kTokens>& acc) const {
     const u32 first_tile = warp.split * kSteps;

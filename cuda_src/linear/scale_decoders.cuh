@@ -8,7 +8,7 @@
 //   apply(terms, place, fragment, i, levels)
 //                              word i of one of the span's Fragments
 //
-// One that kHasOneScale for each row of a span can also apply() in two steps:
+// One with kScalesSums has a single scale for each row of a span, and can split apply() in two:
 //
 //   unscaled(terms, i, levels)      a word of a Fragment, with all but the scale
 //   add_scaled(terms, sums, acc)    adds the scale times the span's sums to an Accumulator
@@ -21,7 +21,7 @@
 constexpr int kScaleSetBytes = kStripRows * sizeof(f16);
 
 template <class Scales>
-constexpr bool kHasOneScale = false;
+constexpr bool kScalesSums = false;
 
 // A term as the tensor cores' type has it: see DecoderParams::unit.
 template <class T>
@@ -137,7 +137,8 @@ struct E4m3Scales : PlainScales<T, Codes, 2> {
   }
 };
 
-// The others take a pair of tiles. Lane t of a quad reads the entries for columns 32t to 32t + 31.
+// The decoders below take a pair of tiles. Lane t of a quad reads the entries for columns 32t to
+// 32t + 31.
 __device__ inline u32 own_entries(const Tiles& tiles, Field field, u32 size) {
   return pinned(tiles.in_pair(field, size, first_row_in(0), threadIdx.x % kQuad * 32));
 }
@@ -199,13 +200,14 @@ struct ZeroPointScales {
   __device__ void add_scaled(const Terms& terms, const float (&sums)[kCount],
                              float (&acc)[kCount]) const {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
+    for (int i = 0; i < kCount; ++i) {
       acc[i] = multiply_add(sums[i], terms.scales[i / 2 % 2], acc[i]);
+    }
   }
 };
 
 template <class T, class Codes>
-constexpr bool kHasOneScale<ZeroPointScales<T, Codes>> = true;
+constexpr bool kScalesSums<ZeroPointScales<T, Codes>> = true;
 
 // scale * sub_scale * code - minimum * zero, for every 32 columns. That covers GGUF's integers but
 // Q6_K, and zero points in small groups. A missing minimum is the scale.

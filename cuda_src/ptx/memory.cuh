@@ -105,7 +105,7 @@ __device__ inline void load_once_if(bool wanted, const void* address, u64 policy
 #endif
 }
 
-// Narrower ones.
+// The same streaming load, of 8, 4 or 2 bytes.
 #if __CUDA_ARCH__ >= 800
 #define LOAD_ONCE(type, words, address, wanted, policy) \
   "{.reg .pred p; setp.ne.u32 p, " wanted               \

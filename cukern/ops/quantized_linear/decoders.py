@@ -8,17 +8,17 @@ from cukern.runtime import cpp
 from cukern.values import DType
 
 _TABLE_BYTES = 32768  # TableCodes::kSharedBytes
-_ANY = (128, 64, 32)
+_ANY = (128, 64, 32)  # each number of columns that can share a term in tiles
 
 
 class Decoder(NamedTuple):
-    """For each of a Tiling's terms, it lists the columns that may share one, the most first."""
+    """A tile decoder. For each term of a Tiling, it lists the group sizes that it can take."""
 
     name: str
     levels: Levels
     bits: int
     instructions: int
-    """Of a warp, for a tile and 8 tokens in bfloat16 on Hopper. Schedules are ranked by it."""
+    """How many a warp issues for a tile and 8 bfloat16 tokens on Hopper, to rank schedules by."""
     scale: Sequence[int] = ()
     """With none, the weight's only scale is the row's factor."""
     minimum: Sequence[int] = ()

@@ -11,7 +11,7 @@ from cukern.ops.quantized_linear.jobs import slowest
 if TYPE_CHECKING:
     from cukern.ops.quantized_linear.hopper_schedule import Schedule
 
-_MANY_TILES = 22_000
+_MANY_TILES = 22_000  # from which a layer counts as large: see in_a_model
 
 
 class Cost:

@@ -16,7 +16,7 @@ from cukern.runtime.target import Target
 
 # The (tokens, strips) that a warp may take. One strip suits a layer with few of them.
 WARP_TILES = [(8, 1), (16, 1), (32, 1), *((n, 2) for n in (8, 16, 24, 32, 48, 64, 96, 128))]
-_SPILLING = {  # for each decoder, those that leave it too few registers
+_SPILLING = {  # for each decoder, the warp tiles with which it would spill registers
     **{name: [(128, 2)] for name in ("Affine4", "Int6", "Fp8")},
     "Affine5": [(16, 2), (128, 2)],
     "Affine8": [(8, 2), (16, 2), (32, 2), (96, 2), (128, 2)],

@@ -90,7 +90,7 @@ def plan_padding(
 
 
 _MOST_WARPS = 16  # team::kMaxThreads
-_ENOUGH_BLOCKS = 128
+_ENOUGH_BLOCKS = 128  # to fill a GPU; with fewer tokens, several blocks share each
 _PAD_ROWS = built_in(
     "linear/pad_rows.cu",
     "pad_rows",

@@ -33,7 +33,7 @@ class Grouped(Format):
         return Grid(product(*spec.shape[:-1]), spec.shape[-1], ceil_div(spec.shape[-1], size))
 
     def group_columns(self, spec: Spec) -> int:
-        """For a Tiling."""
+        """The columns that share a scale, as a Tiling takes them."""
         return spec.block_size if self.grid(spec).groups > 1 else WHOLE_ROW
 
     def grouping(self, spec: Spec, parts: Mapping[str, Any]) -> dict[str, int]:
