@@ -11,8 +11,6 @@ from benchmarks import (
     gated_activation,
     join_rows,
     linear,
-    linear_formats,
-    linear_report,
     llama,
     loading,
     overheads,
@@ -20,19 +18,21 @@ from benchmarks import (
     patch_layout,
     patchify,
     quantize,
-    quantized_linear,
     report,
     rms_norm,
     rotary,
 )
 from benchmarks.measure import Result, Workload, measure
+from benchmarks.quantized_linear import formats as linear_formats
+from benchmarks.quantized_linear import report as linear_report
+from benchmarks.quantized_linear import suites as linear_suites
 from cukern.runtime.loader import AS_GPU, OLDER_GPUS
 
 Part = Callable[[], list[str]]
 """Measures, and gives its tables."""
 
 charted: dict[str, list[Result]] = {}
-linear_results: dict[str, list[quantized_linear.Result]] = {}
+linear_results: dict[str, list[linear_suites.Result]] = {}
 
 
 def suite(title: str, workloads: Callable[[], Iterable[Workload]], chart: bool = True) -> Part:
@@ -49,16 +49,16 @@ def table(title: str, rows: Callable[[], list[list[str]]]) -> Part:
     return lambda: [page.markdown(title, rows())]
 
 
-def quantized_layers(suites: Iterable[quantized_linear.Suite]) -> Part:
+def quantized_layers(suites: Iterable[linear_suites.Suite]) -> Part:
     def run() -> list[str]:
-        linear_results.update({each.title: quantized_linear.measure(each) for each in suites})
+        linear_results.update({each.title: linear_suites.measure(each) for each in suites})
         return linear_report.tables(linear_results)
 
     return run
 
 
 SECTIONS: dict[str, dict[str, Part]] = {
-    "measured linear": {"quantized_linear": quantized_layers(quantized_linear.OWN_CODE)},
+    "measured linear": {"quantized_linear": quantized_layers(linear_suites.OWN_CODE)},
     "measured formats": {"linear_formats": table("Each format", linear_formats.rows)},
     "measured decoder": {
         "llama": table("Llama-3-8B's shape in NF4", llama.rows),
@@ -86,11 +86,11 @@ SECTIONS: dict[str, dict[str, Part]] = {
 }
 AS_OLDER_GPUS: dict[str, dict[str, Part]] = {
     "sm_86": {
-        "quantized_linear": quantized_layers(quantized_linear.AS_SM_86),
+        "quantized_linear": quantized_layers(linear_suites.AS_SM_86),
         "linear_formats": table("Other formats as sm_86", linear_formats.rows_as_sm_86),
         "llama": table("Llama-3-8B's shape as sm_86", llama.rows),
     },
-    "sm_75": {"quantized_linear": quantized_layers(quantized_linear.AS_SM_75)},
+    "sm_75": {"quantized_linear": quantized_layers(linear_suites.AS_SM_75)},
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

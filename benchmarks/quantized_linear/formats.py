@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from benchmarks import linear_contenders as contenders
-from benchmarks.linear_contenders import Integers, Maker
-from benchmarks.quantized_linear import SHAPES, Batch, Result, Suite, measure
+from benchmarks.quantized_linear import contenders
+from benchmarks.quantized_linear.contenders import Integers, Maker
+from benchmarks.quantized_linear.suites import SHAPES, Batch, Result, Suite, measure
 from benchmarks.report import show
 from benchmarks.weights import GROUP_SIZE
 

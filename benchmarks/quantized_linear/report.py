@@ -9,7 +9,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from benchmarks.page import markdown
-from benchmarks.quantized_linear import Batch, Result
+from benchmarks.quantized_linear.suites import Batch, Result
 from benchmarks.report import save, show
 
 _COLORS = {

@@ -10,8 +10,8 @@ from typing import Any
 import cupy
 import torch
 
-from benchmarks.linear_contenders import CONTENDERS, Contender, Maker
 from benchmarks.measure import PAUSE, Call, in_torch, random
+from benchmarks.quantized_linear.contenders import CONTENDERS, Contender, Maker
 from benchmarks.read import time_read
 from cukern.testing import timing
 
