@@ -13,7 +13,7 @@ from cukern.testing.data import random_floats, random_quantized
 from cukern.values import BFLOAT16, FLOAT32
 from tests.support import assert_same_bits, get, put
 from tests.support.images import QWEN2, noise
-from tests.support.linear import assert_exact, exact_weight, layer_in, whole_numbers
+from tests.support.linear import assert_exact, exact_weight, is_tiled, layer_in, whole_numbers
 from tests.support.weights import TILED_KINDS
 
 pytestmark = pytest.mark.gpu
@@ -112,7 +112,7 @@ def test_a_huge_weight_that_was_loaded(cupy, name):
     q = QuantizedArray.assemble(spec, BFLOAT16, parts)
     assert_same_bits(cukern.dequantize(q)[-3:], cukern.dequantize(tail, dtype=BFLOAT16))
     layer = cukern.QuantizedLinear(q)
-    assert "tiled=True" in repr(layer)
+    assert is_tiled(layer)
     for dtype in (BFLOAT16, FLOAT32):
         x = whole_numbers((1, 4096), dtype)
         assert_exact(get(layer(put(cupy, x)))[:, -3:], tail, None, x)

@@ -22,7 +22,7 @@ from cukern.toolchain.source import BUILT_IN
 from cukern.values import BFLOAT16, FLOAT32, FLOATS
 from tests.support import ROOT, assert_same_bits, producers, put, run_python
 from tests.support.images import CLIP, noise
-from tests.support.linear import assert_exact, exact_weight, layer_in, whole_numbers
+from tests.support.linear import assert_exact, exact_weight, is_tiled, layer_in, whole_numbers
 from tests.support.weights import TILED_KINDS
 
 WIDEST_WITHOUT_CLUSTERS = 32768  # bytes
@@ -111,7 +111,7 @@ def format_results(cupy):
         found[f"{name} linear 0"] = cukern.QuantizedLinear(q)(one_hot)
     for name in ("gptq-shuffled", "q4_k"):  # those above are too small for tiles
         layer = cukern.QuantizedLinear(TILED_KINDS[name].exact((64, 1024)).to_device())
-        assert "tiled=True" in repr(layer)
+        assert is_tiled(layer)
         found[f"{name} tiled 0"] = layer(put(cupy, np.eye(3, 1024, dtype=BFLOAT16)))
     return found
 

@@ -26,6 +26,10 @@ def layer_in(xp, weight, bias=None):
     return cukern.QuantizedLinear(weight.to_device(), None if bias is None else put(xp, bias))
 
 
+def is_tiled(layer):
+    return "tiled=True" in repr(layer)
+
+
 def whole_numbers(shape, dtype=FLOAT32, seed=0):
     """From -8 to 8."""
     return random_values("integers", shape, dtype, seed)

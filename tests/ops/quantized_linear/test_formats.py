@@ -21,17 +21,20 @@ from tests.support import (
     put_quantized,
     seeds,
 )
-from tests.support.linear import MOST_ERROR, assert_exact, layer_in, relative_error, whole_numbers
+from tests.support.linear import (
+    MOST_ERROR,
+    assert_exact,
+    is_tiled,
+    layer_in,
+    relative_error,
+    whole_numbers,
+)
 from tests.support.weights import TILED_KINDS, nearest_columns
 
 every_kind = pytest.mark.parametrize("kind", TILED_KINDS.values(), ids=TILED_KINDS)
 in_16_bits = pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16], ids=str)
 SHUFFLED = TILED_KINDS["gptq-shuffled"]
 RAGGED = 1061  # 17 tiles, the last of which ends within a byte, a word and a group
-
-
-def is_tiled(layer):
-    return "tiled=True" in repr(layer)
 
 
 def tiled_layer(cupy, weight):

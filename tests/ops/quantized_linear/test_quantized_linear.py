@@ -32,6 +32,7 @@ from tests.support.linear import (
     MOST_ERROR,
     assert_exact,
     exact_weight,
+    is_tiled,
     layer_in,
     on_turing,
     relative_error,
@@ -300,7 +301,7 @@ def test_a_layer_holds_one_copy_and_a_call_makes_none(cupy, kernel, format, nest
         sizes = []
         with cupy.cuda.using_allocator(lambda n, sizes=sizes: sizes.append(n) or pool.malloc(n)):
             y = layer(x)
-        in_float16 = "tiled=True" in repr(layer) and x.dtype == BFLOAT16 and on_turing(cupy)
+        in_float16 = is_tiled(layer) and x.dtype == BFLOAT16 and on_turing(cupy)
         assert sizes == [y.nbytes] + [64 * 4, x.nbytes] * in_float16
 
 

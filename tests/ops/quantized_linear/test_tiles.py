@@ -9,7 +9,7 @@ from cukern.ops.quantized_linear.tiling import plan_tiles
 from cukern.testing.data import random_quantized
 from cukern.values import BFLOAT16, FLOAT16, FLOATS
 from tests.support import assert_same_array, get, put
-from tests.support.linear import assert_exact, exact_weight, layer_in, whole_numbers
+from tests.support.linear import assert_exact, exact_weight, is_tiled, layer_in, whole_numbers
 
 MODELS = [(576, 576), (192, 576), (1536, 576), (576, 1536), (512, 3584), (1000, 4096)]
 RAGGED = [(1152, 4304), (1280, 3420), (63, 1022), (63, 1021), (64, 1023)]
@@ -62,7 +62,7 @@ def test_rows_that_end_anywhere(cupy, kernel, columns, format, block_size):
     """With an odd K, the 127 rows start at every place in a block of 64, and end in half a byte."""
     weight = exact_weight((127, columns), format, block_size=block_size)
     layer = layer_in(cupy, weight)
-    assert "tiled=True" in repr(layer)
+    assert is_tiled(layer)
     assert_same_array(layer.weight, weight)
     for dtype in FLOATS:
         for tokens in (1, 20, 70):
