@@ -120,7 +120,7 @@ struct BlockScale {
   }
 };
 
-// Their scale, and a minimum that is added.
+// The scale of 32 elements, and a minimum that is added to each.
 struct BlockRange {
   f16 d, m;
 

@@ -23,7 +23,7 @@ struct Element {
   __device__ bool inside() const { return column < columns; }
 };
 
-// Those of the format's Tiling, in cukern/quantized/formats/tiling.py, which has the formula.
+// What turns an element's code into its weight. cukern/quantized/formats/tiling.py has the formula.
 struct Terms {
   float scale;
   float minimum = 0;

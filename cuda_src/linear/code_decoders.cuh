@@ -10,7 +10,7 @@
 
 #include "linear/decoder_parts.cuh"
 
-// Loads codes of any width. Each of the others is one of these.
+// The base of the code decoders below. It loads a lane's codes, of any width.
 template <int kCodeBits>
 struct CodeLoader {
   static constexpr int kBits = kCodeBits, kSharedBytes = 0;

@@ -25,11 +25,12 @@ struct TiledWeight {
   __device__ bool has_nibble_sub_scales() const { return tiles.sub_scale.mask == 63; }
 };
 
-// A block makes a tile, with zeros in its Fields.
+// A block makes a tile, with zeros in its Fields. This kernel and the next set `misfit` if they
+// meet a code or a term that tiles cannot hold.
 template <class Weight>
 __global__ void __launch_bounds__(kThreads)
     tile_codes(Weight weight, TiledWeight layout, u8* tiled, u8* misfit) {
-  constexpr int kMostWords = kCodeBytes<10> / sizeof(u32);
+  constexpr int kMostWords = kCodeBytes<10> / sizeof(u32);  // 8 bits a code, and 2 for the Fields
   __shared__ u32 words[kMostWords];
   for (u32 i = threadIdx.x; i < kMostWords; i += kThreads) words[i] = 0;
   __syncthreads();

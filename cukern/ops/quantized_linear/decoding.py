@@ -47,7 +47,10 @@ class Decoding:
 
     @property
     def top(self) -> float:
-        """What the factor is stored as; or if there is none, the bound on scales and minimums."""
+        """The stored value of a scale that equals its row's factor.
+
+        Where scales and minimums are stored as they are, it is the bound on them instead.
+        """
         most_level = 2.0**self.tiles.bits if self.tiling.levels == "integers" else 1
         if self.tiling.in_float16:
             return 8 if self.tiling.sub_scale else 2 * TOP / most_level
@@ -78,9 +81,10 @@ decoding_of = functools.lru_cache(maxsize=1024)(Decoding)
 
 @functools.lru_cache(maxsize=64)
 def _narrowed(table: bytes, dtype: DType, most: float) -> tuple[list[int], float]:
-    """The bits in `dtype` of a multiple of a float32 table, with no entry above `most`; and which.
+    """The bits in `dtype` of a float32 table times a multiplier, and that multiplier.
 
-    Any multiple will do, since the gain undoes it. So take one that rounds well.
+    Any will do that leaves no entry above `most`, since the gain undoes it. So take one that rounds
+    well.
     """
     exact = np.frombuffer(table, FLOAT32).astype(np.float64)
     power = 2.0 ** np.ceil(np.log2(abs(exact).max() or 1))

@@ -89,7 +89,7 @@ class Tiles(NamedTuple):
 
 
 def tiles_for(spec: Spec, tiling: Tiling) -> Tiles | None:
-    """Those of the quickest decoder that takes the weight, if any does."""
+    """The layout for the quickest decoder that takes the weight, if any does."""
     rows, columns = spec.shape
     if not 0 < min(rows, columns) <= max(rows, columns) <= MAX_EXTENT:
         return None
@@ -101,7 +101,7 @@ def tiles_for(spec: Spec, tiling: Tiling) -> Tiles | None:
 
 
 def _sets(decoder: Decoder, tiling: Tiling, columns: int) -> dict[str, int] | None:
-    """The largest that the decoder has for each term, or None if it has none for one of them."""
+    """For each term, the decoder's largest group size that divides the weight's; or else None."""
     shared = {term: each for term in _TERMS if (each := getattr(tiling, term)) is not None}
     if decoder.straddles:
         if not tiling.run_on or tiling.run_on % TILE_COLUMNS:

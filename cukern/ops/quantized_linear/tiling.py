@@ -30,13 +30,13 @@ class TiledWeight(NamedTuple):
     spec: Spec
     decoding: Decoding
     parts: Parts
-    """Those of the weight with its groups in order. "codes" has the tiles; None, what they hold."""
+    """The weight's parts, with the tiles as "codes", and None for any other that tiles replace."""
     factors: Array
-    """Of each row."""
+    """The float32 that each row's scales are relative to."""
     order: Array | None
     """If the weight's groups were shuffled, its column for each column of the tiles."""
     groups: Array | None
-    """And its part that says so."""
+    """A shuffled weight's group for each column (GPTQ's g_idx), kept to restore the weight."""
 
     @property
     def arrays(self) -> list[Array | None]:
@@ -67,7 +67,7 @@ def plan_tiles(weight: QuantizedArray) -> Decoding | None:
 
 
 def tile(weight: QuantizedArray) -> TiledWeight | None:
-    """None if it stays as it is. This waits for the GPU."""
+    """None if tiles cannot hold the weight. This waits for the GPU."""
     spec, order = weight.spec, None
     if not spec.format.may_tile:
         return None

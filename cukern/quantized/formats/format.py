@@ -71,7 +71,7 @@ class Format(abc.ABC):
     header: Path | None = None
     """The file that defines the struct, unless cuda_src/formats/all.cuh includes it."""
     may_tile = False
-    """Whether `tiling` ever gives one. Its struct then has the members of formats/tiling.cuh."""
+    """Whether its weights can go into tiles. Its struct then has formats/tiling.cuh's members."""
     read_from_tiles = False
     """Whether the general matmul can read it from tiles: its struct's kTileBits is not 0."""
 
