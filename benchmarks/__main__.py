@@ -9,6 +9,7 @@ from benchmarks import (
     dequantize,
     formats,
     gated_activation,
+    host,
     join_rows,
     linear,
     llama,
@@ -81,7 +82,12 @@ SECTIONS: dict[str, dict[str, Part]] = {
         "formats": table("dequantize, the formats that cukern only reads", formats.rows),
         "loading": table("load_checkpoint", loading.rows),
         "loading_formats": table("load_checkpoint, by format", formats.loading_rows),
+    },
+    "measured host": {
+        "host": table("Host time of a repeated call", host.repeated_rows),
+        "new_shapes": table("Host time at a new shape", host.new_shape_rows),
         "overheads": table("Overheads", overheads.rows),
+        "swap": table("transformers' Llama-3-8B after replace_linears", llama.swap_rows),
     },
 }
 AS_OLDER_GPUS: dict[str, dict[str, Part]] = {

@@ -1,6 +1,8 @@
-"""notebooks/llama.py on random weights: in NF4 against transformers, and in other formats."""
+"""Llama-3-8B's shape on random weights: by notebooks/llama.py, and by transformers."""
 
+import copy
 import functools
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -11,6 +13,7 @@ import cupy
 import torch
 import transformers
 
+import cukern.torch
 from benchmarks.measure import Call, near, random, time_by_events
 from benchmarks.quantize import as_quantized_array
 from benchmarks.read import time_read
@@ -34,15 +37,8 @@ def rows() -> list[list[str]]:
     theirs, tensors = _random_model()
     ours = Llama(theirs.config.to_dict(), tensors, SLOTS)
     ids = torch.randint(len(ours.embedding), (1, PROMPT), device="cuda")
-    cache = transformers.StaticCache(theirs.config, max_cache_len=SLOTS)
-    logits = theirs(ids, past_key_values=cache).logits[0]
-    near(0.1)(logits, ours.head(ours.read(prompt := ids[0].tolist())))  # 32 layers of roundings
-
-    token = ids[:, -1:].clone()
-
-    def their_step() -> Any:
-        return token.copy_(theirs(token, past_key_values=cache).logits.argmax(-1))
-
+    logits, their_step = _after_prompt(theirs, ids)
+    near(0.1)(logits[0], ours.head(ours.read(prompt := ids[0].tolist())))  # 32 layers of roundings
     times = {
         "reading the weights": _read_time(tensors),
         "cukern, graph": _step_time(ours),
@@ -55,6 +51,26 @@ def rows() -> list[list[str]]:
         [name, f"{taken:,.0f}", f"{1e6 / taken:.0f}", f"{peer / taken:.2f}×"]
         for name, taken in times.items()
     ]
+
+
+def swap_rows() -> list[list[str]]:
+    print("measuring Llama-3-8B after replace_linears", file=sys.stderr)
+    theirs = _random_model()[0]
+    cukern.torch.replace_linears(ours := copy.deepcopy(theirs))
+    table = [["A step", "bitsandbytes", "cukern", "Against bitsandbytes"]]
+    for batch, eager in [(1, True), (1, False), (16, False)]:
+        ids = torch.randint(theirs.config.vocab_size, (batch, PROMPT), device="cuda")
+        logits, steps = zip(*(_after_prompt(model, ids) for model in (theirs, ours)), strict=True)
+        near(0.1)(*(each[:, -1] for each in logits))
+        if eager:  # by turns, so that the host's drift hits both
+            waiting = [lambda step=step: step().item() for step in steps]
+            turns = [[_wall_time(step, 1, 4) for step in waiting] for _ in range(11)]
+            peer, mine = map(statistics.median, zip(*turns, strict=True))
+        else:
+            peer, mine = (time_by_events([(step(), _captured(step))[1]]) for step in steps)
+        title = f"batch {batch}, {'eager' if eager else 'in a graph'}"
+        table.append([title, f"{peer:,.0f}", f"{mine:,.0f}", f"{peer / mine:.2f}×"])
+    return table
 
 
 def format_rows() -> list[list[str]]:
@@ -123,6 +139,13 @@ def _random_model() -> tuple[Any, dict[str, Any]]:
             quantized[f"{name}.weight"] = as_quantized_array(plain.weight, "nf4", *stored)
     tensors = {name: cupy.from_dlpack(each.data) for name, each in model.named_parameters()}
     return model, tensors | quantized
+
+
+def _after_prompt(model: Any, ids: Any) -> tuple[Any, Call]:
+    """The logits of transformers' model for a prompt, and its step from one token to the next."""
+    cache, token = transformers.StaticCache(model.config, max_cache_len=SLOTS), ids[:, -1:].clone()
+    logits = model(ids, past_key_values=cache).logits
+    return logits, lambda: token.copy_(model(token, past_key_values=cache).logits.argmax(-1))
 
 
 def _captured(step: Call) -> Any:

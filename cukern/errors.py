@@ -12,6 +12,7 @@ _OTHER_CURES = {
         ("hypothesis", "test"),
         ("distributed", "dask"),
         ("huggingface_hub", "hub"),
+        ("torch", "torch"),
     )
 }
 CACHE_CURE = "Set CUPY_CACHE_DIR to a folder that you may write to"

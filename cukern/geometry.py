@@ -2,11 +2,12 @@
 
 import math
 import operator
-from typing import SupportsIndex
+from typing import Any, SupportsIndex, cast
 
 import numpy as np
 
 from cukern.errors import wrong_type, wrong_value
+from cukern.tracing import SYMBOLIC
 
 __all__ = ["narrow", "product", "require"]
 
@@ -19,12 +20,14 @@ def integer(name: str, value: object, low: int, high: int) -> int:
     """`value` as a Python int, which cannot wrap, if it is an integer from `low` to `high`."""
     if type(value) is int and low <= value <= high:  # planning a call comes here a hundred times
         return value
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise wrong_type(name, "an integer", repr(value))
-    number = operator.index(value)
+    number: Any = value
+    if type(value) not in SYMBOLIC:
+        if isinstance(value, bool) or not isinstance(value, int | np.integer):
+            raise wrong_type(name, "an integer", repr(value))
+        number = operator.index(value)
     if not low <= number <= high:
         raise wrong_value(name, f"an integer from {low} to {high}", number)
-    return number
+    return cast(int, number)
 
 
 def product(*dims: SupportsIndex) -> int:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +12,8 @@ from cukern.errors import type_name, wrong_type, wrong_value
 
 Array: TypeAlias = Any
 """A NumPy array, a CuPy array, or another library's GPU array that supports DLPack."""
+Updated: TypeAlias = Annotated[Array, "updated"]
+"""An array that an op changes in place, and that is not among its results."""
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 

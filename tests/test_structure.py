@@ -8,7 +8,7 @@ from cukern.toolchain.options import CUDA_SRC
 from tests.support import ROOT
 
 LAYERS = [
-    *("cli", "dask", "testing", "checkpoint", "ops", "reference", "runtime", "emulator"),
+    *("cli", "torch", "dask", "testing", "checkpoint", "ops", "reference", "runtime", "emulator"),
     *("toolchain", "quantized"),
 ]
 PACKAGE = ROOT / "cukern"

@@ -27,10 +27,13 @@ class Emulation(NamedTuple):
     """Each launch draws one, for the order of its blocks and threads."""
     poison: int = 0xFF
     """The byte that fills shared memory, and what an op allocates."""
+    dry: bool = False
+    """Whether ops only check, plan and allocate: for the shapes of their results."""
 
     def allocate(self, shape: Shape, dtype: DType) -> np.ndarray:
         array = np.empty(shape, dtype)
-        array.reshape(-1).view(UINT8)[:] = self.poison
+        if not self.dry:
+            array.reshape(-1).view(UINT8)[:] = self.poison
         return array
 
 

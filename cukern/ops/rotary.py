@@ -11,7 +11,7 @@ from cukern.runtime.layout import Layout, Rows, per_vector
 from cukern.runtime.op import Op, Outputs
 from cukern.runtime.operands import Operand
 from cukern.runtime.structs import declare_struct
-from cukern.values import FLOAT32, FLOATS, Array, flag, require_dtype
+from cukern.values import FLOAT32, FLOATS, Array, Updated, flag, require_dtype
 
 
 def rotary(
@@ -41,8 +41,8 @@ def rotary_append(
     cos: Array,
     sin: Array,
     positions: Array,
-    k_cache: Array,
-    v_cache: Array,
+    k_cache: Updated,
+    v_cache: Updated,
     *,
     interleaved: bool = False,
     out: Array | None = None,

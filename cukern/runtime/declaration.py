@@ -144,13 +144,14 @@ class Variant:
         """Check a launch and encode its arguments. Arrays come as `Rows`."""
         if arguments.keys() != self.types.keys():
             raise wrong_type(str(self), f"the arguments {list(self.types)}", list(arguments))
-        encoded, maps, holes, offsets = [], [], structs.Holes(), [0]
+        encoded, maps, holes, offsets = b"", [], structs.Holes(), []
         for position, (name, encode) in enumerate(self._encoders.items()):
             value = arguments[name]
             if value is None and name not in self.kernel.optional:
                 raise wrong_type(name, f"a {self.types[name]}", None)
-            encoded.append(encode(value, offsets[-1], holes))
-            offsets.append(offsets[-1] + len(encoded[-1]) + -len(encoded[-1]) % 8)
+            offsets.append(len(encoded))
+            encoded += encode(value, len(encoded), holes)
+            encoded += bytes(-len(encoded) % 8)
             if isinstance(value, TensorMap):
                 maps.append((position, value))
         blocks = _dim3("grid", grid, _MAX_GRID, math.prod(_MAX_GRID))
@@ -163,7 +164,7 @@ class Variant:
             _dim3("block", block, _MAX_BLOCK, 1024),
             clustered,
             integer("shared_bytes", shared_bytes, 0, 2**31 - 1),
-            tuple(encoded),
+            structs.with_sizes(encoded, holes),
             tuple(offsets),
             tuple((at // 8, each.slot) for at, each in holes if type(each) is structs.Pointer),
             tuple((at, each) for at, each in holes if type(each) is structs.Scalar),
@@ -180,9 +181,10 @@ class Launch(NamedTuple):
     cluster: Dim3
     shared_bytes: int
     """Dynamic shared memory, for each block."""
-    arguments: tuple[bytes, ...]
+    arguments: bytes
+    """The launch's buffer."""
     offsets: tuple[int, ...]
-    """Where each argument starts in the launch's buffer, on an 8-byte word; and then its end."""
+    """Where each argument starts in that buffer, on an 8-byte word."""
     slots: tuple[tuple[int, int], ...]
     """For each array: the word of that buffer that takes its address, and its slot."""
     scalars: tuple[tuple[int, structs.Scalar], ...]

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from cukern import emulator
+from cukern import emulator, tracing
 from cukern.devices import count_gpus
 from cukern.errors import import_extra, type_name, wrong_type, wrong_value
 from cukern.runtime import cpp
@@ -57,6 +57,7 @@ class DirectCall:
             operands[len(inputs) :],
             options={_TEMPLATE: _template}
             | dict.fromkeys([_TYPES, _SIGNS, *self._options], _hashable),
+            sizes=["grid"],
             scalars=fixed,
             check=self._check,
             plan=self._plan,
@@ -155,7 +156,8 @@ def _template(_: str, pairs: Sequence[tuple[str, Any]]) -> dict[str, cpp.Templat
 
 def _hashable(name: str, value: Any) -> Any:
     try:
-        hash(value)
+        if not tracing.has_traced(value):
+            hash(value)
     except TypeError:
         expected = "an integer or a tuple" if name in LAUNCH_ARGUMENTS else "a number"
         raise wrong_type(name, expected, type_name(value)) from None

@@ -2,113 +2,133 @@
 
 import ctypes
 import functools
-import math
+import struct
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from cukern.errors import DeviceError, import_extra, wrong_value
+from cukern.devices import with_room
+from cukern.errors import DeviceError, wrong_value
 from cukern.runtime import libcuda
 from cukern.runtime.declaration import Dim3, Launch, Variant
 from cukern.runtime.loader import load, target_of
-from cukern.runtime.target import HOPPER, Target
+from cukern.runtime.target import HOPPER
 from cukern.runtime.tensor_map import Descriptor
+
+# From cuda.h
+_ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute: an id, and a union of 64 bytes
+_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
+_CONFIG = "7I4x8xPI4x"  # CUlaunchConfig: grid, block, shared bytes; the stream; the attributes
+_CONFIG_BYTES, _STREAM_WORD = struct.calcsize(_CONFIG), 4
+_NO_CLUSTER = (1, 1, 1)
 
 
 class Launcher:
     """A launch made ready on the current device, so that a call only fills in the addresses.
 
     It calls the driver itself, because CuPy's launch has no attributes and takes longer. It owns
-    one argument buffer, so it belongs to the thread that made it.
+    one buffer, so it belongs to the thread that made it. That buffer has the arguments, then the
+    CUlaunchConfig, and then a pointer to each argument.
     """
 
-    def __init__(self, launch: Launch) -> None:
-        runtime = import_extra("cupy").cuda.runtime
-        device = runtime.getDevice()
-        runtime.setDevice(device)  # a new thread has no context until this
-        code, target = load(launch.variant, device), target_of(launch.variant.kernel, device)
-        _fit_limits(launch, device, target)
+    def __init__(self, launch: Launch, device: int) -> None:
+        variant, grid, block, cluster, shared, arguments, offsets, slots, scalars, maps = launch
+        kernel = _kernel_of(variant, device, len(arguments))
+        if (threads := block[0] * block[1] * block[2]) > (most := kernel.most_threads):
+            reason = f"{variant}'s registers or __launch_bounds__"
+            raise wrong_value("block size", f"at most {most}, because of {reason}", threads)
+        if shared > kernel.granted_bytes:
+            if shared > (most := kernel.most_shared_bytes):
+                raise wrong_value("shared_bytes", f"at most {most} on this GPU", shared)
+            _grant_shared_memory(variant, device, most)
+        if cluster != _NO_CLUSTER and not kernel.has_clusters:
+            raise DeviceError(f"{variant} was built for a target that has no clusters")
 
-        *starts, size = launch.offsets
-        self._bytes = bytearray(size)
-        for start, argument in zip(starts, launch.arguments, strict=True):
-            self._bytes[start : start + len(argument)] = argument
-        self._buffer = (ctypes.c_uint64 * (size // 8)).from_buffer(self._bytes)
-        first = ctypes.addressof(self._buffer)
-        addresses = [first + start for start in starts]
-        self._descriptors = [Descriptor(each) for _, each in launch.maps]
-        for (position, _), descriptor in zip(launch.maps, self._descriptors, strict=True):
-            addresses[position] = descriptor.location
-        self._table = (ctypes.c_void_p * len(addresses))(*addresses)
-        self._slots = launch.slots
-        self._scalars = [(slice(at, at + s.dtype.itemsize), s.slot) for at, s in launch.scalars]
+        self._buffer = buffer = kernel.buffer_type()
+        first = ctypes.addressof(buffer)
+        table = [first + offset for offset in offsets]
+        self._descriptors = []
+        for position, tensor in maps:
+            self._descriptors.append(descriptor := Descriptor(tensor))
+            table[position] = descriptor.location
+        self._attributes, attributes, count = _attributes(kernel.overlaps, cluster)
+        kernel.pack(buffer, 0, arguments, *grid, *block, shared, attributes, count, *table)
 
-        if math.prod(launch.cluster) > target.cluster_blocks:
-            raise DeviceError(f"{launch.variant} was built for a target that has no clusters")
-        overlaps = launch.variant.kernel.overlaps and target.arch >= HOPPER
-        attributes = _attributes(overlaps, launch.cluster)
-        config = import_extra("cuda.bindings.driver").CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
-        config.sharedMemBytes = launch.shared_bytes
-        config.attrs, config.numAttrs = attributes, len(attributes)
-        self._config = config
-        self._stream: int | None = 0
-        pointers = (config.getPtr(), code.kernel.ptr, ctypes.addressof(self._table), 0)
-        self._arguments = tuple(map(ctypes.c_void_p.from_param, pointers))
-        self._launch = libcuda.load().cuLaunchKernelEx
-        self._variant = launch.variant
+        config = first + len(arguments)
+        pointers = _pointer(config), kernel.function, _pointer(config + _CONFIG_BYTES), None
+        self._call = functools.partial(kernel.launch, *pointers)
+        self._variant, self._slots, self._scalars = variant, slots, []
+        for offset, (slot, dtype) in scalars:
+            self._scalars.append((memoryview(buffer).cast("B")[offset:][: dtype.itemsize], slot))
+        self._stream_word = len(arguments) // 8 + _STREAM_WORD
 
     def enqueue(self, addresses: Sequence[int], stream: int, scalars: Sequence[bytes] = ()) -> None:
         buffer = self._buffer
         for word, slot in self._slots:
             buffer[word] = addresses[slot]
+        buffer[self._stream_word] = stream
         if scalars:
             for place, slot in self._scalars:
-                self._bytes[place] = scalars[slot]
+                place[:] = scalars[slot]
         for descriptor in self._descriptors:
             if addresses[descriptor.slot] != descriptor.address:
                 descriptor.point_at(addresses[descriptor.slot])
-        if stream != self._stream:
-            self._stream = None  # or an interrupt would leave a record of the wrong stream
-            self._config.hStream = stream
-            self._stream = stream
-        if status := self._launch(*self._arguments):
+        if status := self._call():
             raise libcuda.refusal(f"launch {self._variant}", status)
 
 
-def _fit_limits(launch: Launch, device: int, target: Target) -> None:
-    """Check the loaded kernel's limits, and ask for shared memory past 48 KB."""
-    most_threads, static_bytes, granted_bytes = _limits_of(launch.variant, device)
-    if (threads := math.prod(launch.block)) > most_threads:
-        reason = f"{launch.variant}'s registers or __launch_bounds__"
-        raise wrong_value("block size", f"at most {most_threads}, because of {reason}", threads)
-    if launch.shared_bytes > (most := target.block_shared_bytes - static_bytes):
-        raise wrong_value("shared_bytes", f"at most {most} on this GPU", launch.shared_bytes)
-    if launch.shared_bytes > granted_bytes:
-        # Opts in to the most that there is, so that no launch lowers the limit of another.
-        load(launch.variant, device).max_dynamic_shared_size_bytes = most
+class _Kernel(NamedTuple):
+    """What all launches of a loaded variant share."""
+
+    function: Any
+    launch: Any
+    """cuLaunchKernelEx."""
+    buffer_type: Any
+    pack: Any
+    most_threads: int
+    most_shared_bytes: int
+    """Of dynamic shared memory."""
+    granted_bytes: int
+    """The dynamic shared memory that needs no asking."""
+    has_clusters: bool
+    overlaps: bool
+
+
+_pointer = ctypes.c_void_p.from_param
 
 
 @functools.cache
-def _limits_of(variant: Variant, device: int) -> tuple[int, int, int]:
-    """The most threads, the static shared memory, and the dynamic that needs no asking."""
-    code = load(variant, device)
-    return code.max_threads_per_block, code.shared_size_bytes, code.max_dynamic_shared_size_bytes
+def _kernel_of(variant: Variant, device: int, argument_bytes: int) -> _Kernel:
+    def describe() -> _Kernel:
+        code, target = load(variant, device), target_of(variant.kernel, device)
+        layout = struct.Struct(f"{argument_bytes}s{_CONFIG}{len(variant.types)}P")
+        return _Kernel(
+            _pointer(code.kernel.ptr),
+            libcuda.load().cuLaunchKernelEx,
+            ctypes.c_uint64 * (layout.size // 8),
+            layout.pack_into,
+            code.max_threads_per_block,
+            target.block_shared_bytes - code.shared_size_bytes,
+            code.max_dynamic_shared_size_bytes,
+            has_clusters=target.cluster_blocks > 1,
+            overlaps=variant.kernel.overlaps and target.arch >= HOPPER,
+        )
+
+    return with_room(describe)
 
 
 @functools.cache
-def _attributes(overlaps: bool, blocks: Dim3) -> list[Any]:
-    driver = import_extra("cuda.bindings.driver")
-    ids, attributes = driver.CUlaunchAttributeID, []
+def _grant_shared_memory(variant: Variant, device: int, most: int) -> None:
+    """Opts in to the most that there is, so that no launch lowers the limit of another."""
+    load(variant, device).max_dynamic_shared_size_bytes = most
+
+
+@functools.cache
+def _attributes(overlaps: bool, blocks: Dim3) -> tuple[Any, int, int]:
+    """An array of CUlaunchAttribute, with its address and its length."""
+    attributes = []
     if overlaps:
-        overlap = driver.CUlaunchAttribute()
-        overlap.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        attributes.append(overlap)
-    if blocks != (1, 1, 1):
-        cluster = driver.CUlaunchAttribute()
-        cluster.id = ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        dims = cluster.value.clusterDim
-        dims.x, dims.y, dims.z = blocks
-        attributes.append(cluster)
-    return attributes
+        attributes.append(_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0))
+    if blocks != _NO_CLUSTER:
+        attributes.append(_ATTRIBUTE.pack(_CLUSTER_DIMENSION, *blocks))
+    array = ctypes.create_string_buffer(b"".join(attributes), 2 * _ATTRIBUTE.size)
+    return array, ctypes.addressof(array), len(attributes)

@@ -53,10 +53,9 @@ def _launch(
         raise DeviceError(f"{variant} is launched in clusters, which the emulator lacks")
     if launch.shared_bytes > most_shared:
         raise wrong_value("shared_bytes", f"at most {most_shared} on this GPU", launch.shared_bytes)
-    arguments = bytearray(launch.offsets[-1])
-    values = [(at, scalars[scalar.slot]) for at, scalar in launch.scalars]
-    for at, value in (*zip(launch.offsets, launch.arguments, strict=False), *values):
-        arguments[at : at + len(value)] = value
+    arguments = bytearray(launch.arguments)
+    for at, scalar in launch.scalars:
+        arguments[at : at + scalar.dtype.itemsize] = scalars[scalar.slot]
     shared = (launch.shared_bytes, most_shared, emulation.poison)
     settings = process.Settings(launch.grid, launch.block, *shared, emulation.seeds.getrandbits(64))
     pointers = {8 * word: slots[slot] for word, slot in launch.slots}
@@ -72,5 +71,5 @@ def _program(variant: Variant, offsets: tuple[int, ...], arch: int) -> Path:
     if source.archs and all(each.obstacle(arch) for each in with_fallback(source.archs)):
         archs = ", ".join(map(str, source.archs))
         raise DeviceError(f"{source} is declared for {archs}, and the emulator is sm_{arch}")
-    parameters = dict(zip(offsets, map(cpp.in_full, variant.types.values()), strict=False))
+    parameters = dict(zip(offsets, map(cpp.in_full, variant.types.values()), strict=True))
     return program.compile_kernel(source, variant.instance, parameters, arch)

@@ -67,7 +67,7 @@ class Indexes(NamedTuple):
 def require_heads(name: str, layout: Layout, tokens: str = "tokens") -> None:
     if len(layout.shape) != 4:
         raise wrong_value(name, f"shape (batch, {tokens}, heads, width)", layout.shape)
-    if max(layout.shape[1:]) > MAX_EXTENT:
+    if any(size > MAX_EXTENT for size in layout.shape[1:]):
         raise wrong_value(name, f"at most {MAX_EXTENT} {tokens}, heads and columns", layout.shape)
 
 

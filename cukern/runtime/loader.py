@@ -47,6 +47,11 @@ def load(variant: Variant, device: int) -> Any:
     return _compile(variant, gpu_of(device))
 
 
+def enter(device: int) -> None:
+    """Makes `device` current in this thread. A new thread has no context until then."""
+    import_extra("cupy").cuda.runtime.setDevice(device)
+
+
 def gpu_of(device: int | None) -> int:
     """The compute capability of a device, by default the current one."""
     return int(import_extra("cupy").cuda.Device(device).compute_capability)

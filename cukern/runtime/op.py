@@ -5,19 +5,17 @@ import inspect
 import itertools
 import operator
 import sys
-import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from cukern import emulator
-from cukern.devices import on_device, with_room
+from cukern.devices import on_device
 from cukern.emulator.process import Memory
-from cukern.errors import CukernError, DeviceMemoryError, wrong_type, wrong_value
+from cukern.errors import CukernError, wrong_type, wrong_value
 from cukern.geometry import product
-from cukern.runtime import capture, cpp, emulated, placement, restride
+from cukern.runtime import capture, cpp, emulated, loans, placement, restride
 from cukern.runtime.cublas import Product
 from cukern.runtime.declaration import Declaration, Launch
-from cukern.runtime.driver import Launcher
 from cukern.runtime.layout import VECTOR_BYTES, Layout, Rows
 from cukern.runtime.loader import target_of
 from cukern.runtime.operands import (
@@ -28,6 +26,7 @@ from cukern.runtime.operands import (
     placed_layout,
     require_output,
 )
+from cukern.runtime.prepared import Call, Calls
 from cukern.runtime.structs import Scalar, scalar_encoder
 from cukern.runtime.target import Target
 from cukern.values import Array, DType, Shape
@@ -37,7 +36,25 @@ Scratch = Callable[[Shape, DType], Rows]
 Outputs = Sequence[tuple[Shape, DType] | None]
 """Each output's shape and dtype, or None for one that the call does without."""
 
-_CACHED_CALLS = 1024  # for each op, in each thread
+
+class Plan(NamedTuple):
+    """All that follows from the layouts and the options of a call on a GPU."""
+
+    new: Sequence[tuple[int, Shape, DType]]
+    """The outputs to allocate, each after its slot."""
+    overlaps: Overlaps
+    steps: Sequence[Step]
+    scratch: Sequence[int]
+    """The sizes of the buffers that take the slots after the operands'."""
+
+
+class Runner:
+    """Given as an op's `stream`, it takes the call over: for another library's arrays."""
+
+    def run(
+        self, op: "Op", arrays: list[Array], options: tuple[Any, ...], scalars: Sequence[bytes]
+    ) -> Sequence[Array]:
+        raise NotImplementedError
 
 
 def unchecked(name: str, value: Any) -> Any:
@@ -54,7 +71,8 @@ class Op:
     """An op's arguments, and three functions of them. Only `run` needs a GPU.
 
     `options` maps each argument that is not an array to its check, `(name, value) -> value`. A new
-    value is a new plan. `scalars` maps those that may change at no cost to their C++ types.
+    value is a new plan. Those named in `sizes` are integers, or tuples of them, that change as
+    often as shapes do. `scalars` maps arguments that may change at no cost to their C++ types.
     Each function is passed, by name, whichever of the operands, options and scalars it lists:
 
     - `check` gets Layouts and no scalars. It makes the op's own checks, and gives its Outputs.
@@ -62,6 +80,7 @@ class Op:
       `scratch`. It gives the launches. It is not called if every output is empty and `skips_empty`.
     - `reference` gets NumPy arrays, and gives the outputs as new ones.
 
+    `check` and `plan` must be pure, since they are traced: see cukern/tracing.py.
     `kernel` is one of the op's kernels. Plans target the architecture that it was loaded for.
     """
 
@@ -72,6 +91,7 @@ class Op:
         outputs: Sequence[Operand],
         *,
         options: Mapping[str, Callable[[str, Any], Any]] = {},
+        sizes: Collection[str] = (),
         scalars: Mapping[str, str] = {},
         check: Callable[..., Outputs],
         plan: Callable[..., Launch | Sequence[Step]],
@@ -80,6 +100,8 @@ class Op:
     ) -> None:
         self.kernel, self.operands, self.first_output = kernel, [*inputs, *outputs], len(inputs)
         self._options, self._skips_empty = options, skips_empty
+        self.size_options = [place for place, name in enumerate(options) if name in sizes]
+        self._private = [slot for slot, operand in enumerate(self.operands) if operand.private]
         self.scalars = {n: Scalar(i, cpp.SCALARS[scalars[n]]) for i, n in enumerate(scalars)}
         self._encoders = [scalar_encoder(name, kind) for name, kind in scalars.items()]
         self._check, self._plan = _by_name(check), _by_name(plan)
@@ -87,7 +109,7 @@ class Op:
         self.forget_plans()
 
     def forget_plans(self) -> None:
-        self._thread = _ThreadCache(self)
+        self.calls = Calls(self)
 
     def run(
         self,
@@ -104,6 +126,8 @@ class Op:
         `device` is for a call that has no array to tell it.
         """
         encoded = list(map(operator.call, self._encoders, scalars)) if scalars else ()
+        if stream is not None and isinstance(stream, Runner):
+            return stream.run(self, arrays, options, encoded)
         cupy: Any = sys.modules.get("cupy")
         native = getattr(cupy, "ndarray", None)
         layouts: list[Any] = []
@@ -131,15 +155,15 @@ class Op:
             again = functools.partial(self.run, arrays, options, stream, scalars, device)
             return on_device(device, again)
         try:
-            call = self._thread.prepare(device, tuple(layouts), *options)
+            call = self.calls.cached(device, tuple(layouts), *options)
         except TypeError as error:
             if not isinstance(error, CukernError):
                 self.parse(*options)  # names the argument that could not be hashed
             raise
         current = cuda.get_current_stream(device)
         if stream is None or stream is current:
-            return call.run(native, arrays, addresses, encoded, current)
-        run = functools.partial(call.run, native, arrays, addresses, encoded)
+            return self._launch(call, native, arrays, addresses, encoded, current)
+        run = functools.partial(self._launch, call, native, arrays, addresses, encoded)
         return placement.on_stream(cuda, device, stream, run)  # CuPy allocates on the current one
 
     def parse(self, *options: Any) -> dict[str, Any]:
@@ -150,17 +174,29 @@ class Op:
     def complete(self, layouts: Layouts, options: Mapping[str, Any]) -> list[Layout | None]:
         """Check the layouts, and fill in those of the outputs that the caller left out."""
         completed = list(layouts)
+        for slot, result in enumerate(self.results(layouts, options), self.first_output):
+            if result and not layouts[slot]:
+                completed[slot] = Layout.dense(*result)
+        return completed
+
+    def results(self, layouts: Layouts, options: Mapping[str, Any]) -> Outputs:
+        """Check the layouts, and give the outputs' shapes and dtypes."""
         for slot, (operand, layout) in enumerate(zip(self.operands, layouts, strict=True)):
             needed = not operand.optional if slot < self.first_output else operand.updated
             if layout is None and needed:
                 raise wrong_type(operand.name, "an array", None)
-        outputs = self._check(self._named(layouts, options))
+        outputs: Outputs = self._check(self._named(layouts, options))
         for slot, result in enumerate(outputs, self.first_output):
             if result and (given := layouts[slot]):
                 require_output(self.operands[slot].name, given, *result)
-            elif result:
-                completed[slot] = Layout.dense(*result)
-        return completed
+        return outputs
+
+    def plan(self, device: int, given: Layouts, options: Mapping[str, Any]) -> Plan:
+        """For the arrays that a call was given, on the current device."""
+        layouts = self.complete(given, options)
+        new = [(i, e.shape, e.dtype) for i, e in enumerate(layouts) if e and not given[i]]
+        overlaps = Overlaps.of(self.operands, self.first_output, given)
+        return Plan(new, overlaps, *self.launches(target_of(self.kernel, device), layouts, options))
 
     def launches(
         self, target: Target, layouts: Layouts, options: Mapping[str, Any]
@@ -200,6 +236,33 @@ class Op:
         planned = self._plan(values | self._named(arrays, options))
         return [*before, *([planned] if isinstance(planned, Launch) else planned), *after], sizes
 
+    def _launch(
+        self,
+        call: Call,
+        ndarray: Any,
+        arrays: list[Array],
+        addresses: list[int],
+        scalars: Sequence[bytes],
+        stream: Any,
+    ) -> list[Array]:
+        """For CuPy arrays, with `stream` current."""
+        if call.overlaps.pairs:
+            call.overlaps.refuse(addresses)
+        if loans.pending:
+            loans.release(stream)
+        for slot, shape, dtype in call.new:
+            # As in NumPy, __new__ does all the work; calling the class would add an empty __init__.
+            arrays[slot] = array = ndarray.__new__(ndarray, shape, dtype)
+            addresses[slot] = array.data.ptr
+        if self._private and (kept := capture.kept_by_graph(stream)) is not None:
+            kept.append([arrays[slot] for slot in self._private])
+        if call.scratch:
+            enqueue = functools.partial(call.enqueue, addresses, stream.ptr, scalars)
+            restride.with_scratch(call.scratch, stream, enqueue)
+        else:
+            call.enqueue(addresses, stream.ptr, scalars, ())
+        return arrays[self.first_output :]
+
     def _named(self, arrays: Sequence[Any], others: Mapping[str, Any]) -> dict[str, Any]:
         values = dict(others)
         for operand, array in zip(self.operands, arrays, strict=True):
@@ -223,7 +286,7 @@ class Op:
         if device is None:
             results = self._run_on_host(arrays, self.parse(*options), stream, scalars)
         else:
-            results = placement.with_views(given, device, stream, run)
+            results = placement.with_views(given, device, stream, run, names[self.first_output :])
         pairs = itertools.zip_longest(results, arrays[self.first_output :])
         return [new if out is None else out for new, out in pairs]
 
@@ -233,7 +296,8 @@ class Op:
         """The reference or the emulator, behind the same checks as on a GPU."""
         layouts = [None if array is None else placed_layout(array) for array in arrays]
         completed = self.complete(layouts, options)
-        Overlaps(self.operands, self.first_output, layouts).refuse(list(map(address_of, arrays)))
+        overlaps = Overlaps.of(self.operands, self.first_output, layouts)
+        overlaps.refuse(list(map(address_of, arrays)))
         if stream is not None:
             raise wrong_type("stream", "None with NumPy arrays", repr(stream))
         outs = arrays[self.first_output :]
@@ -269,7 +333,8 @@ class Op:
             for slot, (operand, array) in enumerate(zip(self.operands, arrays, strict=True))
         ]
         encoded = list(map(operator.call, self._encoders, scalars))
-        emulated.run(emulation, steps, operands, scratch, encoded)
+        if not emulation.dry:
+            emulated.run(emulation, steps, operands, scratch, encoded)
         return arrays[self.first_output :]
 
 
@@ -279,61 +344,3 @@ def _by_name(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         return lambda values: function(**values)
     return lambda values: function(**{name: values[name] for name in parameters})
-
-
-class _ThreadCache(threading.local):
-    """Each thread prepares its own calls, so that they need no lock."""
-
-    def __init__(self, op: Op) -> None:
-        self.prepare = functools.lru_cache(_CACHED_CALLS, typed=True)(functools.partial(_Call, op))
-
-
-class _Call:
-    """All that the GPU calls with one set of layouts and options share."""
-
-    def __init__(self, op: Op, device: int, given: Any, *values: Any) -> None:
-        options, given = op.parse(*values), [each and Layout(*each) for each in given]
-        layouts = op.complete(given, options)
-        self._first_output = op.first_output
-        self._overlaps = Overlaps(op.operands, op.first_output, given)
-        self._new = [
-            (slot, layout.shape, layout.dtype)
-            for slot, layout in enumerate(layouts)
-            if layout and not given[slot]
-        ]
-        self._private = [slot for slot, operand in enumerate(op.operands) if operand.private]
-        steps, self._scratch = op.launches(target_of(op.kernel, device), layouts, options)
-        self._launchers = [
-            each if isinstance(each, Product) else with_room(functools.partial(Launcher, each))
-            for each in steps
-        ]
-
-    def run(
-        self, ndarray: Any, arrays: list[Array], addresses: list[int], scalars: Any, stream: Any
-    ) -> list[Array]:
-        if self._overlaps.pairs:
-            self._overlaps.refuse(addresses)
-        if placement.on_loan:
-            placement.return_loans(stream)
-        for slot, shape, dtype in self._new:
-            # As in NumPy, __new__ does all the work; calling the class would add an empty __init__.
-            arrays[slot] = array = ndarray.__new__(ndarray, shape, dtype)
-            addresses[slot] = array.data.ptr
-        if self._private and (kept := capture.kept_by_graph(stream)) is not None:
-            kept.append([arrays[slot] for slot in self._private])
-        if self._scratch:
-            enqueue = functools.partial(self._enqueue, addresses, stream.ptr, scalars)
-            restride.with_scratch(self._scratch, stream, enqueue)
-        else:
-            self._enqueue(addresses, stream.ptr, scalars, ())
-        return arrays[self._first_output :]
-
-    def _enqueue(
-        self, addresses: list[int], stream: int, scalars: Any, scratch: Sequence[int]
-    ) -> None:
-        addresses += scratch
-        for launcher in self._launchers:
-            try:
-                launcher.enqueue(addresses, stream, scalars)
-            except DeviceMemoryError:  # the driver may load a kernel as late as its first launch
-                with_room(functools.partial(launcher.enqueue, addresses, stream, scalars))

@@ -47,32 +47,38 @@ def require_output(name: str, given: Layout, shape: Shape, dtype: DType) -> None
         raise wrong_value(name, expected, f"strides {given.strides} for shape {shape}")
 
 
-class Overlaps:
+class Overlaps(NamedTuple):
     """Refuses an output that shares memory with another operand, wherever a call finds them."""
 
-    def __init__(self, operands: Sequence[Operand], inputs: int, layouts: Layouts) -> None:
+    operands: Sequence[Operand]
+    layouts: Sequence[Any]
+    pairs: Sequence[tuple[int, int, int, int, bool]]
+    """Two slots; the distances between which their spans meet; whether they match at 0."""
+
+    @classmethod
+    def of(cls, operands: Sequence[Operand], inputs: int, layouts: Layouts) -> "Overlaps":
         """The first `inputs` operands are inputs. `layouts` has None for any that was not given."""
-        self._operands, self._layouts = operands, dict[int, Any](enumerate(layouts))
-        arrays = enumerate(layouts if any(layouts[inputs:]) else ())
-        given = {slot: (a.span, a.elements()) for slot, a in arrays if a and a.size}
-        self.pairs = [
+        if not any(layouts[inputs:]):
+            return cls(operands, (), ())
+        given = {slot: (a.span, a.elements()) for slot, a in enumerate(layouts) if a and a.size}
+        pairs = [
             (output, other, a[0] - b[1], a[1] - b[0], a_elements == b_elements)
             for output, (a, a_elements) in given.items()
             for other, (b, b_elements) in given.items()
             if output >= inputs and other < output
         ]
-        """Two slots; the distances between which their spans meet; whether they match at 0."""
+        return cls(operands, layouts, pairs)
 
     def refuse(self, addresses: Sequence[int]) -> None:
         for output, other, nearest, farthest, same_elements in self.pairs:
             distance = addresses[other] - addresses[output]
             if not nearest < distance < farthest:
                 continue
-            written, operand = self._operands[output], self._operands[other]
+            written, operand = self.operands[output], self.operands[other]
             in_place = operand.in_place and not written.updated
             if in_place and same_elements and distance == 0:
                 continue
-            if may_share_bytes(self._layouts[output], self._layouts[other], distance):
+            if may_share_bytes(self.layouts[output], self.layouts[other], distance):
                 alias = f", or exactly {operand.name}" if in_place else ""
                 expected = f"memory apart from {operand.name}{alias}"
                 raise wrong_value(written.name, expected, "an overlap")

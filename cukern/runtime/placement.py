@@ -1,9 +1,7 @@
 """Where a call runs: its arrays' device, its stream, and GPU arrays of other libraries."""
 
-import collections
-import contextlib
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,14 +9,11 @@ import numpy as np
 from cukern.devices import on_device
 from cukern.errors import import_extra, type_name, wrong_type, wrong_value
 from cukern.interrupts import with_cleanup
-from cukern.runtime import capture
+from cukern.runtime import capture, loans, tensors
 from cukern.values import Array
 
 _T = TypeVar("_T")
 _DLPACK_GPU_TYPES = (2, 13)  # kDLCUDA, kDLCUDAManaged
-
-on_loan: collections.deque[tuple[Any, list[Array]]] = collections.deque()
-"""Borrowed arrays, each list with the event after which its kernel has finished."""
 
 
 def common_device(arrays: Mapping[str, Array]) -> int | None:
@@ -54,25 +49,43 @@ def on_stream(cuda: Any, device: int, stream: Any, work: Callable[[Any], _T]) ->
 
 
 def with_views(
-    arrays: Mapping[str, Array], device: int, stream: Any, work: Callable[[dict[str, Array]], _T]
+    arrays: Mapping[str, Array],
+    device: int,
+    stream: Any,
+    work: Callable[[dict[str, Array]], _T],
+    written: Collection[str] = (),
 ) -> _T:
     """`work` gets CuPy views of GPU arrays, with `stream` current and after their producers.
 
-    Their owners know nothing of `stream`, and would reuse a temporary's memory as soon as the call
-    returns. So the views are kept until what `work` enqueued has finished, and PyTorch's current
-    stream waits for that.
+    PyTorch's current stream then waits for what `work` enqueued, so its tensors need not be kept.
+    Those of other libraries become loans. `written` names the arrays that `work` may change.
     """
     cupy = import_extra("cupy")
+    torch_tensors = {
+        name: tensors.in_memory(name, array, name in written)
+        for name, array in arrays.items()
+        if tensors.is_tensor(array)
+    }
+    theirs = tensors.current_stream(device) if torch_tensors else 0
 
     def run(current: Any) -> _T:
-        views = {name: _view(cupy, name, array) for name, array in arrays.items()}
+        views = {n: _view(cupy, n, torch_tensors.get(n, array)) for n, array in arrays.items()}
+        native = cupy.ndarray
+        lent = [
+            views[n] for n, a in arrays.items() if not (n in torch_tensors or isinstance(a, native))
+        ]
+        if torch_tensors:
+            _order(cupy, theirs, current.ptr)
 
-        def lend() -> None:
-            finished = current.record(cupy.cuda.Event(disable_timing=True))
-            on_loan.append((finished, list(views.values())))
-            _make_torch_wait(cupy, arrays.values(), finished, current)
+        def hand_back() -> None:
+            if torch_tensors:
+                _order(cupy, current.ptr, theirs)
+                tensors.record_use(torch_tensors.values(), device, theirs)
+                tensors.record_writes([torch_tensors[n] for n in written if n in torch_tensors])
+            if lent and not current.is_capturing():
+                loans.add(current.record(cupy.cuda.Event(disable_timing=True)), lent)
 
-        return work(views) if current.is_capturing() else with_cleanup(lambda: work(views), lend)
+        return with_cleanup(lambda: work(views), hand_back)
 
     return run_on(device, stream, run)
 
@@ -85,15 +98,6 @@ def with_native(name: str, array: Array, stream: Any, work: Callable[[Array], _T
     return with_views({name: array}, device, stream, lambda views: work(views[name]))
 
 
-def return_loans(stream: Any) -> None:
-    """Let go of the borrowed arrays whose kernels have finished."""
-    if stream.is_capturing():  # asking about an event can invalidate a capture
-        return
-    with contextlib.suppress(IndexError, ValueError):  # another thread has taken the loan
-        while on_loan and (oldest := on_loan[0])[0].done:
-            on_loan.remove(oldest)
-
-
 def _cupy_stream(cuda: Any, stream: Any, device: int) -> Any:
     if not isinstance(stream, cuda.Stream | cuda.ExternalStream):
         if not hasattr(stream, "__cuda_stream__"):
@@ -104,18 +108,19 @@ def _cupy_stream(cuda: Any, stream: Any, device: int) -> Any:
     return stream
 
 
-def _make_torch_wait(cupy: Any, arrays: Iterable[Array], event: Any, stream: Any) -> None:
-    """DLPack orders one way only. PyTorch's next op may read `out`, or overwrite an input."""
-    torch: Any = sys.modules.get("torch")
-    if torch and any(isinstance(each, torch.Tensor) for each in arrays):
-        theirs = torch.cuda.current_stream(cupy.cuda.runtime.getDevice()).cuda_stream
-        if theirs != stream.ptr:
-            cupy.cuda.runtime.streamWaitEvent(theirs, event.ptr)
+def _order(cupy: Any, first: int, second: int) -> None:
+    """Makes the second stream wait for all that is on the first."""
+    if first != second:
+        event = cupy.cuda.Event(disable_timing=True)
+        cupy.cuda.runtime.eventRecord(event.ptr, first)
+        cupy.cuda.runtime.streamWaitEvent(second, event.ptr)
 
 
 def _view(cupy: Any, name: str, array: Array) -> Array:
     if isinstance(array, cupy.ndarray):
         return array.view(type=cupy.ndarray)
+    if tensors.is_tensor(array):
+        return tensors.cupy_view(cupy, name, array)
     try:
         return cupy.from_dlpack(array)
     except (BufferError, RuntimeError, TypeError) as error:
@@ -125,7 +130,10 @@ def _view(cupy: Any, name: str, array: Array) -> Array:
 def _device_of(name: str, array: Array) -> int | None:
     if isinstance(array, np.ndarray) and not isinstance(array, np.ma.MaskedArray):
         return None
-    if hasattr(array, "__dlpack_device__"):
+    if tensors.is_tensor(array):
+        if array.is_cuda:
+            return int(array.get_device())
+    elif hasattr(array, "__dlpack_device__"):
         kind, number = array.__dlpack_device__()
         if kind in _DLPACK_GPU_TYPES:
             return int(number)

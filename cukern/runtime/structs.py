@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cukern import tracing
 from cukern.errors import type_name, wrong_type, wrong_value
 from cukern.geometry import integer
 from cukern.runtime import cpp
@@ -33,8 +34,15 @@ class Scalar(NamedTuple):
     dtype: DType
 
 
-Holes = list[tuple[int, Pointer | Scalar]]
-"""What each call fills in, by its offset in the arguments."""
+class Size(NamedTuple):
+    """Stands for a traced integer, which each run of its trace fills in."""
+
+    value: int
+    dtype: DType
+
+
+Holes = list[tuple[int, Pointer | Scalar | Size]]
+"""What is filled in later, by its offset in the arguments."""
 Encoder = Callable[[Any, int, Holes], bytes]
 """Takes a value and its offset, and adds to the holes."""
 
@@ -58,7 +66,7 @@ def declare_struct(
 ) -> None:
     """Declare a struct that kernels take, as in ("Span<T>", "T* data; int first, steps[2]").
 
-    Its value is a dictionary of the members or an object that has them; or a hashable value that
+    Its value is a dictionary of the members or an object that has them; or a value that
     `convert` makes plain numbers of. None is all zeros, and so is the rest of a short array.
     """
     name, template = cpp.split_template(name)
@@ -78,7 +86,9 @@ def encoder(name: str, kind: str) -> Encoder:
     dtype, encode_number = cpp.SCALARS[kind], scalar_encoder(name, kind)
 
     def encode(value: Any, offset: int, holes: Holes) -> bytes:
-        if type(value) is not Scalar:
+        if type(value) is tracing.Traced and dtype.kind in "iu":
+            value = Size(integer(name, value, *_range_of(dtype)), dtype)
+        elif type(value) is not Scalar:
             return encode_number(value)
         require_dtype(name, value.dtype, dtype)
         holes.append((offset, value))
@@ -87,12 +97,25 @@ def encoder(name: str, kind: str) -> Encoder:
     return encode
 
 
+def with_sizes(data: bytes, holes: Holes) -> bytes:
+    """`data` with the values of the Sizes among `holes`. In a trace, that is one `struct.pack`."""
+    layout, pieces, end = "@", list[Any](), 0
+    for start, hole in holes:
+        if type(hole) is Size:
+            layout += f"{start - end}s{hole.dtype.char}"
+            pieces += data[end:start], hole.value
+            end = start + hole.dtype.itemsize
+    if not pieces:
+        return data
+    return tracing.call(struct.Struct(f"{layout}{len(data) - end}s").pack, *pieces, data[end:])
+
+
 def scalar_encoder(name: str, kind: str) -> Callable[[Any], bytes]:
     """For a number. It is quick for Python's own, since it may run in every call."""
     dtype = cpp.SCALARS[kind]
     checked = functools.partial(checked_scalar, name, dtype)
     if dtype.kind in "iu":
-        pack, low, high = struct.Struct(dtype.char).pack, np.iinfo(dtype).min, np.iinfo(dtype).max
+        pack, (low, high) = struct.Struct(dtype.char).pack, _range_of(dtype)
         return lambda n: pack(n) if type(n) is int and low <= n <= high else checked(n)
     if dtype.char in "fd":
         pack, most = struct.Struct(dtype.char).pack, float(np.finfo(dtype).max)
@@ -104,10 +127,8 @@ def checked_scalar(name: str, dtype: DType, value: Any) -> bytes:
     if dtype.kind == "b":
         return struct.pack("?", flag(name, value))
     if dtype.kind in "iu":
-        signed, count = dtype.kind == "i", 256**dtype.itemsize
-        low = -count // 2 * signed
-        whole = integer(name, value, low, low + count - 1)
-        return whole.to_bytes(dtype.itemsize, "little", signed=signed)
+        whole = integer(name, value, *_range_of(dtype))
+        return whole.to_bytes(dtype.itemsize, "little", signed=dtype.kind == "i")
     number = real(name, value)
     try:
         with np.errstate(over="ignore", under="ignore"):
@@ -117,6 +138,11 @@ def checked_scalar(name: str, dtype: DType, value: Any) -> bytes:
     except OverflowError:
         pass
     raise wrong_value(name, f"a number within the range of {dtype}", value)
+
+
+@functools.cache
+def _range_of(dtype: DType) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
 
 
 @functools.cache
@@ -177,8 +203,8 @@ def _struct_encoder(name: str, kind: str) -> Encoder:
             data = data.ljust(at, b"\0") + encode_member(each, offset + at, holes)
         return data.ljust(size, b"\0")
 
-    recent = functools.lru_cache(8, typed=True)(lambda value: encode(value, 0, []))
-    return (lambda value, offset, holes: recent(value)) if convert else encode
+    recent = functools.lru_cache(8)(lambda value: encode(value, 0, []))  # divisors repeat
+    return lambda value, *place: recent(value) if type(value) is int else encode(value, *place)
 
 
 def _array_encoder(name: str, kind: str) -> Encoder:

@@ -1,5 +1,6 @@
 """Arrays as Hopper's TMA takes them: `TensorMap` in cuda_src/ptx/tma.cuh."""
 
+import array
 import ctypes
 from typing import NamedTuple
 
@@ -13,6 +14,11 @@ MAX_STRIDE = 2**40
 # From cuda.h
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 3, 2
+
+_Room = ctypes.c_char * (_BYTES + _ALIGNMENT)
+_pointer = ctypes.c_void_p.from_param
+_ANY_ADDRESS = _pointer(VECTOR_BYTES)
+_EVERY_ELEMENT = array.array("I", [1] * 5).tobytes()  # the steps within a box, on up to five axes
 
 # A launch passes a Descriptor's bytes in place of these zeros.
 declare_struct("TensorMap", "u64 opaque[16]", lambda name, value: {"opaque": ()})
@@ -38,21 +44,21 @@ class Descriptor:
     def __init__(self, tensor: TensorMap) -> None:
         self.slot = tensor.slot
         self.address: int | None = None
-        self._buffer = ctypes.create_string_buffer(_BYTES + _ALIGNMENT)
+        self._buffer = _Room()
         start = ctypes.addressof(self._buffer)
         self.location = start + -start % _ALIGNMENT
-        self._pointer = ctypes.c_void_p(self.location)
+        self._pointer = _pointer(self.location)
         self._replace = libcuda.load().cuTensorMapReplaceAddress
         rank = len(tensor.shape)
         if status := libcuda.load().cuTensorMapEncodeTiled(
             self._pointer,
             _UNSIGNED_OF_SIZE[tensor.itemsize],
             rank,
-            ctypes.c_void_p(VECTOR_BYTES),  # any address will do, until the first call
-            (ctypes.c_uint64 * rank)(*tensor.shape),
-            (ctypes.c_uint64 * rank)(*tensor.strides),
-            (ctypes.c_uint32 * rank)(*tensor.box),
-            (ctypes.c_uint32 * rank)(*[1] * rank),  # every element of the box
+            _ANY_ADDRESS,  # until the first call
+            array.array("Q", tensor.shape).tobytes(),
+            array.array("Q", tensor.strides).tobytes(),
+            array.array("I", tensor.box).tobytes(),
+            _EVERY_ELEMENT,
             0,  # not interleaved
             _SWIZZLE_128_BYTES * tensor.swizzled,
             _PROMOTE_128_BYTES,
@@ -62,6 +68,6 @@ class Descriptor:
 
     def point_at(self, address: int) -> None:
         self.address = None  # or an interrupt would leave a record of the wrong address
-        if status := self._replace(self._pointer, ctypes.c_void_p(address)):
+        if status := self._replace(self._pointer, _pointer(address)):
             raise libcuda.refusal(f"map an array at {address:#x}", status)
         self.address = address

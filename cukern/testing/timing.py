@@ -127,7 +127,8 @@ def time_copy(nbytes: int) -> float:
             source=layout.rows(0, slot=0),
             target=layout.rows(0, slot=1),
             size=layout.size,
-        )
+        ),
+        cupy.cuda.Device().id,
     )
 
     def copy(source: Any, target: Any) -> None:

@@ -47,7 +47,7 @@ def declare(tmp_path):
 
 def test_scalars_are_narrowed_to_their_declared_types(declare):
     launch = declare().launch(**GOOD | {"size": np.int64(4), "grid": (2, np.uint8(3))})
-    assert launch.arguments == (bytes(8), struct.pack("I", 4), struct.pack("f", 1))
+    assert launch.arguments == struct.pack("8xI4xf4x", 4, 1)
     assert (launch.grid, launch.block, launch.slots) == ((2, 3, 1), (32, 1, 1), ((0, 3),))
 
 

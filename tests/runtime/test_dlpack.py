@@ -1,10 +1,12 @@
 """PyTorch and JAX arrays, in and out."""
 
+import os
+
 import numpy as np
 import pytest
 
 import cukern
-from cukern.runtime import placement
+from cukern.runtime import loans, placement
 from cukern.testing.data import random_floats
 from cukern.values import FLOAT32, FLOATS
 from tests.support import assert_same_array, assert_same_bits, get, put, run_python
@@ -121,8 +123,86 @@ def test_a_borrowed_temporary_outlives_its_kernel(cupy, torch, stall):
         stream.synchronize()
         assert get(result).tolist() == [0.5] * 64
         assert len(squatters) == 8
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["one stream", "two streams"])
+def test_a_loop_keeps_no_dead_tensors_of_torchs(cupy, torch, stall, apart):
+    h = torch.ones(2048, 1024, device="cuda")
+    stream = cupy.cuda.Stream(non_blocking=True) if apart else None
+    cukern.rms_norm(h := 2 * h, out=h, stream=stream)
+    before = torch.cuda.memory_reserved()
+    stall()  # so that the host runs ahead
+    for _ in range(100):
+        cukern.rms_norm(h := 2 * h, eps=0, out=h, stream=stream)
+    assert torch.cuda.memory_reserved() - before <= 4 * h.nbytes
+    assert (h == 1).all()
+
+
+def test_a_loop_keeps_only_so_many_dead_arrays_of_jaxs(cupy, jax, stall, monkeypatch):
+    monkeypatch.setattr(loans, "MOST_BYTES", 4 * (x := jax.numpy.ones((64, 1024))).nbytes)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        cukern.rms_norm(2 * x)
+        stall()
+        for _ in range(20):
+            result = cukern.rms_norm(2 * x)
+            assert 0 < len(loans.pending) <= 4
+        stream.synchronize()
         cukern.rms_norm(result)
-    assert not placement.on_loan
+    assert not loans.pending
+
+
+def test_a_lazily_negated_tensor(cupy, torch):
+    z = torch.randn(8, 64, dtype=torch.complex64, device="cuda")
+    assert_same_bits(cukern.rms_norm(z.conj().imag), cukern.rms_norm(-z.imag))
+    with pytest.raises(ValueError, match=r"^out: .*lazily negated"):
+        cukern.rms_norm(z.real.clone(), out=z.conj().imag)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_autograd_notices_a_write_to_a_tensor_that_it_saved(cupy, torch, listed):
+    saved = torch.ones(1, 1176, device="cuda")
+    loss = (torch.ones_like(saved, requires_grad=True) * saved).sum()
+    if listed:
+        image = torch.from_numpy(noise(14, 14, 3)).cuda()
+        cukern.patchify([image], **QWEN2 | {"merge_size": 1}, dtype="float32", out=saved)
+    else:
+        cukern.rms_norm(2 * saved, out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "inference_mode"])
+def test_a_parameter_where_no_gradient_is_needed(cupy, torch, mode):
+    weight = torch.nn.Parameter(torch.full((64,), 3.0, device="cuda"))
+    with getattr(torch, mode)():
+        x = torch.ones(64, device="cuda")
+        assert cukern.rms_norm(x, weight, eps=0, out=x).tolist() == [3] * 64
+
+
+def test_with_cupys_per_thread_default_stream(torch):
+    code = """
+import torch, cukern, cukern.torch
+x = torch.zeros(64, device="cuda")
+cukern.rms_norm(x), cukern.torch.quantize(x), x.fill_(1)
+torch.cuda._sleep(100_000_000)
+x.fill_(-2)
+cukern.rms_norm(x, eps=0, out=x)
+print(x.sum().item(), cukern.torch.quantize(x).parts["scales"].item())
+"""
+    environment = os.environ | {"CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": "1"}
+    assert run_python(code, env=environment) == "-64.0 1.0"
+
+
+def test_in_a_custom_op_under_reduce_overhead(cupy, torch):
+    @torch.library.custom_op("tests::normed", mutates_args=())
+    def normed(x: torch.Tensor) -> torch.Tensor:
+        return cukern.rms_norm(x, out=torch.empty_like(x), stream=torch.cuda.current_stream())
+
+    normed.register_fake(torch.empty_like)
+    compiled = torch.compile(lambda x: normed(2 * x) + 1, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        x = torch.randn(8, 64, device="cuda")
+        assert torch.equal(compiled(x), normed(2 * x) + 1)
 
 
 def test_torch_tensors_that_cannot_be_shared(cupy, torch):
@@ -130,6 +210,8 @@ def test_torch_tensors_that_cannot_be_shared(cupy, torch):
         cukern.rms_norm(torch.ones(8))
     with pytest.raises(TypeError, match=r"^x: .*detach"):
         cukern.rms_norm(torch.ones(8, device="cuda", requires_grad=True))
+    with pytest.raises(TypeError, match=r"^x: .*strided tensor"):
+        cukern.rms_norm(torch.ones(8, device="cuda").to_sparse())
 
 
 @every_dtype

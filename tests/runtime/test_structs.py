@@ -41,7 +41,9 @@ def launch(**changed):
 
 def test_members_are_packed_with_the_padding_of_c():
     terms = struct.pack("8x?7x", True) * 2 + bytes(16)
-    assert launch().arguments[1] == struct.pack("2if4x", 1, 2, 0.5) + terms + struct.pack("?7x", 1)
+    assert launch().arguments == struct.pack("b7x2if4x", 9, 1, 2, 0.5) + terms + struct.pack(
+        "?7x", 1
+    )
 
 
 def test_a_struct_holds_any_number_of_arrays_and_scalars():

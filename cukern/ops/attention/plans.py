@@ -16,6 +16,7 @@ from cukern.runtime.structs import declare_struct
 from cukern.runtime.target import Target
 from cukern.runtime.team import WARP
 from cukern.runtime.tensor_map import MAX_STRIDE, TensorMap
+from cukern.tracing import decision
 from cukern.values import BFLOAT16, FLOAT16, FLOATS, UINT8
 
 MAX_WIDTH = 512
@@ -66,13 +67,14 @@ class Problem:
         self.causal, self.scale = causal, scale * math.log2(math.e)
 
 
-def split_for(target: Target, jobs: int, slots: int) -> tuple[int, int]:
+@decision
+def split_for(target: Target, jobs: int, steps: int) -> tuple[int, int]:
     """Split-KV: how many clusters share a job's keys, and the blocks in each.
 
     One cluster needs no scratch and no second launch, but may leave too many multiprocessors idle
-    to keep memory busy. The weights of that choice were measured on an H100.
+    to keep memory busy. The weights of that choice were measured on an H100. One block would take
+    `steps` steps over all the keys.
     """
-    steps = ceil_div(slots, _DECODE_KEYS)
 
     def room(size: int) -> int:
         """The blocks that a job can have, in clusters of that size, with all running at once."""
@@ -122,7 +124,7 @@ def plan(
 def _decode(
     target: Target, problem: Problem, width: int, arrays: dict[str, Any], scratch: Scratch
 ) -> list[Launch]:
-    clusters, blocks = split_for(target, problem.jobs, problem.slots)
+    clusters, blocks = split_for(target, problem.jobs, ceil_div(problem.slots, _DECODE_KEYS))
     per_row, lengths, out = width // _PARTIAL_COLUMNS, arrays["lengths"], arrays["out"]
     items = min(problem.tokens * problem.group, problem.job_rows) * per_row
     inbox = ceil_div(items, blocks) * blocks * (blocks > 1)

@@ -20,13 +20,14 @@ from cukern.reference.patchify import each_size
 from cukern.reference.resize import release_of
 from cukern.runtime.declaration import Launch
 from cukern.runtime.layout import Layout, Rows
-from cukern.runtime.op import Op, Scratch, types_of
+from cukern.runtime.op import Op, Outputs, Scratch, types_of, unchecked
 from cukern.runtime.operands import Operand, Overlaps, address_of, require_output
 from cukern.runtime.placement import common_device, with_native, with_views
 from cukern.runtime.target import Target
 from cukern.sizes import MAX_SIDE
 from cukern.values import UINT8, Array, DType, Shape, finite, float_dtype, real, require_dtype
 
+Size = Sequence[int] | np.ndarray
 Key = tuple[tuple[Any, ...], tuple[Any, ...]]
 
 _MAX_COLUMNS = 2**30
@@ -41,7 +42,7 @@ def patchify(
     std: ArrayLike,
     temporal_patch_size: int = 2,
     merge_size: int = 2,
-    size: Any = None,
+    size: Size | Sequence[Size | None] | None = None,
     order: str = "cthw",
     dtype: DTypeLike = bfloat16,
     pillow: str | None = None,
@@ -58,20 +59,20 @@ def patchify(
     a list too.
     """
     mean, std = _hashable(mean), _hashable(std)
-    options = (patch_size, temporal_patch_size, merge_size, mean, std, order, dtype, pillow)
+    key = _key((patch_size, temporal_patch_size, merge_size, mean, std, order, dtype, pillow))
     if isinstance(frames, list | tuple):
-        return _several(frames, each_size(size, len(frames)), options, out, stream)
+        return _several(frames, each_size(size, len(frames)), key, out, stream)
     sides = _sides(size)
 
     def run(view: Array) -> tuple[Array, Grid]:
-        result = _OP.run([view, out], (_key(options + sides),), stream)[0]
+        result = _OP.run([view, out], (key, sides), stream)[0]
         return result, _grid(view.shape, sides, int(patch_size), int(temporal_patch_size))
 
     return with_native("frames", frames, stream, run)
 
 
 def _several(
-    images: Sequence[Array], sizes: list[Any], options: tuple[Any, ...], out: Array, stream: Any
+    images: Sequence[Array], sizes: list[Any], key: Key, out: Array, stream: Any
 ) -> tuple[Array, list[Grid]]:
     """Checks them all, and then runs each as a call of its own, whose plan any list can reuse."""
     if not images:
@@ -80,12 +81,12 @@ def _several(
         raise wrong_value("size", f"one for each of {len(images)} images", len(sizes))
     names = [f"frames[{i}]" for i in range(len(images))]
     arrays = dict(zip(names, images, strict=True)) | ({} if out is None else {"out": out})
-    device, each = common_device(arrays), [_key(options + _sides(size)) for size in sizes]
-    checked = [_options("options", key) for key in each]
+    device, sizes, options = common_device(arrays), [*map(_sides, sizes)], _options("options", key)
 
     def run(views: Mapping[str, Array]) -> tuple[Array, list[Grid]]:
-        frames, dtype = [views[name] for name in names], checked[0].dtype
-        shapes = list(map(_result_shape, names, map(Layout.of, frames), checked))
+        frames, dtype = [views[name] for name in names], options.dtype
+        each = zip(names, map(Layout.of, frames), sizes, strict=True)
+        shapes = [_result_shape(name, layout, options, size) for name, layout, size in each]
         for name, image in zip(names, frames, strict=True):
             if image.shape[-1] != (channels := frames[0].shape[-1]):
                 raise wrong_value(name, f"{channels} channels, like frames[0]", image.shape[-1])
@@ -95,16 +96,16 @@ def _several(
         else:
             require_output("out", Layout.of(result := views["out"]), shape, dtype)
             layouts = [Layout.of(view) for view in views.values()]
-            overlaps = Overlaps(list(map(Operand, views)), len(frames), layouts)
+            overlaps = Overlaps.of(list(map(Operand, views)), len(frames), layouts)
             overlaps.refuse([address_of(view) for view in views.values()])
         grids, row = [], 0
-        for image, key, own in zip(frames, each, checked, strict=True):
-            grids.append(own.grid(image.shape))
+        for image, size in zip(frames, sizes, strict=True):
+            grids.append(options.grid(image.shape, size))
             first, row = row, row + math.prod(grids[-1])
-            _OP.run([image, result[first:row]], (key,), stream)
+            _OP.run([image, result[first:row]], (key, size), stream)
         return result if out is None else out, grids
 
-    return run(arrays) if device is None else with_views(arrays, device, stream, run)
+    return run(arrays) if device is None else with_views(arrays, device, stream, run, ["out"])
 
 
 def _hashable(values: Any) -> Any:
@@ -112,12 +113,13 @@ def _hashable(values: Any) -> Any:
     return tuple(values) if isinstance(values, list) else values
 
 
-def _sides(size: Any) -> tuple[Any, ...]:
+def _sides(size: Any) -> Shape:
+    """Empty if there is no resize."""
     if size is None:
         return ()
     if not isinstance(sides := _hashable(size), tuple) or len(sides) != 2:
         raise wrong_type("size", "(height, width) or None", repr(size))
-    return sides
+    return integer("size", sides[0], 1, MAX_SIDE), integer("size", sides[1], 1, MAX_SIDE)
 
 
 def _key(values: tuple[Any, ...]) -> Key:
@@ -127,7 +129,7 @@ def _key(values: tuple[Any, ...]) -> Key:
 
 def _grid(shape: Shape, size: Shape, side: int, depth: int) -> Grid:
     height, width = size or shape[-3:-1]
-    return ceil_div((1, *shape)[-4], depth), int(height) // side, int(width) // side
+    return ceil_div((1, *shape)[-4], depth), height // side, width // side
 
 
 class Options(NamedTuple):
@@ -139,15 +141,13 @@ class Options(NamedTuple):
     order: str
     dtype: DType
     pillow: str | None
-    size: Shape
-    """Empty if there is no resize."""
 
-    def grid(self, shape: Shape) -> Grid:
-        return _grid(shape, self.size, self.patch_size, self.temporal_patch_size)
+    def grid(self, shape: Shape, size: Shape) -> Grid:
+        return _grid(shape, size, self.patch_size, self.temporal_patch_size)
 
 
 def _options(_: str, given: Key) -> Options:
-    (side, depth, merge, mean, std, order, dtype, pillow, *size), _types = given
+    (side, depth, merge, mean, std, order, dtype, pillow), _types = given
     if not isinstance(order, str) or order not in ("cthw", "thwc"):
         raise wrong_value("order", '"cthw" or "thwc"', repr(order))
     is_release = isinstance(pillow, str) and re.match(r"[0-9]{1,4}(\.|$)", pillow)
@@ -162,7 +162,6 @@ def _options(_: str, given: Key) -> Options:
         order,
         float_dtype("dtype", dtype),
         pillow,
-        tuple(integer("size", side, 1, MAX_SIDE) for side in size),
     )
 
 
@@ -178,57 +177,62 @@ def _std(value: Any) -> float:
     return float(value)
 
 
-def _result_shape(name: str, frames: Layout, options: Options) -> Shape:
+def _result_shape(name: str, frames: Layout, options: Options, size: Shape) -> Shape:
     require_dtype(name, frames.dtype, UINT8)
     shape, side = frames.shape, options.patch_size
     if len(shape) not in (3, 4):
         cure = "; grey[..., None] has one channel" * (len(shape) == 2)
         raise wrong_value(name, "shape (H, W, C) or (frames, H, W, C)", f"{shape}{cure}")
-    channels, where = shape[-1], f"the last axis of {name}, whose shape is {shape}"
+    channels = shape[-1]
     for label, values in (("mean", options.mean), ("std", options.std)):
         if isinstance(values, tuple) and len(values) != channels:
+            where = f"the last axis of {name}, whose shape is {shape}"
             expected = f"a value for each of the {channels} channels on {where}"
             raise wrong_value(label, expected, len(values))
     if not 1 <= channels <= MAX_CHANNELS:
         raise wrong_value(name, f"1 to {MAX_CHANNELS} channels on the last axis", f"shape {shape}")
     if max(shape) > MAX_SIDE:
         raise wrong_value(name, f"no axis longer than {MAX_SIDE}", f"shape {shape}")
-    if options.size and not all(shape[-3:]):
+    if size and not all(shape[-3:]):
         raise wrong_value(name, "some pixels to resize", f"shape {shape}")
 
-    unit, sides = side * options.merge_size, options.size or shape[-3:-1]
+    unit, sides = side * options.merge_size, size or shape[-3:-1]
     if any(each % unit for each in sides):
         expected = f"a height and a width that are multiples of patch_size * merge_size, {unit}"
-        raise wrong_value("size" if options.size else name, expected, f"{sides}; see fit_size")
+        raise wrong_value("size" if size else name, expected, f"{sides}; see fit_size")
     if (columns := channels * options.temporal_patch_size * side**2) > _MAX_COLUMNS:
         raise wrong_value("patch_size", f"a patch of at most {_MAX_COLUMNS} values", columns)
-    t, h, w = options.grid(shape)
+    t, h, w = options.grid(shape, size)
     return t * h * w, columns
 
 
 def _plan(
-    target: Target, frames: Image, out: Rows, options: Options, scratch: Scratch
+    target: Target, frames: Image, out: Rows, options: Options, size: Shape, scratch: Scratch
 ) -> list[Launch]:
-    side, depth, merge, mean, std, order, _dtype, pillow, _size = options
+    side, depth, merge, mean, std, order, _dtype, pillow = options
     count = frames.planes * frames.channels
-    t, h, w = options.grid((frames.frames, frames.height, frames.width, count))
+    t, h, w = options.grid((frames.frames, frames.height, frames.width, count), size)
     form = Patches(side, merge, depth, count, order == "thwc", t, h, w)
     channels = channels_of(*(v if isinstance(v, tuple) else (v,) * count for v in (mean, std)))
     resize = Resize(frames, (h * side, w * side), release_of(pillow), scratch)
     return patches.plan(target, resize, form, channels, out)
 
 
-def _reference(frames: Array, options: Options) -> Array:
-    arguments: dict[str, Any] = options._asdict() | {"size": options.size or None}
-    return reference.patchify(frames, **arguments)[0]
+def _check(frames: Layout, options: Options, size: Shape) -> Outputs:
+    return [(_result_shape("frames", frames, options, size), options.dtype)]
+
+
+def _reference(frames: Array, options: Options, size: Shape) -> Array:
+    return reference.patchify(frames, **options._asdict(), size=size or None)[0]
 
 
 _OP = Op(
     patches.ELEMENTS,
     [Operand("frames", view=Image.of)],
     [Operand("out", row_axis=1)],
-    options={"options": _options},
-    check=lambda frames, options: [(_result_shape("frames", frames, options), options.dtype)],
+    options={"options": _options, "size": unchecked},
+    sizes=["size"],
+    check=_check,
     plan=_plan,
     reference=_reference,
 )

@@ -62,7 +62,7 @@ class Strip(NamedTuple):
         nbytes = count * patches.side * image.step
         line = staging_pitch(nbytes, image.line_stride)
         # A warp reads down many lines: near an odd number of vectors apart, they share few banks.
-        line += VECTOR_BYTES * (1 - round(line / VECTOR_BYTES) % 2)
+        line += VECTOR_BYTES * (1 - (line + VECTOR_BYTES // 2) // VECTOR_BYTES % 2)
         plane = staging_pitch(patches.side * line, image.plane_stride)
         frame = staging_pitch(image.planes * plane, image.frame_stride)
         if frames * frame > MOST_SHARED_BYTES:

@@ -1,22 +1,24 @@
 """A linear layer with a quantized weight."""
 
 import functools
-import math
 from typing import Any
+
+from numpy.typing import DTypeLike
 
 from cukern import emulator
 from cukern.devices import place_of
 from cukern.errors import type_name, wrong_type, wrong_value
 from cukern.geometry import require
 from cukern.ops.patch_layout import patch_layout
-from cukern.ops.quantized_linear import crossover, general, hopper, mma
-from cukern.ops.quantized_linear.tiling import TiledWeight, tile
-from cukern.ops.weight import Parts
+from cukern.ops.quantized_linear import hopper, mma
+from cukern.ops.quantized_linear.router import Held, Router, TiledRouter
+from cukern.ops.quantized_linear.tiling import tile
 from cukern.quantized import QuantizedArray
-from cukern.runtime import cublas, emulated
+from cukern.runtime import emulated
 from cukern.runtime.layout import Layout
 from cukern.runtime.loader import target_of
 from cukern.runtime.op import Op
+from cukern.runtime.operands import placed_layout
 from cukern.runtime.placement import common_device, run_on, with_native
 from cukern.runtime.target import Target
 from cukern.values import FLOAT32, FLOATS, Array, Shape, require_dtype
@@ -31,9 +33,9 @@ class QuantizedLinear:
 
     def __init__(self, weight: QuantizedArray, bias: Array | None = None) -> None:
         device = _check(weight, bias)
-        self._spec, self._dtype, self._spelling = weight.spec, weight.dtype, weight._spelling
-        self._parts: Parts = weight.parts
-        self._tiled: TiledWeight | None = None
+        self._dtype, self._spelling = weight.dtype, weight._spelling
+        self._router = Router(weight.spec)
+        self._held: Held = weight.parts
         self._twins: dict[int, QuantizedLinear] | None = None
         """Of a layer on the host: the same as each emulated GPU would hold it."""
         if device is None:
@@ -44,36 +46,32 @@ class QuantizedLinear:
 
     def __call__(self, x: Array, *, out: Array | None = None, stream: Any = None) -> Array:
         """The result has shape (..., N), and x's dtype."""
-        if tiled := self._tiled:
-            try:
-                narrow, size = x.dtype.itemsize == 2, math.prod(x.shape)
-            except AttributeError:
-                return with_native("x", x, stream, functools.partial(self, out=out, stream=stream))
-            if narrow and (size <= self._most_elements or not cublas.serves(self._target)):
-                arrays = [self._parts["codes"], tiled.factors, tiled.order, self._bias, x, out]
-                return self._tiled_op.run(arrays, (tiled.decoding,), stream)[0]
-        elif self._twins is not None and (emulation := emulator.CURRENT.get()):
+        if self._twins is not None and (emulation := emulator.CURRENT.get()):
             return self._twin(emulated.target_of(emulation))(x, out=out, stream=stream)
-        order, decoding = (tiled.order, tiled.decoding) if tiled else (None, None)
-        arrays = [*self._parts.values(), order, self._bias, x, out]
-        return general.op(self._spec.format).run(arrays, (self._spec, decoding), stream)[0]
+        return self._router.run(self._held, self._bias, x, out, stream)
+
+    def warm_up(self, max_tokens: int, dtype: DTypeLike) -> None:
+        """Compiles now, side by side, the kernels for every x of `dtype` and up to so many rows."""
+        if (device := common_device({"weight": self._held["codes"]})) is not None:
+            held = {name: placed_layout(a) for name, a in self._held.items() if a is not None}
+            bias = None if self._bias is None else placed_layout(self._bias)
+            self._router.warm_up(held, bias, device, max_tokens, dtype)
 
     @property
     def shape(self) -> Shape:
         """The weight's: (N, K)."""
-        return self._spec.shape
+        return self._router.spec.shape
 
     @property
     def nbytes(self) -> int:
         """The bytes of all that the layer holds."""
-        held = self._tiled.arrays if self._tiled else self._parts.values()
-        return sum(each.nbytes for each in (*held, self._bias) if each is not None)
+        return sum(each.nbytes for each in (*self._held.values(), self._bias) if each is not None)
 
     @property
     def weight(self) -> QuantizedArray:
         """The weight that the layer was made from, byte for byte. Reordered codes are copied."""
-        parts = self._tiled.restored() if self._tiled else self._parts
-        return QuantizedArray.assemble(self._spec, self._dtype, parts, _spelling=self._spelling)
+        spec, parts = self._router.spec, self._router.restored(self._held)
+        return QuantizedArray.assemble(spec, self._dtype, parts, _spelling=self._spelling)
 
     @property
     def bias(self) -> Array | None:
@@ -86,9 +84,9 @@ class QuantizedLinear:
 
     def __repr__(self) -> str:
         return (
-            f"QuantizedLinear(format={self._spec.format.name!r}, shape={self.shape}, "
-            f"bias={self._bias is not None}, tiled={self._tiled is not None}, "
-            f"nbytes={self.nbytes:_}, device={place_of(self._parts['codes'])!r})"
+            f"QuantizedLinear(format={self._router.spec.format.name!r}, shape={self.shape}, "
+            f"bias={self._bias is not None}, tiled={self._router.decoding is not None}, "
+            f"nbytes={self.nbytes:_}, device={place_of(self._held['codes'])!r})"
         )
 
     def _prepare(
@@ -112,9 +110,8 @@ class QuantizedLinear:
 
     def _tile(self, weight: QuantizedArray, op: Op, target: Target) -> None:
         if tiled := tile(weight):
-            self._tiled, self._parts, self._tiled_op, self._target = tiled, tiled.parts, op, target
-            tokens = max(crossover.most_tokens(tiled.decoding.tiles, target), general.MOST_TOKENS)
-            self._most_elements = tokens * weight.shape[1]  # of x, for the tiled kernel
+            self._router = TiledRouter(weight.spec, tiled.decoding, op, target)
+            self._held = tiled.held
 
 
 def tiled_op(device: int) -> Op:

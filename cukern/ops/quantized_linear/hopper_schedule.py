@@ -4,7 +4,6 @@ cuda_src/linear/quantized_linear_hopper.cu explains the words. Of the configurat
 one with the least estimated time is taken. `python -m benchmarks.schedules` tries the others too.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from cukern.ops.quantized_linear.jobs import Jobs, partial_bytes, rounded
 from cukern.ops.quantized_linear.tiles import LINE_BYTES, TILE_COLUMNS, Tiles
 from cukern.runtime.structs import declare_struct
 from cukern.runtime.target import Target
+from cukern.tracing import decision
 
 # For each number of tokens in a job, the blocks worth having: (strips, warp_splits, steps).
 _WGMMA_BLOCKS = {
@@ -168,9 +168,9 @@ def _wgmma_configs(tiles: Tiles, tokens: int, widest: int, target: Target) -> It
 
 
 def choose(tiles: Tiles, tokens: int, target: Target) -> Schedule:
-    return _choose(tiles, rounded(tokens), target)
+    return Schedule(_quickest(tiles, rounded(tokens), target), tiles, tokens, target)
 
 
-@functools.lru_cache(maxsize=1024)
-def _choose(tiles: Tiles, tokens: int, target: Target) -> Schedule:
-    return min(candidates(tiles, tokens, target), key=lambda each: Cost(each).in_a_model())
+@decision
+def _quickest(tiles: Tiles, tokens: int, target: Target) -> Config:
+    return min(candidates(tiles, tokens, target), key=lambda each: Cost(each).in_a_model()).config

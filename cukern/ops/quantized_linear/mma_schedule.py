@@ -4,7 +4,6 @@ cuda_src/linear/quantized_linear_mma.cu explains the words. Of the configuration
 with the least estimated time is taken. `python -m benchmarks.schedules` tries the others too.
 """
 
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from cukern.ops.quantized_linear.decoders import Decoder
 from cukern.ops.quantized_linear.jobs import Jobs, partial_bytes, rounded, slowest
 from cukern.ops.quantized_linear.tiles import LINE_BYTES, Tiles
 from cukern.runtime.target import Target
+from cukern.tracing import decision
 
 # The (tokens, strips) that a warp may take. One strip suits a layer with few of them.
 WARP_TILES = [(8, 1), (16, 1), (32, 1), *((n, 2) for n in (8, 16, 24, 32, 48, 64, 96, 128))]
@@ -112,6 +112,6 @@ def choose(tiles: Tiles, tokens: int, target: Target) -> Schedule:
     return Schedule(_quickest(tiles, rounded(tokens), target), tiles, tokens, target)
 
 
-@functools.lru_cache(maxsize=1024)
+@decision
 def _quickest(tiles: Tiles, tokens: int, target: Target) -> Config:
     return min(candidates(tiles, tokens, target), key=lambda each: each.cost).config

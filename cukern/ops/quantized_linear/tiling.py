@@ -38,9 +38,15 @@ class TiledWeight(NamedTuple):
     groups: Array | None
     """A shuffled weight's group for each column (GPTQ's g_idx), kept to restore the weight."""
 
+    @classmethod
+    def holding(cls, spec: Spec, decoding: Decoding, held: Parts) -> "TiledWeight":
+        parts = {name: held.get(name) for name in spec.format.part_names}
+        return cls(spec, decoding, parts, held["factors"], held.get("order"), held.get("g_idx"))
+
     @property
-    def arrays(self) -> list[Array | None]:
-        return [*self.parts.values(), self.factors, self.order, self.groups]
+    def held(self) -> Parts:
+        """All its arrays, by name."""
+        return {**self.parts, "factors": self.factors, "order": self.order, "g_idx": self.groups}
 
     def restored(self) -> Parts:
         """The weight's own parts."""
