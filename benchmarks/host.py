@@ -6,6 +6,8 @@ import random as python_random
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import bitsandbytes
 import cupy
@@ -31,7 +33,7 @@ def new_shape_rows() -> list[list[str]]:
     x, weight = cupy.from_dlpack(tensor), cupy.from_dlpack(norm)
     layer = cukern.QuantizedLinear(cukern.quantize(random(4096, 4096)))
     layer.warm_up(_MOST_ROWS, x.dtype)
-    module = cukern.torch.Linear(layer)
+    module: Any = cukern.torch.Linear(layer)
     q = x.reshape(1, -1, 32, 128)
     k, v = cupy.from_dlpack(random(2, 1, _MOST_ROWS, 8, 128))
     partial = functools.partial
@@ -76,7 +78,7 @@ def _linear_calls() -> dict[str, Call]:
     weight, tensors = random(4096, 4096), [random(1, 4096) for _ in range(8)]
     codes, state = by_bitsandbytes(weight, "nf4", nested=False)
     layer = cukern.QuantizedLinear(as_quantized_array(weight, "nf4", codes, state))
-    module = cukern.torch.Linear(layer)
+    module: Any = cukern.torch.Linear(layer)
     arrays, tokens = itertools.cycle(map(cupy.from_dlpack, tensors)), itertools.cycle(tensors)
     return {
         "`QuantizedLinear`": lambda: layer(next(arrays)),
@@ -101,10 +103,15 @@ def _host_times(calls: Mapping[str, Call]) -> dict[str, float]:
 
 
 def _first_times(make: Callable[[int], Call]) -> list[float]:
-    """Microseconds to enqueue one call of each size, in random order, with the kernels loaded."""
-    for size in (_MOST_ROWS, 1):
-        make(size)()
+    """Microseconds to enqueue one call of each size, in random order."""
     sizes, times = python_random.Random(0).sample(range(2, _MOST_ROWS), _MOST_ROWS - 2), []
+
+    def call_each() -> None:
+        for size in sizes:
+            make(size)()
+
+    with ThreadPoolExecutor(1) as other:  # it shares the kernels and the pools, but not the plans
+        other.submit(call_each).result()
     for first in range(0, len(sizes), _BURST):
         calls = [make(size) for size in sizes[first : first + _BURST]]
         cupy.cuda.Device().synchronize()

@@ -13,7 +13,7 @@ from cukern.devices import on_device
 from cukern.emulator.process import Memory
 from cukern.errors import CukernError, wrong_type, wrong_value
 from cukern.geometry import product
-from cukern.runtime import capture, cpp, emulated, loans, placement, restride
+from cukern.runtime import capture, cpp, emulated, loans, placement, restride, tensors
 from cukern.runtime.cublas import Product
 from cukern.runtime.declaration import Declaration, Launch
 from cukern.runtime.layout import VECTOR_BYTES, Layout, Rows
@@ -132,20 +132,28 @@ class Op:
         native = getattr(cupy, "ndarray", None)
         layouts: list[Any] = []
         addresses = []
+        borrowed = []
         for array in arrays:
             if array is None:
                 layouts.append(None)
                 addresses.append(0)
                 continue
-            if type(array) is not native:
+            if type(array) is native:
+                memory = array.data
+                address, home = memory.ptr, memory.device_id
+                layouts.append((array.shape, array.strides, array.dtype, address % VECTOR_BYTES))
+            elif native and tensors.is_ready(array):
+                address, home = array.data_ptr(), array.get_device()
+                borrowed.append(array)
+                layouts.append(
+                    tensors.layout(array.shape, array.stride(), array.dtype, address % VECTOR_BYTES)
+                )
+            else:
                 return self._run_elsewhere(arrays, options, stream, scalars)
-            memory = array.data
             if device is None:
-                device = memory.device_id
-            elif device != memory.device_id:
+                device = home
+            elif device != home:
                 return self._run_elsewhere(arrays, options, stream, scalars)
-            address = memory.ptr
-            layouts.append((array.shape, array.strides, array.dtype, address % VECTOR_BYTES))
             addresses.append(address)
         if device is None:
             return self._run_elsewhere(arrays, options, stream, scalars)
@@ -161,9 +169,15 @@ class Op:
                 self.parse(*options)  # names the argument that could not be hashed
             raise
         current = cuda.get_current_stream(device)
-        if stream is None or stream is current:
+        if (stream is None or stream is current) and not borrowed:
             return self._launch(call, native, arrays, addresses, encoded, current)
         run = functools.partial(self._launch, call, native, arrays, addresses, encoded)
+        if borrowed:
+            outs = arrays[self.first_output :]
+            written = [each for each in outs if each is not None and type(each) is not native]
+            run = functools.partial(tensors.with_ordering, cupy, device, borrowed, written, run)
+            if stream is None and not current.is_capturing():
+                return run(current)
         return placement.on_stream(cuda, device, stream, run)  # CuPy allocates on the current one
 
     def parse(self, *options: Any) -> dict[str, Any]:
@@ -275,7 +289,7 @@ class Op:
     def _run_elsewhere(
         self, arrays: list[Array], options: tuple[Any, ...], stream: Any, scalars: Sequence[Any]
     ) -> Sequence[Array]:
-        """For all but plain CuPy arrays on one GPU."""
+        """For all but plain CuPy arrays and ready tensors on one GPU."""
         names = [operand.name for operand in self.operands]
         given = {n: array for n, array in zip(names, arrays, strict=True) if array is not None}
         device = placement.common_device(given)

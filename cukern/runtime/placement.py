@@ -1,5 +1,6 @@
 """Where a call runs: its arrays' device, its stream, and GPU arrays of other libraries."""
 
+import functools
 import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
@@ -57,8 +58,7 @@ def with_views(
 ) -> _T:
     """`work` gets CuPy views of GPU arrays, with `stream` current and after their producers.
 
-    PyTorch's current stream then waits for what `work` enqueued, so its tensors need not be kept.
-    Those of other libraries become loans. `written` names the arrays that `work` may change.
+    Arrays that come by DLPack become loans. `written` names those that `work` may change.
     """
     cupy = import_extra("cupy")
     torch_tensors = {
@@ -66,28 +66,28 @@ def with_views(
         for name, array in arrays.items()
         if tensors.is_tensor(array)
     }
-    theirs = tensors.current_stream(device) if torch_tensors else 0
+    foreign = [
+        n for n, a in arrays.items() if not (n in torch_tensors or isinstance(a, cupy.ndarray))
+    ]
 
     def run(current: Any) -> _T:
         views = {n: _view(cupy, n, torch_tensors.get(n, array)) for n, array in arrays.items()}
-        native = cupy.ndarray
-        lent = [
-            views[n] for n, a in arrays.items() if not (n in torch_tensors or isinstance(a, native))
-        ]
-        if torch_tensors:
-            _order(cupy, theirs, current.ptr)
+        if not foreign or current.is_capturing():
+            return work(views)
 
-        def hand_back() -> None:
-            if torch_tensors:
-                _order(cupy, current.ptr, theirs)
-                tensors.record_use(torch_tensors.values(), device, theirs)
-                tensors.record_writes([torch_tensors[n] for n in written if n in torch_tensors])
-            if lent and not current.is_capturing():
-                loans.add(current.record(cupy.cuda.Event(disable_timing=True)), lent)
+        def lend() -> None:
+            finished = current.record(cupy.cuda.Event(disable_timing=True))
+            loans.add(finished, [views[name] for name in foreign])
 
-        return with_cleanup(lambda: work(views), hand_back)
+        return with_cleanup(lambda: work(views), lend)
 
-    return run_on(device, stream, run)
+    if not torch_tensors:
+        return run_on(device, stream, run)
+    every = list(torch_tensors.values())
+    changed = [tensor for name, tensor in torch_tensors.items() if name in written]
+    return run_on(
+        device, stream, functools.partial(tensors.with_ordering, cupy, device, every, changed, run)
+    )
 
 
 def with_native(name: str, array: Array, stream: Any, work: Callable[[Array], _T]) -> _T:
@@ -108,19 +108,11 @@ def _cupy_stream(cuda: Any, stream: Any, device: int) -> Any:
     return stream
 
 
-def _order(cupy: Any, first: int, second: int) -> None:
-    """Makes the second stream wait for all that is on the first."""
-    if first != second:
-        event = cupy.cuda.Event(disable_timing=True)
-        cupy.cuda.runtime.eventRecord(event.ptr, first)
-        cupy.cuda.runtime.streamWaitEvent(second, event.ptr)
-
-
 def _view(cupy: Any, name: str, array: Array) -> Array:
     if isinstance(array, cupy.ndarray):
         return array.view(type=cupy.ndarray)
     if tensors.is_tensor(array):
-        return tensors.cupy_view(cupy, name, array)
+        return tensors.cupy_view(cupy, array)
     try:
         return cupy.from_dlpack(array)
     except (BufferError, RuntimeError, TypeError) as error:

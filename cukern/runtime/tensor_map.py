@@ -2,10 +2,9 @@
 
 import array
 import ctypes
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cukern.runtime import libcuda
-from cukern.runtime.layout import VECTOR_BYTES
 from cukern.runtime.structs import declare_struct
 from cukern.values import Shape
 
@@ -17,7 +16,6 @@ _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 3, 2
 
 _Room = ctypes.c_char * (_BYTES + _ALIGNMENT)
 _pointer = ctypes.c_void_p.from_param
-_ANY_ADDRESS = _pointer(VECTOR_BYTES)
 _EVERY_ELEMENT = array.array("I", [1] * 5).tobytes()  # the steps within a box, on up to five axes
 
 # A launch passes a Descriptor's bytes in place of these zeros.
@@ -44,30 +42,35 @@ class Descriptor:
     def __init__(self, tensor: TensorMap) -> None:
         self.slot = tensor.slot
         self.address: int | None = None
-        self._buffer = _Room()
+        self._tensor, self._buffer = tensor, _Room()
         start = ctypes.addressof(self._buffer)
         self.location = start + -start % _ALIGNMENT
         self._pointer = _pointer(self.location)
-        self._replace = libcuda.load().cuTensorMapReplaceAddress
-        rank = len(tensor.shape)
-        if status := libcuda.load().cuTensorMapEncodeTiled(
-            self._pointer,
-            _UNSIGNED_OF_SIZE[tensor.itemsize],
-            rank,
-            _ANY_ADDRESS,  # until the first call
-            array.array("Q", tensor.shape).tobytes(),
-            array.array("Q", tensor.strides).tobytes(),
-            array.array("I", tensor.box).tobytes(),
-            _EVERY_ELEMENT,
-            0,  # not interleaved
-            _SWIZZLE_128_BYTES * tensor.swizzled,
-            _PROMOTE_128_BYTES,
-            0,  # zeros beyond the edges
-        ):
-            raise libcuda.refusal(f"encode {tensor}", status)
 
     def point_at(self, address: int) -> None:
+        is_encoded = self.address is not None
         self.address = None  # or an interrupt would leave a record of the wrong address
-        if status := self._replace(self._pointer, _pointer(address)):
-            raise libcuda.refusal(f"map an array at {address:#x}", status)
+        if is_encoded:
+            status = libcuda.load().cuTensorMapReplaceAddress(self._pointer, _pointer(address))
+        else:
+            status = self._encode(address)
+        if status:
+            raise libcuda.refusal(f"map {self._tensor} at {address:#x}", status)
         self.address = address
+
+    def _encode(self, address: int) -> Any:
+        _, itemsize, shape, strides, box, swizzled = self._tensor
+        return libcuda.load().cuTensorMapEncodeTiled(
+            self._pointer,
+            _UNSIGNED_OF_SIZE[itemsize],
+            len(shape),
+            _pointer(address),
+            array.array("Q", shape).tobytes(),
+            array.array("Q", strides).tobytes(),
+            array.array("I", box).tobytes(),
+            _EVERY_ELEMENT,
+            0,  # not interleaved
+            _SWIZZLE_128_BYTES * swizzled,
+            _PROMOTE_128_BYTES,
+            0,  # zeros beyond the edges
+        )

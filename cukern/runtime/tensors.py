@@ -6,14 +6,16 @@ and the streams that its allocator waits for.
 
 import functools
 import sys
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from cukern.errors import type_name, wrong_type, wrong_value
+from cukern.interrupts import with_cleanup
 from cukern.runtime.layout import VECTOR_BYTES, Layout
 from cukern.values import Array, DType, dtype_or_none
 
 Tensor: TypeAlias = Any
+_T = TypeVar("_T")
 
 
 def is_tensor(array: Array) -> bool:
@@ -21,18 +23,46 @@ def is_tensor(array: Array) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
-@functools.cache
+def is_ready(array: Array) -> bool:
+    """Whether it is a plain CUDA tensor that a kernel can take as it is. This is the quick test:
+    `in_memory` takes more, and says what is wrong with the rest.
+    """
+    torch = sys.modules.get("torch")
+    return bool(
+        torch
+        and (type(array) is torch.Tensor or type(array) is torch.nn.Parameter)
+        and array.is_cuda
+        and array.layout is torch.strided
+        and not array.is_neg()
+        and not (array.requires_grad and torch.is_grad_enabled())
+        and torch.autograd.forward_ad._current_level < 0
+        and _found_dtype(array.dtype) is not None
+        and array.data_ptr()
+    )
+
+
 def numpy_dtype(name: str, dtype: Any) -> DType:
-    """The two libraries have the same names for their dtypes."""
-    if (found := dtype_or_none(str(dtype).removeprefix("torch."))) is None:
+    if (found := _found_dtype(dtype)) is None:
         raise wrong_type(name, "a dtype that NumPy or ml_dtypes has", dtype)
     return found
 
 
-def layout_of(name: str, tensor: Tensor) -> Layout:
-    dtype = numpy_dtype(name, tensor.dtype)
-    strides = tuple([dtype.itemsize * step for step in tensor.stride()])
-    return Layout(tuple(tensor.shape), strides, dtype, tensor.data_ptr() % VECTOR_BYTES)
+@functools.cache
+def _found_dtype(dtype: Any) -> DType | None:
+    """The two libraries have the same names for their dtypes."""
+    return dtype_or_none(str(dtype).removeprefix("torch."))
+
+
+@functools.lru_cache(maxsize=256)
+def layout(shape: Sequence[int], steps: Sequence[int], dtype: Any, phase: int) -> tuple[Any, ...]:
+    """The fields of a Layout, from a tensor's own. Its strides count elements."""
+    item = dtype.itemsize
+    return tuple(shape), tuple([item * step for step in steps]), _found_dtype(dtype), phase
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    phase = tensor.data_ptr() % VECTOR_BYTES
+    return Layout(*layout(tensor.shape, tensor.stride(), tensor.dtype, phase))
 
 
 def refuse_gradient(name: str, tensor: Tensor) -> None:
@@ -51,6 +81,7 @@ def refuse_tangent(name: str, tensor: Tensor) -> None:
 def in_memory(name: str, tensor: Tensor, written: bool) -> Tensor:
     """The tensor, if its memory holds its values; or else, for an input, a copy whose does."""
     refuse_gradient(name, tensor)
+    numpy_dtype(name, tensor.dtype)
     if tensor.is_neg():
         if written:
             raise wrong_value(name, "a tensor that is not lazily negated", "one that is")
@@ -64,9 +95,9 @@ def in_memory(name: str, tensor: Tensor, written: bool) -> Tensor:
     raise wrong_type(name, "a strided tensor with memory of its own", got)
 
 
-def cupy_view(cupy: Any, name: str, tensor: Tensor) -> Array:
+def cupy_view(cupy: Any, tensor: Tensor) -> Array:
     """The view keeps the tensor alive. No stream waits for another."""
-    shape, strides, dtype, _ = layout_of(name, tensor)
+    shape, strides, dtype, _ = layout_of(tensor)
     storage = tensor.untyped_storage()
     start = storage.data_ptr()
     memory = cupy.cuda.UnownedMemory(start, storage.nbytes(), storage, tensor.get_device())
@@ -74,20 +105,44 @@ def cupy_view(cupy: Any, name: str, tensor: Tensor) -> Array:
     return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, offset), strides)
 
 
-def current_stream(device: int) -> int:
-    """PyTorch's, as the driver's handle."""
-    return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(device))
+def with_ordering(
+    cupy: Any,
+    device: int,
+    used: Sequence[Tensor],
+    written: Sequence[Tensor],
+    work: Callable[[Any], _T],
+    stream: Any,
+) -> _T:
+    """Runs `work(stream)` as if it were an op on PyTorch's current stream.
+
+    That stream waits for the work, so no tensor need be kept: PyTorch is told, for any that it
+    allocated on another stream, not to reuse its memory ahead of the current one.
+    """
+    theirs, ours = sys.modules["torch"]._C._cuda_getCurrentRawStream(device), stream.ptr
+
+    def hand_back() -> None:
+        _order(cupy, ours, theirs)
+        current = _current_stream_object(device, theirs)
+        for tensor in used:
+            tensor.record_stream(current)
+        if written:
+            record_writes(written)
+
+    _order(cupy, theirs, ours)
+    return with_cleanup(functools.partial(work, stream), hand_back)
 
 
-def record_use(tensors: Iterable[Tensor], device: int, stream: int) -> None:
-    """Keeps PyTorch from reusing their memory ahead of the work on `stream`, its current one."""
-    for tensor in tensors:
-        tensor.record_stream(_current_stream_object(device, stream))
-
-
-def record_writes(tensors: Iterable[Tensor]) -> None:
+def record_writes(tensors: Sequence[Tensor]) -> None:
     """So that autograd refuses a backward pass that had saved their old values."""
     sys.modules["torch"].autograd.graph.increment_version(tensors)
+
+
+def _order(cupy: Any, first: int, second: int) -> None:
+    """Makes the second stream wait for all that is on the first."""
+    if first != second:
+        event = cupy.cuda.Event(disable_timing=True)
+        cupy.cuda.runtime.eventRecord(event.ptr, first)
+        cupy.cuda.runtime.streamWaitEvent(second, event.ptr)
 
 
 @functools.lru_cache(maxsize=64)

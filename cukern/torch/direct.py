@@ -16,9 +16,12 @@ from cukern.runtime.op import Op, Runner
 from cukern.runtime.prepared import CACHED_CALLS, Call
 from cukern.runtime.tensors import Tensor
 from cukern.torch.views import native_option, torch_dtype
+from cukern.values import Shape
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SCRATCH_ALIGNMENT = 512  # as if each buffer had an allocation of its own
+# What Inductor's code allocates by, on the current GPU. It takes a third of torch.empty's time.
+_empty = torch._C._dynamo.guards._empty_strided_cuda
 
 
 def is_intercepted(arguments: Sequence[Any]) -> bool:
@@ -69,7 +72,7 @@ class _Direct(Runner):
             return on_device(device, functools.partial(self.run, op, arrays, options, scalars))
 
         try:
-            call, new, given, place = _THREAD.cached(op, device, tuple(layouts), *options)
+            call, new, given = _THREAD.cached(op, device, tuple(layouts), *options)
         except TypeError as error:
             if not isinstance(error, CukernError):
                 op.parse(*map(native_option, options))  # names the one that could not be hashed
@@ -77,12 +80,12 @@ class _Direct(Runner):
         if given:
             call.overlaps.refuse(addresses)
             tensors.record_writes([arrays[slot] for slot in given])
-        for slot, shape, dtype in new:
-            arrays[slot] = tensor = torch.empty(shape, dtype=dtype, device=place)
+        for slot, shape, steps, dtype in new:
+            arrays[slot] = tensor = _empty(shape, steps, dtype)
             addresses[slot] = tensor.data_ptr()
         stream = torch._C._cuda_getCurrentRawStream(device)
         if call.scratch:
-            _enqueue_with_scratch(call, place, addresses, stream, scalars)
+            _enqueue_with_scratch(call, addresses, stream, scalars)
         else:
             call.enqueue(addresses, stream, scalars, ())
         return arrays[op.first_output :]
@@ -97,31 +100,32 @@ def _current_device() -> Any:
 
 
 def _enqueue_with_scratch(
-    call: Call, place: Any, addresses: list[int], stream: int, scalars: Sequence[bytes]
+    call: Call, addresses: list[int], stream: int, scalars: Sequence[bytes]
 ) -> None:
     offsets = [0]
     for size in call.scratch:
         offsets.append(offsets[-1] + size + -size % _SCRATCH_ALIGNMENT)
-    buffer = torch.empty(offsets.pop(), dtype=torch.uint8, device=place)
+    buffer = _empty((offsets.pop(),), (1,), torch.uint8)
     start = buffer.data_ptr()
     call.enqueue(addresses, stream, scalars, [start + offset for offset in offsets])
 
 
 def _prepare(op: Op, device: int, given: Sequence[Any], *options: Any) -> tuple[Any, ...]:
-    """The call; the outputs to allocate; the slots of those that were given; and the device."""
-    layouts = list(given)
-    for slot, layout in enumerate(given):
-        if layout:
-            shape, steps, dtype, phase = layout
-            item, dtype = dtype.itemsize, tensors.numpy_dtype(op.operands[slot].name, dtype)
-            layouts[slot] = tuple(shape), tuple([item * step for step in steps]), dtype, phase
+    """The call; the outputs to allocate; and the slots of those that were given."""
+    layouts = [each and tensors.layout(*each) for each in given]
+    if any(each and each[2] is None for each in layouts):  # a dtype that NumPy lacks
+        raise Unsuited
     call = op.calls.prepare(device, layouts, *map(native_option, options))
-    new = [(slot, shape, torch_dtype(dtype)) for slot, shape, dtype in call.new]
+    new = [(slot, shape, _dense_steps(shape), torch_dtype(kind)) for slot, shape, kind in call.new]
     written = [slot for slot in range(op.first_output, len(given)) if given[slot]]
-    return call, new, written, _place(device)
+    return call, new, written
 
 
-_place = functools.cache(functools.partial(torch.device, "cuda"))
+def _dense_steps(shape: Shape) -> Shape:
+    steps = [1]
+    for size in shape[:0:-1]:
+        steps.append(steps[-1] * (size or 1))
+    return tuple(steps[::-1]) if shape else ()
 
 
 class _ThreadCache(threading.local):

@@ -13,8 +13,17 @@ from cukern.runtime import tensors
 from cukern.runtime.layout import Layout
 from cukern.runtime.tensors import Tensor
 from cukern.torch import state
-from cukern.torch.direct import DIRECT, Unsuited, is_intercepted
-from cukern.torch.packing import DEQUANTIZE, MULTIPLY, Packing, finish, pack, router_of, unpack
+from cukern.torch.direct import DIRECT, PLAIN, Unsuited, is_intercepted
+from cukern.torch.packing import (
+    DEQUANTIZE,
+    MULTIPLY,
+    Multiply,
+    Packing,
+    finish,
+    pack,
+    router_of,
+    unpack,
+)
 from cukern.torch.quantized import QuantizedTensor, tensor_of
 from cukern.torch.read_only import ReadOnlyTensor
 from cukern.torch.views import common_device, native_option, require_tensor, torch_dtype
@@ -72,7 +81,7 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
     def warm_up(self, max_tokens: int, dtype: Any = None) -> None:
         """Compiles now the kernels for every x of `dtype` and up to so many rows."""
         if self.codes.is_cuda:
-            held = {name: tensors.layout_of(name, each) for name, each in self._held().items()}
+            held = {name: tensors.layout_of(each) for name, each in self._held().items()}
             bias = None if self.bias is None else Layout.dense((self.out_features,), FLOAT32)
             dtype = native_option(dtype or self.weight_dtype)
             device = self.codes.get_device()
@@ -99,15 +108,18 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
     def _multiply(self, x: Tensor) -> Tensor:
         if (bias := self._parameters["bias"]) is not None:
             bias = bias.float()
-        if not is_intercepted((x,)):
+        if is_intercepted((x,)):
+            if not torch.compiler.is_compiling():
+                tensors.refuse_tangent("x", x)
+            return MULTIPLY(x, bias, list(self._held().values()), self._packing)
+        if x.is_cuda:
             router = router_of(self._packing, self._buffers["codes"].get_device())
             try:
                 return router.run(self._buffers, bias, x, None, DIRECT)
             except Unsuited:
                 pass
-        if not torch.compiler.is_compiling():
-            tensors.refuse_tangent("x", x)
-        return MULTIPLY(x, bias, list(self._held().values()), self._packing)
+        multiply = Multiply.apply if type(x) in PLAIN and not x.is_meta else MULTIPLY
+        return multiply(x, bias, list(self._held().values()), self._packing)
 
     def _held(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in self._names}

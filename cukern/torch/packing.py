@@ -175,6 +175,19 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     return of_x, of_bias, [None] * len(held), None
 
 
+class Multiply(torch.autograd.Function):  # type: ignore[misc]
+    """MULTIPLY without the dispatcher, whose autograd takes far longer over a list of tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save(ctx, inputs, output := _multiply(*inputs))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+        return *_backward(ctx, gradient)[:2], None, None
+
+
 MULTIPLY = register(
     "quantized_linear",
     "(Tensor x, Tensor? bias, Tensor[] held, str packing) -> Tensor",

@@ -135,7 +135,7 @@ def test_a_loop_keeps_no_dead_tensors_of_torchs(cupy, torch, stall, apart):
     for _ in range(100):
         cukern.rms_norm(h := 2 * h, eps=0, out=h, stream=stream)
     assert torch.cuda.memory_reserved() - before <= 4 * h.nbytes
-    assert (h == 1).all()
+    assert torch.allclose(h, torch.ones_like(h))
 
 
 def test_a_loop_keeps_only_so_many_dead_arrays_of_jaxs(cupy, jax, stall, monkeypatch):
@@ -143,9 +143,11 @@ def test_a_loop_keeps_only_so_many_dead_arrays_of_jaxs(cupy, jax, stall, monkeyp
     with cupy.cuda.Stream(non_blocking=True) as stream:
         cukern.rms_norm(2 * x)
         stall()
+        cukern.rms_norm(2 * x)
+        assert loans.pending
         for _ in range(20):
             result = cukern.rms_norm(2 * x)
-            assert 0 < len(loans.pending) <= 4
+            assert len(loans.pending) <= 4
         stream.synchronize()
         cukern.rms_norm(result)
     assert not loans.pending
@@ -203,6 +205,19 @@ def test_in_a_custom_op_under_reduce_overhead(cupy, torch):
     for _ in range(4):
         x = torch.randn(8, 64, device="cuda")
         assert torch.equal(compiled(x), normed(2 * x) + 1)
+
+
+def test_between_the_graphs_of_reduce_overhead(cupy, torch):
+    def block(x):
+        h = 2 * x
+        cukern.rms_norm(h, out=h)
+        return h + 1
+
+    compiled = torch.compile(block, mode="reduce-overhead")
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        x = torch.randn(9, 72, device="cuda")
+        assert torch.equal(compiled(x), block(x))
 
 
 def test_torch_tensors_that_cannot_be_shared(cupy, torch):

@@ -8,7 +8,7 @@ import pytest
 
 import cukern
 from cukern.values import BFLOAT16, FLOAT32
-from tests.support import assert_same_array, run_python
+from tests.support import FIXTURES, assert_same_array, run_python
 from tests.support.linear import assert_exact, exact_weight, layer_in, whole_numbers
 from tests.support.tensors import array_of, assert_same_tensors, compiled, ours, tensor, torch
 from tests.support.weights import TILED_KINDS
@@ -83,7 +83,7 @@ def test_opcheck(device, kind):
 def test_one_compilation_serves_other_layers_and_lengths(device):
     function = compiled(lambda layer, x: layer(x.to(layer.weight.dtype)), device, dynamic=True)
     for seed, rows in enumerate((3, 9, 70)):
-        layer, x = made(device, seed=seed)[0].bfloat16(), inputs(device, rows)
+        layer, x = ours.Linear(ours.quantize(inputs(device, 64, seed=seed))), inputs(device, rows)
         with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
             assert torch.equal(function(layer, x), layer(x))
 
@@ -151,6 +151,16 @@ def test_copies_and_pickles(device, kind):
     for place in {"cpu", device}:
         file.seek(0)
         assert_is(torch.load(file, map_location=place, weights_only=False), *given)
+
+
+def test_layers_that_an_earlier_release_saved(device):
+    """tests/fixtures/generate_torch_layers.py wrote them."""
+    saved = torch.load(FIXTURES / "torch_layers_v1.pt", map_location=device, weights_only=False)
+    for layer, state, dense in saved:
+        assert torch.equal(layer.weight, dense)
+        other = ours.Linear(ours.quantize(torch.zeros_like(dense)), torch.zeros_like(layer.bias))
+        other.load_state_dict(state)
+        assert torch.equal(other(dense), layer(dense))
 
 
 @every_format

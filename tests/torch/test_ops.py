@@ -37,7 +37,7 @@ CALLS = {  # from a size and a seed, the arguments by position and by name
         {},
     ),
     "quantize": lambda n, s: ([*floats(s, (n, 64)), "fp4"], {"nested": True}),
-    "dequantize": lambda n, s: ([random_quantized((n, 256), "nvfp4", seed=s)], {}),
+    "dequantize": lambda n, s: ([random_quantized((n, 256), "nf4", nested=True, seed=s)], {}),
     "join_rows": lambda n, s: ([[random_quantized((i, 256), "q4_k", seed=s) for i in (n, 2)]], {}),
     "patchify": lambda n, s: ([noise(9 * n, 50, 3, seed=s)], {**QWEN2, "size": (28, 56)}),
     "patchify list": lambda n, s: ([[noise(28, 28 * i, 3, seed=s) for i in (n, 1)]], QWEN2),
