@@ -105,6 +105,20 @@ def test_torch_tensors(cupy, used_stream):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["rms_norm", "quantize"])
+def test_cukern_torch(cupy, used_stream, name):
+    torch, ours = pytest.importorskip("torch"), pytest.importorskip("cukern.torch")
+    x, y = torch.randn(2, 8, 64, device="cuda")
+    allocator = cupy.cuda.get_allocator()
+
+    def checked():
+        assert cupy.cuda.get_allocator() == allocator
+        return ours.rms_norm(x).cpu().numpy()
+
+    assert_survives(cupy, lambda: getattr(ours, name)(y), checked, "line")
+
+
+@pytest.mark.gpu
 def test_making_a_layer(cupy, used_stream):
     weight, x = exact_weight((32, 256)).to_device(), put(cupy, whole_numbers((3, 256), BFLOAT16))
     make = functools.partial(cukern.QuantizedLinear, weight)
