@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -60,6 +60,8 @@ def with_views(
 
     Arrays that come by DLPack become loans. `written` names those that `work` may change.
     """
+    if (torch := sys.modules.get("torch")) and tensors.under_compiler():
+        return cast(_T, torch.compiler.disable(with_views)(arrays, device, stream, work, written))
     cupy = import_extra("cupy")
     torch_tensors = {
         name: tensors.in_memory(name, array, name in written)

@@ -39,6 +39,8 @@ class TensorMap(NamedTuple):
 class Descriptor:
     """A map as the driver encodes it. A launch copies the bytes, so the next may change them."""
 
+    __slots__ = ("_buffer", "_pointer", "_tensor", "address", "location", "slot")
+
     def __init__(self, tensor: TensorMap) -> None:
         self.slot = tensor.slot
         self.address: int | None = None

@@ -23,6 +23,15 @@ def is_tensor(array: Array) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
+def under_compiler() -> bool:
+    """Whether this runs inside a function of `torch.compile`'s, which would compile cukern too."""
+    torch = sys.modules["torch"]
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+    )
+
+
 def is_ready(array: Array) -> bool:
     """Whether it is a plain CUDA tensor that a kernel can take as it is. This is the quick test:
     `in_memory` takes more, and says what is wrong with the rest.
@@ -30,6 +39,7 @@ def is_ready(array: Array) -> bool:
     torch = sys.modules.get("torch")
     return bool(
         torch
+        and not under_compiler()
         and (type(array) is torch.Tensor or type(array) is torch.nn.Parameter)
         and array.is_cuda
         and array.layout is torch.strided

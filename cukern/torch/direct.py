@@ -72,7 +72,7 @@ class _Direct(Runner):
             return on_device(device, functools.partial(self.run, op, arrays, options, scalars))
 
         try:
-            call, new, given = _THREAD.cached(op, device, tuple(layouts), *options)
+            call, new, given = _THREAD.calls_of(op)(device, tuple(layouts), *options)
         except TypeError as error:
             if not isinstance(error, CukernError):
                 op.parse(*map(native_option, options))  # names the one that could not be hashed
@@ -112,25 +112,31 @@ def _enqueue_with_scratch(
 
 def _prepare(op: Op, device: int, given: Sequence[Any], *options: Any) -> tuple[Any, ...]:
     """The call; the outputs to allocate; and the slots of those that were given."""
-    layouts = [each and tensors.layout(*each) for each in given]
-    if any(each and each[2] is None for each in layouts):  # a dtype that NumPy lacks
-        raise Unsuited
+    layouts, written = list(given), []
+    for slot, own in enumerate(given):
+        if own:
+            layouts[slot] = layout = tensors.layout(*own)
+            if layout[2] is None:  # a dtype that NumPy lacks
+                raise Unsuited
+            if slot >= op.first_output:
+                written.append(slot)
     call = op.calls.prepare(device, layouts, *map(native_option, options))
     new = [(slot, shape, _dense_steps(shape), torch_dtype(kind)) for slot, shape, kind in call.new]
-    written = [slot for slot in range(op.first_output, len(given)) if given[slot]]
     return call, new, written
 
 
 def _dense_steps(shape: Shape) -> Shape:
-    steps = [1]
-    for size in shape[:0:-1]:
-        steps.append(steps[-1] * (size or 1))
-    return tuple(steps[::-1]) if shape else ()
+    steps: Shape = ()
+    step = 1
+    for size in shape[::-1]:
+        steps, step = (step, *steps), step * (size or 1)
+    return steps
 
 
 class _ThreadCache(threading.local):
     def __init__(self) -> None:
-        self.cached = functools.lru_cache(4 * CACHED_CALLS, typed=True)(_prepare)
+        cached = functools.lru_cache(CACHED_CALLS, typed=True)
+        self.calls_of = functools.cache(lambda op: cached(functools.partial(_prepare, op)))
 
 
 _THREAD = _ThreadCache()

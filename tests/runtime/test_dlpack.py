@@ -208,10 +208,13 @@ def test_in_a_custom_op_under_reduce_overhead(cupy, torch):
 
 
 def test_between_the_graphs_of_reduce_overhead(cupy, torch):
+    layer = cukern.QuantizedLinear(exact_weight((72, 72)).to_device())
+
     def block(x):
         h = 2 * x
         cukern.rms_norm(h, out=h)
-        return h + 1
+        cukern.dequantize(cukern.quantize(h), out=h)
+        return layer(h, out=torch.empty_like(h)) + 1
 
     compiled = torch.compile(block, mode="reduce-overhead")
     for _ in range(4):
