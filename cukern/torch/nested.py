@@ -78,23 +78,7 @@ def run(
 ) -> Any:
     """One of cukern's functions, with tensors in place of arrays throughout."""
     given: dict[str, Tensor] = {}
-
-    def collect(name: str, value: Any) -> Any:
-        """Puts a function of the views in place of each value."""
-        if isinstance(value, torch.Tensor):
-            given[name] = value
-            return operator.itemgetter(name)
-        if isinstance(value, QuantizedArray):
-            value = QuantizedTensor.from_array(value)
-        if isinstance(value, QuantizedTensor):
-            parts = {key: collect(f"{name}.{key}", part) for key, part in value.parts.items()}
-            return lambda views: value.assemble({key: get(views) for key, get in parts.items()})
-        if isinstance(value, list | tuple):
-            items = [collect(f"{name}[{i}]", each) for i, each in enumerate(value)]
-            return lambda views: _like(value, [get(views) for get in items])
-        return lambda views: native_option(value)
-
-    getters = {name: collect(name, value) for name, value in arguments.items()}
+    getters = {name: _getter(name, value, given) for name, value in arguments.items()}
 
     def work(views: Mapping[str, Any]) -> Any:
         outs = {id(views[name]): given[name] for name in written if name in given}
@@ -127,6 +111,22 @@ def tensors_in(outline: Outline) -> Iterator[tuple[str, Any]]:
     elif kind in ("dict", "list", "tuple"):
         for each in content:
             yield from tensors_in(each[1] if kind == "dict" else each)
+
+
+def _getter(name: str, value: Any, given: dict[str, Tensor]) -> Callable[[Any], Any]:
+    """A function that rebuilds `value` from views of its tensors, which go to `given` by name."""
+    if isinstance(value, torch.Tensor):
+        given[name] = value
+        return operator.itemgetter(name)
+    if isinstance(value, QuantizedArray):
+        value = QuantizedTensor.from_array(value)
+    if isinstance(value, QuantizedTensor):
+        parts = {key: _getter(f"{name}.{key}", part, given) for key, part in value.parts.items()}
+        return lambda views: value.assemble({key: get(views) for key, get in parts.items()})
+    if isinstance(value, list | tuple):
+        items = [_getter(f"{name}[{i}]", each, given) for i, each in enumerate(value)]
+        return lambda views: _like(value, [get(views) for get in items])
+    return lambda views: native_option(value)
 
 
 def _with_tensors(value: Any, convert: Callable[[Any], Tensor]) -> Any:

@@ -55,13 +55,22 @@ def replace_linears(model: Module, *, quantize: str | None = None) -> Report:
         if reason:
             report.left.update(dict.fromkeys(names, reason))
             continue
-        new.train(layer.training)
-        if hook := getattr(layer, "_hf_hook", None):  # Accelerate's, which moves x to its GPU
-            sys.modules["accelerate.hooks"].add_hook_to_module(new, hook)
+        _hand_over(layer, new)
         for name in names:
             model.set_submodule(name, new)
         report.swapped.extend(names)
     return report
+
+
+def _hand_over(old: Module, new: Linear) -> None:
+    """It also breaks the old layer's reference cycles, which would keep its weight in memory."""
+    new.train(old.training)
+    if hook := getattr(old, "_hf_hook", None):  # Accelerate's, which moves x to its GPU
+        sys.modules["accelerate.hooks"].remove_hook_from_module(old)
+        sys.modules["accelerate.hooks"].add_hook_to_module(new, hook)
+        del old.forward
+    if hasattr(old.weight, "module"):  # bitsandbytes' link from a weight to its layer
+        old.weight.module = None
 
 
 def _names_of_layers(model: Module) -> list[list[str]]:

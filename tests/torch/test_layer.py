@@ -88,6 +88,12 @@ def test_one_compilation_serves_other_layers_and_lengths(device):
             assert torch.equal(function(layer, x), layer(x))
 
 
+def test_export(device):
+    layer, rows = made(device)[0], {0: torch.export.Dim("rows")}
+    program = torch.export.export(layer, (inputs(device, 3),), dynamic_shapes=[rows])
+    assert torch.equal(program.module()(x := inputs(device, 9)), layer(x))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["nf4", "dynamic8"])
 def test_graphs_see_new_inputs_and_a_loaded_state(kind):

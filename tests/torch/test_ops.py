@@ -1,8 +1,10 @@
 """Every op on tensors: eagerly, through the dispatcher, compiled and captured."""
 
 import dataclasses
+import gc
 import inspect
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -253,6 +255,17 @@ def test_autograd_notices_a_write(device, way, place):
     way(lambda given, out: ours.rotary_append(*given, out=out), device)(given, out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@every_op
+def test_no_tensor_is_left_for_the_garbage_collector(device, request, name):
+    outcome(op(name), arguments(name, device))
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    every = tensors_of(outcome(op(name), arguments(name, device)))
+    memories = [weakref.ref(each.untyped_storage()) for each in every]
+    del every
+    assert not any(each() is not None for each in memories)
 
 
 def test_lazy_negation_and_strides(device):

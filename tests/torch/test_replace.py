@@ -90,11 +90,8 @@ def test_a_language_model_from_bitsandbytes(transformers, tmp_path, device, sche
 
 def test_quantizing_a_language_model_and_compiling_it(transformers, device):
     model = qwen(transformers, tie_word_embeddings=True).to(device)
-    first = model.model.layers[0].mlp.up_proj
-    expected, first = ours.quantize(first.weight.detach(), "fp4"), weakref.ref(first)
+    expected = ours.quantize(model.model.layers[0].mlp.up_proj.weight.detach(), "fp4")
     report = ours.replace_linears(model, quantize="fp4")
-    gc.collect()
-    assert first() is None
     assert torch.equal(model.model.layers[0].mlp.up_proj.weight, ours.dequantize(expected))
     assert repr(report).splitlines() == [
         "Swapped 14 linear layers, and left 1.",
@@ -153,6 +150,22 @@ def test_a_diffusion_transformer(tmp_path, device, scheme):
     report = ours.replace_linears(model, quantize=None if scheme else "int8")
     assert (len(report.swapped), report.left, model.dtype) == (28, {}, torch.bfloat16)
     assert_near(predict(model), theirs)
+
+
+@pytest.mark.parametrize("kind", ["plain", "hooked", "bitsandbytes"])
+def test_an_old_weight_is_freed_without_the_garbage_collector(device, request, kind):
+    make = pytest.importorskip("bitsandbytes.nn").LinearNF4 if kind == "bitsandbytes" else nn.Linear
+    model = nn.Sequential(make(256, 64)).to(device)
+    if kind == "hooked":
+        hooks = pytest.importorskip("accelerate.hooks")
+        hooks.add_hook_to_module(model[0], hooks.AlignDevicesHook(device))
+    memory = weakref.ref(model[0].weight.untyped_storage())
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    assert memory() is not None
+    assert ours.replace_linears(model, quantize="nf4").swapped == ["0"]
+    assert memory() is None
 
 
 def test_what_is_left_and_why(device):

@@ -13,8 +13,8 @@ from tests.support.plans import H100, plan_of
 
 
 def plan(shape, size, side=14, depth=2, merge=2, dtype="bfloat16", pillow="13"):
-    key = _key((side, depth, merge, 0.5, 0.5, "cthw", dtype, pillow, *size))
-    return plan_of(_OP, H100, [Layout.dense(shape, UINT8)], key)[0]
+    key = _key((side, depth, merge, 0.5, 0.5, "cthw", dtype, pillow))
+    return plan_of(_OP, H100, [Layout.dense(shape, UINT8)], key, tuple(size))[0]
 
 
 @given(st.tuples(*[st.integers(1, 4)] * 4), st.tuples(*[st.integers(-6, 6)] * 4))
