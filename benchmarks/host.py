@@ -1,6 +1,7 @@
 """The host's time for a call: at a shape that it has seen, and at a new one."""
 
 import functools
+import gc
 import itertools
 import random as python_random
 import statistics
@@ -45,10 +46,11 @@ def new_shape_rows() -> list[list[str]]:
         "`cukern.torch.rms_norm`, rows": lambda n: partial(cukern.torch.rms_norm, tensor[:n], norm),
         "`cukern.torch.Linear`, tokens": lambda n: partial(module, tensor[:n]),
     }
-    table = [["Call, and what is new", "Median µs", "Mean µs"]]
+    table = [["Call, and what is new", "Median", "Mean", "Median when seen again"]]
     for name, make in calls.items():
-        times = _first_times(make)
-        table.append([name, f"{statistics.median(times):.1f}", f"{statistics.mean(times):.1f}"])
+        first, again = _times_by_size(make)
+        figures = statistics.median(first), statistics.mean(first), statistics.median(again)
+        table.append([name, *(f"{each:.1f}" for each in figures)])
     return table
 
 
@@ -102,16 +104,18 @@ def _host_times(calls: Mapping[str, Call]) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in bursts.items()}
 
 
-def _first_times(make: Callable[[int], Call]) -> list[float]:
-    """Microseconds to enqueue one call of each size, in random order."""
-    sizes, times = python_random.Random(0).sample(range(2, _MOST_ROWS), _MOST_ROWS - 2), []
-
-    def call_each() -> None:
-        for size in sizes:
-            make(size)()
-
+def _times_by_size(make: Callable[[int], Call]) -> tuple[list[float], list[float]]:
+    """For a call of each size, in random order; and then for the last thousand of them again."""
+    sizes = python_random.Random(0).sample(range(2, _MOST_ROWS), _MOST_ROWS - 2)
     with ThreadPoolExecutor(1) as other:  # it shares the kernels and the pools, but not the plans
-        other.submit(call_each).result()
+        other.submit(_single_times, make, sizes).result()
+    gc.collect()  # a full collection takes 0.3 s with PyTorch loaded, and would fall on any row
+    return _single_times(make, sizes), _single_times(make, sizes[-1000:])
+
+
+def _single_times(make: Callable[[int], Call], sizes: list[int]) -> list[float]:
+    """Microseconds to enqueue each call."""
+    times = []
     for first in range(0, len(sizes), _BURST):
         calls = [make(size) for size in sizes[first : first + _BURST]]
         cupy.cuda.Device().synchronize()

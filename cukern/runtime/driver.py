@@ -4,7 +4,8 @@ import ctypes
 import functools
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from cukern.devices import with_room
 from cukern.errors import DeviceError, wrong_value
@@ -12,7 +13,7 @@ from cukern.runtime import libcuda
 from cukern.runtime.declaration import Dim3, Launch, Variant
 from cukern.runtime.loader import load, target_of
 from cukern.runtime.target import HOPPER
-from cukern.runtime.tensor_map import Descriptor
+from cukern.runtime.tensor_map import MAP_ALIGNMENT, MAP_BYTES, Descriptor
 
 # From cuda.h
 _ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute: an id, and a union of 64 bytes
@@ -26,13 +27,16 @@ class Launcher:
     """A launch made ready on the current device, so that a call only fills in the addresses.
 
     It calls the driver itself, because CuPy's launch has no attributes and takes longer. It owns
-    one buffer, so it belongs to the thread that made it. That buffer has the arguments, then the
-    CUlaunchConfig, and then a pointer to each argument.
+    one buffer, so it belongs to the thread that made it. That buffer has the arguments, the
+    CUlaunchConfig, a pointer to each argument, and any tensor maps. A call at a new shape makes a
+    Launcher, so it has few other objects.
     """
+
+    __slots__ = ("_buffer", "_descriptors", "_kernel", "_pointers", "_scalars", "_slots")
 
     def __init__(self, launch: Launch, device: int) -> None:
         variant, grid, block, cluster, shared, arguments, offsets, slots, scalars, maps = launch
-        kernel = _kernel_of(variant, device, len(arguments))
+        kernel = _kernel_of(variant, device, len(arguments), len(maps))
         if (threads := block[0] * block[1] * block[2]) > (most := kernel.most_threads):
             reason = f"{variant}'s registers or __launch_bounds__"
             raise wrong_value("block size", f"at most {most}, because of {reason}", threads)
@@ -46,44 +50,51 @@ class Launcher:
         self._buffer = buffer = kernel.buffer_type()
         first = ctypes.addressof(buffer)
         table = [first + offset for offset in offsets]
-        self._descriptors = []
+        self._descriptors: tuple[Descriptor, ...] = ()
+        location = first + kernel.maps_offset
+        location += -location % MAP_ALIGNMENT
         for position, tensor in maps:
-            self._descriptors.append(descriptor := Descriptor(tensor))
-            table[position] = descriptor.location
-        self._attributes, attributes, count = _attributes(kernel.overlaps, cluster)
+            self._descriptors += (Descriptor(tensor, location),)
+            table[position], location = location, location + MAP_BYTES
+        _, attributes, count = _attributes(kernel.overlaps, cluster)
         kernel.pack(buffer, 0, arguments, *grid, *block, shared, attributes, count, *table)
 
         config = first + len(arguments)
-        pointers = _pointer(config), kernel.function, _pointer(config + _CONFIG_BYTES), None
-        self._call = functools.partial(kernel.launch, *pointers)
-        self._variant, self._slots, self._scalars = variant, slots, []
-        for offset, (slot, dtype) in scalars:
-            self._scalars.append((memoryview(buffer).cast("B")[offset:][: dtype.itemsize], slot))
-        self._stream_word = len(arguments) // 8 + _STREAM_WORD
+        self._pointers = _pointer(config), kernel.function, _pointer(config + _CONFIG_BYTES), None
+        self._kernel, self._slots = kernel, slots
+        self._scalars: Any = scalars and [
+            (memoryview(buffer).cast("B")[offset:][: dtype.itemsize], slot)
+            for offset, (slot, dtype) in scalars
+        ]
 
     def enqueue(self, addresses: Sequence[int], stream: int, scalars: Sequence[bytes] = ()) -> None:
-        buffer = self._buffer
+        buffer, kernel = self._buffer, self._kernel
         for word, slot in self._slots:
             buffer[word] = addresses[slot]
-        buffer[self._stream_word] = stream
+        buffer[kernel.stream_word] = stream
         if scalars:
             for place, slot in self._scalars:
                 place[:] = scalars[slot]
         for descriptor in self._descriptors:
             if addresses[descriptor.slot] != descriptor.address:
                 descriptor.point_at(addresses[descriptor.slot])
-        if status := self._call():
-            raise libcuda.refusal(f"launch {self._variant}", status)
+        if status := kernel.launch(*self._pointers):
+            raise libcuda.refusal(f"launch {kernel.variant}", status)
 
 
-class _Kernel(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Kernel:
     """What all launches of a loaded variant share."""
 
+    variant: Variant
     function: Any
     launch: Any
     """cuLaunchKernelEx."""
     buffer_type: Any
     pack: Any
+    """Fills a buffer, up to its tensor maps."""
+    stream_word: int
+    maps_offset: int
     most_threads: int
     most_shared_bytes: int
     """Of dynamic shared memory."""
@@ -97,18 +108,22 @@ _pointer = ctypes.c_void_p.from_param
 
 
 @functools.cache
-def _kernel_of(variant: Variant, device: int, argument_bytes: int) -> _Kernel:
+def _kernel_of(variant: Variant, device: int, argument_bytes: int, maps: int) -> _Kernel:
     def describe() -> _Kernel:
         code, target = load(variant, device), target_of(variant.kernel, device)
         layout = struct.Struct(f"{argument_bytes}s{_CONFIG}{len(variant.types)}P")
+        map_bytes = maps and MAP_ALIGNMENT + maps * MAP_BYTES
         return _Kernel(
-            _pointer(code.kernel.ptr),
-            libcuda.load().cuLaunchKernelEx,
-            ctypes.c_uint64 * (layout.size // 8),
-            layout.pack_into,
-            code.max_threads_per_block,
-            target.block_shared_bytes - code.shared_size_bytes,
-            code.max_dynamic_shared_size_bytes,
+            variant,
+            function=_pointer(code.kernel.ptr),
+            launch=libcuda.load().cuLaunchKernelEx,
+            buffer_type=ctypes.c_uint64 * ((layout.size + map_bytes) // 8),
+            pack=layout.pack_into,
+            stream_word=argument_bytes // 8 + _STREAM_WORD,
+            maps_offset=layout.size,
+            most_threads=code.max_threads_per_block,
+            most_shared_bytes=target.block_shared_bytes - code.shared_size_bytes,
+            granted_bytes=code.max_dynamic_shared_size_bytes,
             has_clusters=target.cluster_blocks > 1,
             overlaps=variant.kernel.overlaps and target.arch >= HOPPER,
         )
@@ -124,7 +139,7 @@ def _grant_shared_memory(variant: Variant, device: int, most: int) -> None:
 
 @functools.cache
 def _attributes(overlaps: bool, blocks: Dim3) -> tuple[Any, int, int]:
-    """An array of CUlaunchAttribute, with its address and its length."""
+    """An array of CUlaunchAttribute, which this cache keeps alive; its address; and its length."""
     attributes = []
     if overlaps:
         attributes.append(_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0))

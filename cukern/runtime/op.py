@@ -132,7 +132,7 @@ class Op:
         native = getattr(cupy, "ndarray", None)
         layouts: list[Any] = []
         addresses = []
-        borrowed = []
+        borrowed: tuple[Array, ...] = ()
         for array in arrays:
             if array is None:
                 layouts.append(None)
@@ -144,16 +144,16 @@ class Op:
                 layouts.append((array.shape, array.strides, array.dtype, address % VECTOR_BYTES))
             elif native and tensors.is_ready(array):
                 address, home = array.data_ptr(), array.get_device()
-                borrowed.append(array)
+                borrowed += (array,)
                 layouts.append(
                     tensors.layout(array.shape, array.stride(), array.dtype, address % VECTOR_BYTES)
                 )
             else:
                 return self._run_elsewhere(arrays, options, stream, scalars)
-            if device is None:
+            if device != home:
+                if device is not None:
+                    return self._run_elsewhere(arrays, options, stream, scalars)
                 device = home
-            elif device != home:
-                return self._run_elsewhere(arrays, options, stream, scalars)
             addresses.append(address)
         if device is None:
             return self._run_elsewhere(arrays, options, stream, scalars)

@@ -1,22 +1,22 @@
 """Arrays as Hopper's TMA takes them: `TensorMap` in cuda_src/ptx/tma.cuh."""
 
-import array
 import ctypes
+import functools
+import struct
 from typing import Any, NamedTuple
 
 from cukern.runtime import libcuda
 from cukern.runtime.structs import declare_struct
 from cukern.values import Shape
 
-_BYTES, _ALIGNMENT = 128, 64
+MAP_BYTES, MAP_ALIGNMENT = 128, 64
 MAX_STRIDE = 2**40
 # From cuda.h
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 3, 2
 
-_Room = ctypes.c_char * (_BYTES + _ALIGNMENT)
 _pointer = ctypes.c_void_p.from_param
-_EVERY_ELEMENT = array.array("I", [1] * 5).tobytes()  # the steps within a box, on up to five axes
+_EVERY_ELEMENT = struct.pack("5I", *[1] * 5)  # the steps within a box, on up to five axes
 
 # A launch passes a Descriptor's bytes in place of these zeros.
 declare_struct("TensorMap", "u64 opaque[16]", lambda name, value: {"opaque": ()})
@@ -39,15 +39,12 @@ class TensorMap(NamedTuple):
 class Descriptor:
     """A map as the driver encodes it. A launch copies the bytes, so the next may change them."""
 
-    __slots__ = ("_buffer", "_pointer", "_tensor", "address", "location", "slot")
+    __slots__ = ("_pointer", "_tensor", "address", "slot")
 
-    def __init__(self, tensor: TensorMap) -> None:
-        self.slot = tensor.slot
+    def __init__(self, tensor: TensorMap, location: int) -> None:
+        """`location` is the address of MAP_BYTES that the caller owns, on MAP_ALIGNMENT."""
+        self._tensor, self._pointer, self.slot = tensor, _pointer(location), tensor.slot
         self.address: int | None = None
-        self._tensor, self._buffer = tensor, _Room()
-        start = ctypes.addressof(self._buffer)
-        self.location = start + -start % _ALIGNMENT
-        self._pointer = _pointer(self.location)
 
     def point_at(self, address: int) -> None:
         is_encoded = self.address is not None
@@ -67,12 +64,16 @@ class Descriptor:
             _UNSIGNED_OF_SIZE[itemsize],
             len(shape),
             _pointer(address),
-            array.array("Q", shape).tobytes(),
-            array.array("Q", strides).tobytes(),
-            array.array("I", box).tobytes(),
+            struct.pack(f"{len(shape)}Q", *shape),
+            *_packed(strides, box),
             _EVERY_ELEMENT,
             0,  # not interleaved
             _SWIZZLE_128_BYTES * swizzled,
             _PROMOTE_128_BYTES,
             0,  # zeros beyond the edges
         )
+
+
+@functools.lru_cache(maxsize=256)  # they seldom change with a shape
+def _packed(strides: Shape, box: Shape) -> tuple[bytes, bytes]:
+    return struct.pack(f"{len(strides)}Q", *strides), struct.pack(f"{len(box)}I", *box)
