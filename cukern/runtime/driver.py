@@ -32,7 +32,7 @@ class Launcher:
     Launcher, so it has few other objects.
     """
 
-    __slots__ = ("_buffer", "_descriptors", "_kernel", "_pointers", "_scalars", "_slots")
+    __slots__ = ("_buffer", "_descriptors", "_kernel", "_pointers", "_scalars", "_slots", "_stream")
 
     def __init__(self, launch: Launch, device: int) -> None:
         variant, grid, block, cluster, shared, arguments, offsets, slots, scalars, maps = launch
@@ -62,24 +62,28 @@ class Launcher:
         config = first + len(arguments)
         self._pointers = _pointer(config), kernel.function, _pointer(config + _CONFIG_BYTES), None
         self._kernel, self._slots = kernel, slots
+        self._stream: int | None = 0
         self._scalars: Any = scalars and [
             (memoryview(buffer).cast("B")[offset:][: dtype.itemsize], slot)
             for offset, (slot, dtype) in scalars
         ]
 
     def enqueue(self, addresses: Sequence[int], stream: int, scalars: Sequence[bytes] = ()) -> None:
-        buffer, kernel = self._buffer, self._kernel
+        buffer = self._buffer
         for word, slot in self._slots:
             buffer[word] = addresses[slot]
-        buffer[kernel.stream_word] = stream
+        if stream != self._stream:
+            self._stream = None  # or an interrupt would leave a record of the wrong stream
+            buffer[self._kernel.stream_word] = stream
+            self._stream = stream
         if scalars:
             for place, slot in self._scalars:
                 place[:] = scalars[slot]
         for descriptor in self._descriptors:
             if addresses[descriptor.slot] != descriptor.address:
                 descriptor.point_at(addresses[descriptor.slot])
-        if status := kernel.launch(*self._pointers):
-            raise libcuda.refusal(f"launch {kernel.variant}", status)
+        if status := self._kernel.launch(*self._pointers):
+            raise libcuda.refusal(f"launch {self._kernel.variant}", status)
 
 
 @dataclass(frozen=True, slots=True)

@@ -260,8 +260,8 @@ class Op:
         stream: Any,
     ) -> list[Array]:
         """For CuPy arrays, with `stream` current."""
-        if call.overlaps.pairs:
-            call.overlaps.refuse(addresses)
+        if call.refuse_overlaps:
+            call.refuse_overlaps(addresses)
         if loans.pending:
             loans.release(stream)
         for slot, shape, dtype in call.new:
@@ -271,10 +271,9 @@ class Op:
         if self._private and (kept := capture.kept_by_graph(stream)) is not None:
             kept.append([arrays[slot] for slot in self._private])
         if call.scratch:
-            enqueue = functools.partial(call.enqueue, addresses, stream.ptr, scalars)
-            restride.with_scratch(call.scratch, stream, enqueue)
+            _enqueue_with_scratch(call, addresses, stream, scalars)
         else:
-            call.enqueue(addresses, stream.ptr, scalars, ())
+            call.enqueue(addresses, stream.ptr, scalars)
         return arrays[self.first_output :]
 
     def _named(self, arrays: Sequence[Any], others: Mapping[str, Any]) -> dict[str, Any]:
@@ -350,6 +349,15 @@ class Op:
         if not emulation.dry:
             emulated.run(emulation, steps, operands, scratch, encoded)
         return arrays[self.first_output :]
+
+
+def _enqueue_with_scratch(
+    call: Call, addresses: list[int], stream: Any, scalars: Sequence[bytes]
+) -> None:
+    def enqueue(scratch: list[int]) -> None:
+        call.enqueue(addresses + scratch, stream.ptr, scalars)
+
+    restride.with_scratch(call.scratch, stream, enqueue)
 
 
 def _by_name(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:

@@ -24,17 +24,15 @@ _CACHED_PLANNERS = 256
 class Call:
     """A plan, with its launches ready for the current device."""
 
-    __slots__ = ("_launchers", "new", "overlaps", "scratch")
+    __slots__ = ("_launchers", "new", "refuse_overlaps", "scratch")
 
     def __init__(self, plan: "Plan", device: int) -> None:
-        self.new, self.overlaps, steps, self.scratch = plan
+        self.new, overlaps, steps, self.scratch = plan
+        self.refuse_overlaps = overlaps.refuse if overlaps.pairs else None
         self._launchers = [s if type(s) is Product else Launcher(s, device) for s in steps]  # type: ignore[arg-type]
 
-    def enqueue(
-        self, addresses: list[int], stream: int, scalars: Sequence[bytes], scratch: Sequence[int]
-    ) -> None:
-        """`addresses` has one for each operand, and `scratch` one for each scratch buffer."""
-        addresses += scratch
+    def enqueue(self, addresses: Sequence[int], stream: int, scalars: Sequence[bytes]) -> None:
+        """`addresses` has one for each operand, and then one for each scratch buffer."""
         for launcher in self._launchers:
             try:
                 launcher.enqueue(addresses, stream, scalars)

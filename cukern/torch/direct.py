@@ -77,8 +77,9 @@ class _Direct(Runner):
             if not isinstance(error, CukernError):
                 op.parse(*map(native_option, options))  # names the one that could not be hashed
             raise
+        if call.refuse_overlaps:
+            call.refuse_overlaps(addresses)
         if given:
-            call.overlaps.refuse(addresses)
             tensors.record_writes([arrays[slot] for slot in given])
         for slot, shape, steps, dtype in new:
             arrays[slot] = tensor = _empty(shape, steps, dtype)
@@ -87,7 +88,7 @@ class _Direct(Runner):
         if call.scratch:
             _enqueue_with_scratch(call, addresses, stream, scalars)
         else:
-            call.enqueue(addresses, stream, scalars, ())
+            call.enqueue(addresses, stream, scalars)
         return arrays[op.first_output :]
 
 
@@ -107,7 +108,7 @@ def _enqueue_with_scratch(
         offsets.append(offsets[-1] + size + -size % _SCRATCH_ALIGNMENT)
     buffer = _empty((offsets.pop(),), (1,), torch.uint8)
     start = buffer.data_ptr()
-    call.enqueue(addresses, stream, scalars, [start + offset for offset in offsets])
+    call.enqueue(addresses + [start + offset for offset in offsets], stream, scalars)
 
 
 def _prepare(op: Op, device: int, given: Sequence[Any], *options: Any) -> tuple[Any, ...]:
