@@ -26,10 +26,11 @@ def is_tensor(array: Array) -> bool:
 def under_compiler() -> bool:
     """Whether this runs inside a function of `torch.compile`'s, which would compile cukern too."""
     torch = sys.modules["torch"]
-    return bool(
-        torch.compiler.is_dynamo_compiling()
-        or torch._C._dynamo.eval_frame.get_eval_frame_callback()
-    )
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    # The plain ops also serve releases as old as PyTorch 2.4, which lacks this function.
+    callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", None)
+    return bool(callback and callback())
 
 
 def is_ready(array: Array) -> bool:
@@ -144,7 +145,8 @@ def with_ordering(
 
 def record_writes(tensors: Sequence[Tensor]) -> None:
     """So that autograd refuses a backward pass that had saved their old values."""
-    sys.modules["torch"].autograd.graph.increment_version(tensors)
+    for tensor in tensors:  # PyTorch 2.4 takes no list
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
 def _order(cupy: Any, first: int, second: int) -> None:
