@@ -11,6 +11,7 @@ from cukern.devices import with_room
 from cukern.errors import DeviceError, wrong_value
 from cukern.runtime import libcuda
 from cukern.runtime.declaration import Dim3, Launch, Variant
+from cukern.runtime.libcuda import as_pointer
 from cukern.runtime.loader import load, target_of
 from cukern.runtime.target import HOPPER
 from cukern.runtime.tensor_map import MAP_ALIGNMENT, MAP_BYTES, Descriptor
@@ -28,8 +29,8 @@ class Launcher:
 
     It calls the driver itself, because CuPy's launch has no attributes and takes longer. It owns
     one buffer, so it belongs to the thread that made it. That buffer has the arguments, the
-    CUlaunchConfig, a pointer to each argument, and any tensor maps. A call at a new shape makes a
-    Launcher, so it has few other objects.
+    CUlaunchConfig, a pointer to each argument, and any tensor maps. One buffer is quick to make,
+    which counts, since every call at a new shape makes a Launcher.
     """
 
     __slots__ = ("_buffer", "_descriptors", "_kernel", "_pointers", "_scalars", "_slots", "_stream")
@@ -60,7 +61,12 @@ class Launcher:
         kernel.pack(buffer, 0, arguments, *grid, *block, shared, attributes, count, *table)
 
         config = first + len(arguments)
-        self._pointers = _pointer(config), kernel.function, _pointer(config + _CONFIG_BYTES), None
+        self._pointers = (
+            as_pointer(config),
+            kernel.function,
+            as_pointer(config + _CONFIG_BYTES),
+            None,
+        )
         self._kernel, self._slots = kernel, slots
         self._stream: int | None = 0
         self._scalars: Any = scalars and [
@@ -108,9 +114,6 @@ class _Kernel:
     overlaps: bool
 
 
-_pointer = ctypes.c_void_p.from_param
-
-
 @functools.cache
 def _kernel_of(variant: Variant, device: int, argument_bytes: int, maps: int) -> _Kernel:
     def describe() -> _Kernel:
@@ -119,7 +122,7 @@ def _kernel_of(variant: Variant, device: int, argument_bytes: int, maps: int) ->
         map_bytes = maps and MAP_ALIGNMENT + maps * MAP_BYTES
         return _Kernel(
             variant,
-            function=_pointer(code.kernel.ptr),
+            function=as_pointer(code.kernel.ptr),
             launch=libcuda.load().cuLaunchKernelEx,
             buffer_type=ctypes.c_uint64 * ((layout.size + map_bytes) // 8),
             pack=layout.pack_into,

@@ -7,6 +7,9 @@ import sys
 from cukern.devices import OUT_OF_MEMORY
 from cukern.errors import DeviceError, DeviceMemoryError, import_extra
 
+as_pointer = ctypes.c_void_p.from_param
+"""An address as an argument of the driver's. ctypes would pass a plain int as a 32-bit one."""
+
 
 @functools.cache
 def load() -> ctypes.CDLL:

@@ -49,7 +49,7 @@ class Plan(NamedTuple):
 
 
 class Runner:
-    """Given as an op's `stream`, it takes the call over: for another library's arrays."""
+    """Passed as an op's `stream`, a Runner replaces `Op.run`, as for torch tensors."""
 
     def run(
         self, op: "Op", arrays: list[Array], options: tuple[Any, ...], scalars: Sequence[bytes]

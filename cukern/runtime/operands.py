@@ -48,7 +48,10 @@ def require_output(name: str, given: Layout, shape: Shape, dtype: DType) -> None
 
 
 class Overlaps(NamedTuple):
-    """Refuses an output that shares memory with another operand, wherever a call finds them."""
+    """Refuses an output that shares memory with another operand, wherever a call finds them.
+
+    It is a tuple so that a trace can rebuild it for new sizes.
+    """
 
     operands: Sequence[Operand]
     layouts: Sequence[Any]

@@ -70,7 +70,7 @@ def _prepare(op: "Op", planners: Any, device: int, layouts: Sequence[Any], *opti
 
 
 class _Count(int):
-    """In place of an option that is a tuple of so many sizes; or 0, of an option that is one."""
+    """Stands for a size option in a planner's key: its tuple's length, or 0 for a bare integer."""
 
 
 def _without_sizes(options: Sequence[Any], places: Sequence[int]) -> tuple[tuple[Any, ...], Sizes]:

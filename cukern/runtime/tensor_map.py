@@ -1,11 +1,11 @@
 """Arrays as Hopper's TMA takes them: `TensorMap` in cuda_src/ptx/tma.cuh."""
 
-import ctypes
 import functools
 import struct
 from typing import Any, NamedTuple
 
 from cukern.runtime import libcuda
+from cukern.runtime.libcuda import as_pointer
 from cukern.runtime.structs import declare_struct
 from cukern.values import Shape
 
@@ -15,7 +15,6 @@ MAX_STRIDE = 2**40
 _UNSIGNED_OF_SIZE = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 3, 2
 
-_pointer = ctypes.c_void_p.from_param
 _EVERY_ELEMENT = struct.pack("5I", *[1] * 5)  # the steps within a box, on up to five axes
 
 # A launch passes a Descriptor's bytes in place of these zeros.
@@ -43,14 +42,14 @@ class Descriptor:
 
     def __init__(self, tensor: TensorMap, location: int) -> None:
         """`location` is the address of MAP_BYTES that the caller owns, on MAP_ALIGNMENT."""
-        self._tensor, self._pointer, self.slot = tensor, _pointer(location), tensor.slot
+        self._tensor, self._pointer, self.slot = tensor, as_pointer(location), tensor.slot
         self.address: int | None = None
 
     def point_at(self, address: int) -> None:
         is_encoded = self.address is not None
         self.address = None  # or an interrupt would leave a record of the wrong address
         if is_encoded:
-            status = libcuda.load().cuTensorMapReplaceAddress(self._pointer, _pointer(address))
+            status = libcuda.load().cuTensorMapReplaceAddress(self._pointer, as_pointer(address))
         else:
             status = self._encode(address)
         if status:
@@ -63,7 +62,7 @@ class Descriptor:
             self._pointer,
             _UNSIGNED_OF_SIZE[itemsize],
             len(shape),
-            _pointer(address),
+            as_pointer(address),
             struct.pack(f"{len(shape)}Q", *shape),
             *_packed(strides, box),
             _EVERY_ELEMENT,
@@ -74,6 +73,6 @@ class Descriptor:
         )
 
 
-@functools.lru_cache(maxsize=256)  # they seldom change with a shape
+@functools.lru_cache(maxsize=256)  # strides and boxes seldom change with a shape
 def _packed(strides: Shape, box: Shape) -> tuple[bytes, bytes]:
     return struct.pack(f"{len(strides)}Q", *strides), struct.pack(f"{len(box)}I", *box)

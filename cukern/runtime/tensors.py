@@ -24,7 +24,7 @@ def is_tensor(array: Array) -> bool:
 
 
 def under_compiler() -> bool:
-    """Whether this runs inside a function of `torch.compile`'s, which would compile cukern too."""
+    """Whether the caller is under `torch.compile`, whose Dynamo would trace cukern's code too."""
     torch = sys.modules["torch"]
     if torch.compiler.is_dynamo_compiling():
         return True
@@ -34,8 +34,9 @@ def under_compiler() -> bool:
 
 
 def is_ready(array: Array) -> bool:
-    """Whether it is a plain CUDA tensor that a kernel can take as it is. This is the quick test:
-    `in_memory` takes more, and says what is wrong with the rest.
+    """Whether `array` is a plain CUDA tensor that a kernel can take as it is.
+
+    This is the quick test. `in_memory` takes more tensors, and says what is wrong with the rest.
     """
     torch = sys.modules.get("torch")
     return bool(
@@ -60,8 +61,12 @@ def numpy_dtype(name: str, dtype: Any) -> DType:
 
 @functools.cache
 def _found_dtype(dtype: Any) -> DType | None:
-    """The two libraries have the same names for their dtypes."""
-    return dtype_or_none(str(dtype).removeprefix("torch."))
+    return dtype_or_none(dtype_name(dtype))
+
+
+def dtype_name(dtype: Any) -> str:
+    """PyTorch and NumPy have the same names for their dtypes."""
+    return str(dtype).removeprefix("torch.")
 
 
 @functools.lru_cache(maxsize=256)
@@ -90,7 +95,7 @@ def refuse_tangent(name: str, tensor: Tensor) -> None:
 
 
 def in_memory(name: str, tensor: Tensor, written: bool) -> Tensor:
-    """The tensor, if its memory holds its values; or else, for an input, a copy whose does."""
+    """A tensor whose memory holds its values: this one, or a copy of a lazily negated input."""
     refuse_gradient(name, tensor)
     numpy_dtype(name, tensor.dtype)
     if tensor.is_neg():
@@ -132,14 +137,14 @@ def with_ordering(
     theirs, ours = sys.modules["torch"]._C._cuda_getCurrentRawStream(device), stream.ptr
 
     def hand_back() -> None:
-        _order(cupy, ours, theirs)
+        _stream_wait(cupy, ours, theirs)
         current = _current_stream_object(device, theirs)
         for tensor in used:
             tensor.record_stream(current)
         if written:
             record_writes(written)
 
-    _order(cupy, theirs, ours)
+    _stream_wait(cupy, theirs, ours)
     return with_cleanup(functools.partial(work, stream), hand_back)
 
 
@@ -149,7 +154,7 @@ def record_writes(tensors: Sequence[Tensor]) -> None:
         sys.modules["torch"].autograd.graph.increment_version(tensor)
 
 
-def _order(cupy: Any, first: int, second: int) -> None:
+def _stream_wait(cupy: Any, first: int, second: int) -> None:
     """Makes the second stream wait for all that is on the first."""
     if first != second:
         event = cupy.cuda.Event(disable_timing=True)

@@ -37,7 +37,7 @@ def is_intercepted(arguments: Sequence[Any]) -> bool:
 
 
 class Unsuited(Exception):
-    """From `DIRECT`, before it has done anything: the call must go the longer way."""
+    """From `DIRECT`, before it has done anything: the call needs views or the dispatcher."""
 
 
 class _Direct(Runner):
@@ -81,8 +81,8 @@ class _Direct(Runner):
             call.refuse_overlaps(addresses)
         if given:
             tensors.record_writes([arrays[slot] for slot in given])
-        for slot, shape, steps, dtype in new:
-            arrays[slot] = tensor = _empty(shape, steps, dtype)
+        for slot, shape, strides, dtype in new:
+            arrays[slot] = tensor = _empty(shape, strides, dtype)
             addresses[slot] = tensor.data_ptr()
         stream = torch._C._cuda_getCurrentRawStream(device)
         if call.scratch:
@@ -122,16 +122,19 @@ def _prepare(op: Op, device: int, given: Sequence[Any], *options: Any) -> tuple[
             if slot >= op.first_output:
                 written.append(slot)
     call = op.calls.prepare(device, layouts, *map(native_option, options))
-    new = [(slot, shape, _dense_steps(shape), torch_dtype(kind)) for slot, shape, kind in call.new]
+    new = [
+        (slot, shape, _contiguous_strides(shape), torch_dtype(kind))
+        for slot, shape, kind in call.new
+    ]
     return call, new, written
 
 
-def _dense_steps(shape: Shape) -> Shape:
-    steps: Shape = ()
-    step = 1
+def _contiguous_strides(shape: Shape) -> Shape:
+    strides: Shape = ()
+    stride = 1
     for size in shape[::-1]:
-        steps, step = (step, *steps), step * (size or 1)
-    return steps
+        strides, stride = (stride, *strides), stride * (size or 1)
+    return strides
 
 
 class _ThreadCache(threading.local):

@@ -19,9 +19,9 @@ from cukern.torch.packing import (
     MULTIPLY,
     Multiply,
     Packing,
-    finish,
     pack,
     router_of,
+    synchronize,
     unpack,
 )
 from cukern.torch.quantized import QuantizedTensor, tensor_of
@@ -130,6 +130,7 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
             delattr(self, name)
         for name, tensor in held.items():
             self.register_buffer(name, tensor, persistent=False)
+        # The packing has the names too, but torch.compile cannot trace its parsing.
         self._packing, self._names = packing, tuple(held)
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
@@ -183,12 +184,12 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
         if tuple(weight.shape) != (shape := (self.out_features, self.in_features)):
             raise wrong_value("shape", shape, weight.shape)
         held, packing = pack(weight if assign else weight.to(self.codes.device))
-        if assign or _outline(held, packing) != _outline(self._held(), self._packing):
+        if assign or _buffer_layouts(held, packing) != _buffer_layouts(self._held(), self._packing):
             self._hold(held, packing)
         else:  # in place, so that a CUDA graph sees the new weight
             for name, tensor in held.items():
                 getattr(self, name).copy_(tensor)
-            finish(self.codes.device)
+            synchronize(self.codes.device)
 
     def __getstate__(self) -> dict[str, Any]:
         """For pickles and copies. It has the weight as a checkpoint would, and never its tiles."""
@@ -206,5 +207,5 @@ def _float_dtype(name: str, value: Any) -> Any:
     return torch_dtype(float_dtype(name, native_option(value)))
 
 
-def _outline(held: Mapping[str, Tensor], packing: str) -> object:
+def _buffer_layouts(held: Mapping[str, Tensor], packing: str) -> object:
     return packing, [(each.shape, each.dtype) for each in held.values()]

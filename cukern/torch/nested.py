@@ -16,7 +16,7 @@ import torch
 
 from cukern import emulator
 from cukern.quantized import QuantizedArray, parts_of
-from cukern.runtime.tensors import Tensor
+from cukern.runtime.tensors import Tensor, dtype_name
 from cukern.torch.quantized import QuantizedTensor
 from cukern.torch.views import as_tensor, native_option, with_arrays
 
@@ -27,7 +27,7 @@ def split(value: Any, found: list[Tensor]) -> Outline:
     """The outline of `value`. Its tensors go to `found`. A compiler specializes on their sizes."""
     if isinstance(value, torch.Tensor):
         found.append(value)
-        return "tensor", _name_of(value.dtype), tuple(map(operator.index, value.shape))
+        return "tensor", dtype_name(value.dtype), tuple(map(operator.index, value.shape))
     if isinstance(value, QuantizedArray):
         value = QuantizedTensor.from_array(value)
     if isinstance(value, QuantizedTensor):
@@ -39,7 +39,7 @@ def split(value: Any, found: list[Tensor]) -> Outline:
         kind = "list" if isinstance(value, list) else "tuple"
         return kind, tuple([split(each, found) for each in value])
     if isinstance(value, torch.dtype):
-        return "dtype", _name_of(value)
+        return "dtype", dtype_name(value)
     if isinstance(value, int | torch.SymInt) and not isinstance(value, bool):
         return "constant", operator.index(value)
     return "constant", value
@@ -139,7 +139,3 @@ def _with_tensors(value: Any, convert: Callable[[Any], Tensor]) -> Any:
 
 def _like(sequence: Any, items: list[Any]) -> Any:
     return items if isinstance(sequence, list) else tuple(items)
-
-
-def _name_of(dtype: Any) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -77,12 +77,12 @@ def pack(weight: QuantizedTensor) -> tuple[dict[str, Tensor], str]:
         return held, Packing(q.spec, q.dtype.name, layer._router.decoding, tuple(held)).to_text()
 
     packed = with_arrays(weight.parts, work)
-    finish(weight.device)
+    synchronize(weight.device)
     return packed
 
 
-def finish(device: Any) -> None:
-    """Waits for a layer's new tensors: any stream may call it, and reads its tiles early."""
+def synchronize(device: Any) -> None:
+    """Waits for a layer's new tiles. Its kernel reads them before earlier kernels have ended."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
 

@@ -49,7 +49,11 @@ def replace_linears(model: Module, *, quantize: str | None = None) -> Report:
         layer = model.get_submodule(names[0])
         try:
             if not (reason := _obstacle(model, names[0], layer, quantize, tied)):
-                new = _quantized(layer, quantize) if _is_plain(layer) else _taken(layer, dtype)
+                new = (
+                    _quantized(layer, quantize)
+                    if _is_plain(layer)
+                    else _from_bitsandbytes(layer, dtype)
+                )
         except (ArgumentTypeError, CheckpointError) as error:
             reason = str(error)
         if reason:
@@ -63,7 +67,7 @@ def replace_linears(model: Module, *, quantize: str | None = None) -> Report:
 
 
 def _hand_over(old: Module, new: Linear) -> None:
-    """It also breaks the old layer's reference cycles, which would keep its weight in memory."""
+    """Moves the mode and any hook to `new`, and breaks the cycles that would keep `old` alive."""
     new.train(old.training)
     if hook := getattr(old, "_hf_hook", None):  # Accelerate's, which moves x to its GPU
         sys.modules["accelerate.hooks"].remove_hook_from_module(old)
@@ -137,8 +141,8 @@ def _quantized(layer: Module, format: str | None) -> Linear:
     return Linear(weight, layer.bias)
 
 
-def _taken(layer: Module, model_dtype: Any) -> Linear:
-    """From bitsandbytes. Its state has the weight in order, however its kernels have packed it."""
+def _from_bitsandbytes(layer: Module, model_dtype: Any) -> Linear:
+    """By the layer's state_dict, which undoes any repacking for bitsandbytes' own kernels."""
     entries = {name: each for name, each in layer.state_dict().items() if state.is_entry(name)}
     weight = state.from_entries(entries, "bitsandbytes' layer")
     narrow = getattr(layer, "compute_dtype", None)

@@ -77,9 +77,9 @@ def as_tensor(array: Array) -> Tensor:
     if not array.size:
         return torch.empty(array.shape, dtype=dtype, device=place)
     storage = array.data.mem._owner
-    offset, steps = array.data.ptr - storage.data_ptr(), [n // item for n in array.strides]
+    offset, strides = array.data.ptr - storage.data_ptr(), [n // item for n in array.strides]
     return torch.empty(0, dtype=dtype, device=place).set_(
-        storage, offset // item, array.shape, steps
+        storage, offset // item, array.shape, strides
     )
 
 
@@ -105,7 +105,8 @@ def _with_cupy_arrays(
         )
 
     def run() -> _T:
-        cuda.memory._set_thread_local_allocator(allocate)  # `using_allocator` is a generator
+        # Not `with using_allocator`, whose cleanup an interrupt could cut short.
+        cuda.memory._set_thread_local_allocator(allocate)
         stream = torch.cuda.current_stream(device)
         return placement.with_views(given, device.index, stream, work, written)
 
