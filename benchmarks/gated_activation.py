@@ -1,5 +1,5 @@
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cupy
@@ -10,7 +10,7 @@ import cukern
 from benchmarks.measure import Call, Refused, Workload, compiled, near, random
 
 COLUMNS = 14336
-IN_TORCH = {
+IN_TORCH: dict[str, Callable[[Any], Any]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
