@@ -5,6 +5,7 @@ outline, which has all else, and the tensors' shapes and dtypes. An outline is m
 strings and numbers: `torch.compile` takes it as a constant, and JSON can carry it.
 """
 
+import contextvars
 import functools
 import json
 import operator
@@ -91,14 +92,11 @@ def run(
 @functools.lru_cache(maxsize=1024)
 def result_outline(function: Callable[..., Any], arguments: str) -> Outline:
     """By a dry run, on arrays whose memory is never touched. `arguments` is an outline's text."""
-    outline = json.loads(arguments)
+    outline, context = json.loads(arguments), contextvars.copy_context()
+    context.run(emulator.CURRENT.set, emulator.start()._replace(dry=True))
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         blanks = (as_tensor(np.zeros(shape, dtype)) for dtype, shape in tensors_in(outline))
-        token = emulator.CURRENT.set(emulator.start()._replace(dry=True))
-        try:
-            return split(run(function, join(outline, blanks)), [])
-        finally:
-            emulator.CURRENT.reset(token)
+        return split(context.run(run, function, join(outline, blanks)), [])
 
 
 def tensors_in(outline: Outline) -> Iterator[tuple[str, Any]]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import cukern
@@ -33,6 +34,20 @@ def test_a_cleanup_runs_to_its_end(fails):
 
     for interrupt in at_every_place(run):
         assert not held, interrupt
+
+
+def test_a_dry_run_for_torchs_shapes_leaves_ops_computing():
+    torch, ours = pytest.importorskip("torch"), pytest.importorskip("cukern.torch")
+    on_meta, x = torch.empty(2, 64, device="meta"), np.full(64, 3, BFLOAT16)
+
+    def shapes():
+        ours.nested.result_outline.cache_clear()
+        ours.quantize(on_meta)
+
+    shapes()
+    for interrupt in at_every_place(shapes, "line"):
+        x = -x  # since an unwritten result may have the last one's memory
+        assert cukern.rms_norm(x, eps=0).tolist() == np.sign(x).tolist(), interrupt
 
 
 def assert_survives(cupy, interrupted, checked, event="opcode", prepare=lambda: None):
