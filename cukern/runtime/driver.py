@@ -107,11 +107,12 @@ class _Kernel:
     maps_offset: int
     most_threads: int
     most_shared_bytes: int
-    """Of dynamic shared memory."""
+    """The most dynamic shared memory that a block can have."""
     granted_bytes: int
-    """The dynamic shared memory that needs no asking."""
+    """The dynamic shared memory that a launch gets without opting in."""
     has_clusters: bool
     overlaps: bool
+    """Whether it takes programmatic dependent launch (PDL)."""
 
 
 @functools.cache

@@ -20,7 +20,7 @@ class Loan(NamedTuple):
     arrays: list[Array]
     start: int
     end: int
-    """Its place in a running count of the bytes on loan."""
+    """With `start`, the loan's range in a running count of the bytes on loan."""
 
 
 pending: collections.deque[Loan] = collections.deque()

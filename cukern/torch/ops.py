@@ -40,7 +40,7 @@ def register(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[
 
 
 class _Shapes(Runner):
-    """Runs an op's own checks on sizes that may be symbolic, and gives empty results."""
+    """The fake kernel: an op's own checks on sizes that may be symbolic, and empty results."""
 
     def run(
         self, op: Op, arrays: list[Tensor], options: tuple[Any, ...], scalars: Sequence[bytes]

@@ -38,11 +38,11 @@ class Packing(NamedTuple):
 
     spec: Spec
     dtype: str
-    """The weight's own."""
+    """The name of the dtype that the weight dequantizes to by default."""
     decoding: Decoding | None
-    """If the weight is in tiles."""
+    """How its tiles decode, or None if the weight is not in tiles."""
     names: tuple[str, ...]
-    """Of the tensors, in order."""
+    """The names of the layer's buffers, in the order that the registered ops take them."""
 
     def to_text(self) -> str:
         spec, tiling = self.spec, self.decoding and self.decoding.tiling

@@ -28,7 +28,7 @@ class QuantizedTensor:
     """What `dequantize` returns by default."""
     block_size: int
     parts: dict[str, Tensor]
-    """Those that it has, by the names in docs/formats.md."""
+    """Its codes, scales and any other parts, by their names in docs/formats.md."""
     nested_block_size: int = NESTED_BLOCK_SIZE
 
     @classmethod

@@ -114,7 +114,7 @@ def _hashable(values: Any) -> Any:
 
 
 def _sides(size: Any) -> Shape:
-    """Empty if there is no resize."""
+    """The checked (height, width) to resize to, or () if there is no resize."""
     if size is None:
         return ()
     if not isinstance(sides := _hashable(size), tuple) or len(sides) != 2:

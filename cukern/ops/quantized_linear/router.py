@@ -40,7 +40,7 @@ class Router:
         return general.op(spec.format).run(arrays, (spec, self.decoding), stream)[0]
 
     def restored(self, held: Held) -> Parts:
-        """The weight's own parts."""
+        """The parts that the weight was made from, out of any tiles."""
         if self.decoding:
             return TiledWeight.holding(self.spec, self.decoding, held).restored()
         return held
