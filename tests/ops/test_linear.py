@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 import cukern
 from cukern import reference, testing
+from cukern.ops.linear import _OP
 from cukern.runtime import cublas
 from cukern.testing import Guarded, assert_close
 from cukern.testing.data import random_floats
@@ -75,8 +76,10 @@ def test_a_nan_stays_in_its_token_or_its_row(xp, dtype):
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:cuBLAS was not found")
 @every_dtype
-def test_many_tokens_without_cublas(cupy, monkeypatch, dtype):
+def test_many_tokens_without_cublas(cupy, monkeypatch, request, dtype):
     monkeypatch.setattr(cublas, "library", lambda: None)
+    _OP.forget_plans()  # an earlier test's trace would plan this shape for cuBLAS too
+    request.addfinalizer(_OP.forget_plans)
     x, weight = whole_numbers((77, 136), dtype), whole_numbers((19, 136), dtype, 1)
     result = get(cukern.linear(put(cupy, x), put(cupy, weight)))
     assert (result == reference.linear(x, weight)).all()
