@@ -22,7 +22,8 @@ struct Rotation {
   Divisor per_head, heads, tokens;  // threads; and the heads of q, k and v together
   i64 threads;
   i64 positions;  // those below this have both a row in the tables and a slot in the cache
-  int q_heads, kv_heads, width, pairs;
+  int q_heads, kv_heads, width, value_width, pairs;
+  Pages pages;
 };
 
 struct Point {
@@ -41,8 +42,8 @@ struct Runs {
   __device__ void read(int i, const T* from) { runs[i] = load(from); }
   __device__ void write(int i, T* to) const { store(to, runs[i]); }
 
-  __device__ void spoil() {
-    runs[0] = runs[1] = Vector<T>::of([](int) { return not_a_number(); });
+  __device__ void fill(T value) {
+    runs[0] = runs[1] = Vector<T>::of([&](int) { return value; });
   }
 
   template <bool kInterleaved, class W>
@@ -77,7 +78,7 @@ struct Runs<T, false> {
 
   __device__ void read(int i, const T* from) { runs[i] = *from; }
   __device__ void write(int i, T* to) const { *to = runs[i]; }
-  __device__ void spoil() { runs[0] = runs[1] = convert<T>(not_a_number()); }
+  __device__ void fill(T value) { runs[0] = runs[1] = value; }
 
   template <bool kInterleaved, class W>
   __device__ void turn(const W* cos, const W* sin, int first, int) {
@@ -105,7 +106,6 @@ __global__ void __launch_bounds__(kThreads, kResident)
   const bool of_v = cached && head >= rotation.kv_heads;
   if (of_v) head -= rotation.kv_heads;
   const T* const from = (of_v ? v : cached ? k : q).at(batch, token, head);
-  T* to = (of_v ? v_cache : cached ? k_cache : out).at(batch, cached ? 0 : token, head);
 
   // The first threads of a head take the turned columns, and the others the rest. In either part,
   // a thread's runs lie half the part apart, so that a warp's accesses are adjacent.
@@ -113,7 +113,9 @@ __global__ void __launch_bounds__(kThreads, kResident)
   int first = at < pairs ? at : at + pairs;
   int second = at + (at < pairs ? pairs : int(rotation.per_head.value) * N);
   if (kInterleaved && !kVectors) first = 2 * at, second = first + 1;
-  const bool whole = second < rotation.width;
+  const int width = of_v ? rotation.value_width : rotation.width;
+  if (first >= width) return;
+  const bool whole = second < width;
   await_earlier_kernels();
 
   const i64 position = positions(batch, token);
@@ -121,14 +123,18 @@ __global__ void __launch_bounds__(kThreads, kResident)
   runs.read(0, from + first);
   if (whole) runs.read(1, from + second);
 
-  if (u64(position) >= u64(rotation.positions)) {
+  const bool known = u64(position) < u64(rotation.positions);
+  const u64 page = known ? rotation.pages.page(batch, position) : 0;
+  if (!known || !rotation.pages.has(page)) {
     if (cached) return;
-    runs.spoil();
+    runs.fill(position < 0 ? padding<T>() : convert<T>(not_a_number()));
   } else if (at < pairs && !of_v) {
     runs.template turn<kInterleaved>(cos.data + position * cos.stride,
                                      sin.data + position * sin.stride, first, second);
   }
-  if (cached) to += position * (of_v ? v_cache.token_stride : k_cache.token_stride);
+  const Heads<T> cache = of_v ? v_cache : k_cache;
+  T* const to =
+      cached ? rotation.pages.at(cache, page, position, head) : out.at(batch, token, head);
   runs.write(0, to + first);
   if (whole) runs.write(1, to + second);
 }

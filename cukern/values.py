@@ -18,6 +18,7 @@ DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+BOOL: DType = np.dtype(np.bool_)
 E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
 FLOAT16: DType = np.dtype(np.float16)

@@ -2,56 +2,63 @@
 //
 // A block takes one row. Its warps share the keys, and their lanes the columns.
 #include "attention/partial.cuh"
-#include "common/team.cuh"
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
 constexpr int kKeys = 4;  // whose loads a warp has in flight together
 
 // The width is at most 32 kColumns.
-template <class T, int kColumns>
+template <class T, int kColumns, bool kExtended>
 __global__ void __launch_bounds__(kThreads, 1)
-    attention_general(Problem problem, Indexes lengths, Heads<const T> q, Heads<const T> k,
-                      Heads<const T> v, Heads<T> out) {
-  const Job job = problem.job(blockIdx.x);
+    attention_general(const __grid_constant__ Problem problem,
+                      const __grid_constant__ Arrays<T> arrays) {
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  const auto read = [&](const T* head, int i) {
+  const auto read = [&](const T* head, int i, int width) {
     const int column = lane + i * kWarpSize;
-    return column < problem.width ? convert<float>(head[column]) : 0.0f;
+    return column < width ? convert<float>(head[column]) : 0.0f;
   };
   await_earlier_kernels();
 
-  const Sequence sequence = problem.sequence(lengths, job.batch);
-  const int end = problem.visible(job.first_row, sequence.length);
-  float query[kColumns], acc[kColumns] = {}, row_max = kNoScore, row_sum = 0;
+  const Job job = problem.job<kWarps * kKeys>(blockIdx.x);
+  if (job.rows.empty()) return;
+  const Query query = problem.query(job, job.rows.first);
+  float of_q[kColumns], row_max = kNoScore;
+  CompensatedSum acc[kColumns], row_sum;
 #pragma unroll
-  for (int i = 0; i < kColumns; ++i) query[i] = read(problem.head(q, job, job.first_row), i);
+  for (int i = 0; i < kColumns; ++i) of_q[i] = read(arrays.query(query), i, problem.width);
 
-  for (int first = warp * kKeys; first < end; first += kWarps * kKeys) {
-    // Past the end, it reads the last key again, and gives it no weight.
-    const auto head = [&](const Heads<const T>& cache, int key) {
-      return cache.at(job.batch, min(first + key, end - 1), job.kv_head);
-    };
-    float scores[kKeys] = {}, new_max = row_max;
+  for (int first = job.keys.first + warp * kKeys; first < job.keys.end; first += kWarps * kKeys) {
+    float scores[kKeys] = {}, values[kKeys][kColumns], peak = kNoScore;
+    const T* heads[2][kKeys];
+#pragma unroll
+    for (int i = 0; i < 2 * kKeys; ++i) {  // past the last key, that one is read again, and hidden
+      const int key = min(first + i / 2, job.keys.end - 1);
+      heads[i % 2][i / 2] =
+          arrays.template cached<kExtended>(Cache(i % 2), problem.pages, job, key);
+    }
 #pragma unroll
     for (int i = 0; i < kKeys * kColumns; ++i) {
-      scores[i / kColumns] += query[i % kColumns] * read(head(k, i / kColumns), i % kColumns);
+      const int key = i / kColumns, column = i % kColumns;
+      scores[key] += of_q[column] * read(heads[kKeyCache][key], column, problem.width);
+      values[key][column] = read(heads[kValueCache][key], column, problem.value_width);
     }
 #pragma unroll
-    for (float& score : scores) {
-      score = warp_reduce(score, kWarpSize, [](float a, float b) { return a + b; });
-      new_max = fmaxf(new_max, score);
-    }
-    const float correction = exp2f((row_max - new_max) * problem.scale);
-    row_max = new_max, row_sum *= correction;
+    for (float& score : scores) score = RowLanes<1, kWarpSize>::sum(score);
+    const RowScores<kKeys, 1, 1, 1> of_row{scores, first};
+    problem.mask_scores<T, kExtended>(job, job.rows.first, first + kKeys > job.keys.end, of_row);
 #pragma unroll
-    for (float& sum : acc) sum *= correction;
+    for (const float score : scores) peak = fmaxf(peak, score);
+
+    const float correction = keep_up(row_max, peak, problem.scale);
+    row_sum *= correction;
 #pragma unroll
-    for (int key = 0; key < kKeys; ++key) {
-      const float weight =
-          first + key < end ? exp2f((scores[key] - row_max) * problem.scale) : 0.0f;
-      row_sum += weight;
+    for (float& score : scores) row_sum.low += score = weight_of<T>(score, row_max, problem.scale);
+    row_sum.carry();
 #pragma unroll
-      for (int i = 0; i < kColumns; ++i) acc[i] += weight * read(head(v, key), i);
+    for (int i = 0; i < kColumns; ++i) {
+      acc[i] *= correction;
+#pragma unroll
+      for (int key = 0; key < kKeys; ++key) acc[i].low += scores[key] * values[key][i];
+      acc[i].carry();
     }
   }
 
@@ -60,16 +67,13 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
   for (int i = 0; i < kColumns; ++i) {
     Partial& part = parts[warp][(lane + i * kWarpSize) / kPartialColumns];
-    part.acc[lane % kPartialColumns] = acc[i];
-    if (lane % kPartialColumns == 0) part.row_max = row_max, part.row_sum = row_sum;
+    part.acc[lane % kPartialColumns] = acc[i].high;
+    if (lane % kPartialColumns == 0) part.row_max = row_max, part.row_sum = row_sum.high;
   }
   __syncthreads();
-  const int first = threadIdx.x * kPartialColumns;
-  if (first >= problem.width) return;
-  const Partial whole = Partial::merge(parts[0] + threadIdx.x, kWarps, kPerWarp, problem.scale);
-  T* const to = problem.head(out, job, job.first_row) + first;
-#pragma unroll
-  for (int i = 0; i < kPartialColumns; ++i) {
-    if (first + i < problem.width) to[i] = convert<T>(whole.result(i, end, sequence.blank));
-  }
+  if (threadIdx.x >= kPerWarp) return;
+  Partial whole =
+      Partial::merge<kWarps>(problem.scale, [&](int i) { return parts[i][threadIdx.x]; });
+  whole.row_sum += job.extra_sum;
+  whole.write<false>(problem, arrays, query, threadIdx.x * kPartialColumns, blockIdx.y);
 }

@@ -1,122 +1,156 @@
 // softmax(q K^T * scale) V for prefill, in 16-bit types, on the tensor cores of sm_80 and later.
 //
-// A block takes 128 rows, 16 a warp, with their q in registers. Tiles of K and V pass through two
-// cp.async pipeline stages. Slots that no row sees arrive as zeros: they may hold anything, and a
-// weight of 0 would not cancel a NaN.
+// A block takes 128 rows. Where the accumulators fit, a warp has two strips of 16, so that each
+// load of K or V from shared memory feeds twice the MMAs. K and V have one tile each, and take
+// turns: cp.async refills one while the product with the other runs. With one strip, q may fit
+// the registers instead, and its place in shared memory becomes a second pipeline stage of K and V.
 #include "attention/softmax.cuh"
+#include "attention/tile.cuh"
 
-constexpr int kThreads = 8 * kWarpSize;
+constexpr int kJobRows = 128;
+
+template <int kValueWidth>
+constexpr int kWarps = kValueWidth <= 128 ? 4 : 8;
 
 #if __CUDA_ARCH__ >= 800
-// A pipeline stage: a tile of K, and then one of V.
-template <class T, int kWidth>
-struct Stage {
-  static constexpr int kTileBytes = 16384, kBytes = 2 * kTileBytes;
-  static constexpr int kKeyBytes = kWidth * sizeof(T), kKeys = kTileBytes / kKeyBytes;
+template <class T, int kWidth, int kValueWidth, bool kExtended>
+struct Warp {
+  static constexpr int kRows = kJobRows / kWarps<kValueWidth>, kStrips = kRows / 16;
+  static constexpr int kKeys = kWidth <= 128 ? 64 : 32;
+  static constexpr bool kTwoStages = kStrips == 1 && !kExtended;
+  using QueryTile = Tile<kRows, kWidth>;
+  using KeyTile = Tile<kKeys, kWidth>;
+  using ValueTile = Tile<kKeys, kValueWidth>;
+  static constexpr int kStageBytes = KeyTile::kBytes + ValueTile::kBytes;
 
-  u32 start;
+  const Problem& problem;
+  const Arrays<T>& arrays;
+  const Job& job;
+  u32 shared;  // K, V, and then each warp's q
+  int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  QueryTile queries{shared + kStageBytes + warp * QueryTile::kBytes};
+  Fragment held[kTwoStages ? kWidth / 16 : 1];  // q
 
-  // A key's vectors are swizzled by its number, so that the 8 rows of a matrix are in 8 banks.
-  __device__ u32 address(u32 key, u32 vector) const {
-    return start + key * kKeyBytes + (vector ^ key % 8) * kVectorBytes;
-  }
+  __device__ KeyTile keys(u32 stage) const { return {shared + stage * kStageBytes}; }
+  __device__ ValueTile values(u32 stage) const { return {keys(stage).start + KeyTile::kBytes}; }
 
-  // From the address of one of a key's first two vectors, that of the one `step` pairs on.
-  __device__ static u32 moved(u32 address, int step) {
-    return (address ^ step % 4 * 32) + step / 4 * 128;
-  }
-
-  __device__ void fetch(int tile, const Heads<const T>& cache, Job job, int first_key, int end,
-                        int width) const {
-    constexpr int kVectors = kKeyBytes / kVectorBytes, kAtOnce = kThreads / kVectors;
-    const int key = threadIdx.x / kVectors, vector = threadIdx.x % kVectors;
-    const int left = vector * kPerVector<T> < width ? end - first_key - key : 0;
-    const T* from = cache.at(job.batch, first_key + key, job.kv_head) + vector * kPerVector<T>;
-    const u32 to = address(key, vector) + tile * kTileBytes;
+  __device__ void start() {
+    const Query query = problem.query(job, job.rows.first + warp * kRows + lane);
+    queries.gather(0, kRows, arrays.query(query), problem.width);
+    fetch_keys(0, job.keys.first);
+    if constexpr (kTwoStages) {
+      fetch_values(0, job.keys.first);
+      cp_async_wait_all();
+      __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kKeys; i += kAtOnce, from += kAtOnce * cache.token_stride) {
-      cp_async_or_zeros(to + i * kKeyBytes, from, i < left);
+      for (int step = 0; step < kWidth / 16; ++step) queries.load_fragment(0, step, held[step]);
     }
   }
 
-  __device__ void multiply_qk(const Fragment (&query)[kWidth / 16],
-                              Accumulator<kKeys>& scores) const {
-    const u32 lane = threadIdx.x % kWarpSize,
-              first = address(lane / 16 * 8 + lane % 8, lane / 8 % 2);
+  // The warp's share of a tile of K or V.
+  template <class CacheTile>
+  __device__ void fetch(Cache cache, CacheTile tile, int first_key, int width) const {
+    constexpr int kShare = kKeys / kWarps<kValueWidth>;
+    const int first = warp * kShare, key = first_key + first + lane % kShare;
+    tile.gather(first, kShare,
+                arrays.template cached_or_null<kExtended>(cache, problem.pages, job, key), width);
+  }
+
+  __device__ void fetch_keys(u32 stage, int first) const {
+    fetch(kKeyCache, keys(stage), first, problem.width);
+  }
+  __device__ void fetch_values(u32 stage, int first) const {
+    fetch(kValueCache, values(stage), first, problem.value_width);
+  }
+
+  __device__ void multiply_qk(u32 stage, Accumulator<kKeys> (&scores)[kStrips]) const {
 #pragma unroll
     for (int step = 0; step < kWidth / 16; ++step) {
+      Fragment loaded[kStrips];
+#pragma unroll
+      for (int s = 0; s < kStrips && !kTwoStages; ++s) {
+        queries.load_fragment(16 * s, step, loaded[s]);
+      }
+      const Fragment* const query = kTwoStages ? held + step : loaded;
 #pragma unroll
       for (int i = 0; i < kKeys / 16; ++i) {
-        const auto [a, b, c, d] = load_matrices<false>(moved(first, step) + 16 * i * kKeyBytes);
-        mma<T>(scores + 8 * i, query[step], a, b);
-        mma<T>(scores + 8 * i + 4, query[step], c, d);
+        const auto [a, b, c, d] = keys(stage).load_block_as_b(16 * i, step);
+#pragma unroll
+        for (int s = 0; s < kStrips; ++s) {
+          mma<T>(scores[s] + 8 * i, query[s], a, b);
+          mma<T>(scores[s] + 8 * i + 4, query[s], c, d);
+        }
       }
     }
   }
 
-  __device__ void multiply_pv(const Fragment (&weights)[kKeys / 16],
-                              Accumulator<kWidth>& acc) const {
-    const u32 lane = threadIdx.x % kWarpSize, first = address(lane % 16, lane / 16) + kTileBytes;
+  __device__ void multiply_pv(u32 stage, const Fragment (&weights)[kStrips][kKeys / 16],
+                              Accumulator<kValueWidth> (&acc)[kStrips]) const {
 #pragma unroll
-    for (int step = 0; step < kWidth / 16; ++step) {
+    for (int i = 0; i < kKeys / 16; ++i) {
 #pragma unroll
-      for (int i = 0; i < kKeys / 16; ++i) {
-        const auto [a, b, c, d] = load_matrices<true>(moved(first, step) + 16 * i * kKeyBytes);
-        mma<T>(acc + 8 * step, weights[i], a, b);
-        mma<T>(acc + 8 * step + 4, weights[i], c, d);
+      for (int step = 0; step < kValueWidth / 16; ++step) {
+        const auto [a, b, c, d] = values(stage).template load_block<true>(16 * i, step);
+#pragma unroll
+        for (int s = 0; s < kStrips; ++s) {
+          mma<T>(acc[s] + 8 * step, weights[s][i], a, b);
+          mma<T>(acc[s] + 8 * step + 4, weights[s][i], c, d);
+        }
       }
     }
+  }
+
+  // After this, all warps have also done with the tiles that they last read.
+  __device__ static void await_copies() {
+    cp_async_wait_all();
+    __syncthreads();
+  }
+
+  __device__ void run() {
+    Softmax<T, kKeys, kValueWidth, kExtended> softmax[kStrips];
+    Accumulator<kValueWidth> acc[kStrips] = {};
+    const auto strip = [&](int s) { return warp * kRows + 16 * s; };
+    start();
+    u32 stage = 0;
+#pragma unroll 1
+    for (int key = job.keys.first; key < job.keys.end; key += kKeys, stage ^= kTwoStages) {
+      await_copies();
+      if (kTwoStages) fetch_keys(stage ^ 1, key + kKeys), fetch_values(stage ^ 1, key + kKeys);
+      if (!kTwoStages) fetch_values(0, key);
+      Accumulator<kKeys> scores[kStrips] = {};
+      multiply_qk(stage, scores);
+      if (!kTwoStages) await_copies(), fetch_keys(0, key + kKeys);
+
+      const bool at_edge = !job.unmasked.covers({key, key + kKeys});
+      Fragment weights[kStrips][kKeys / 16];
+#pragma unroll
+      for (int s = 0; s < kStrips; ++s) {
+        softmax[s].mask(problem, job, strip(s), key, at_edge, scores[s]);
+        softmax[s].exponentiate(scores[s], problem.scale);
+        softmax[s].rescale(acc[s]);
+        softmax[s].round(scores[s], weights[s]);
+      }
+      multiply_pv(stage, weights, acc);
+    }
+    cp_async_wait_all();
+#pragma unroll
+    for (int s = 0; s < kStrips; ++s) softmax[s].epilogue(problem, arrays, job, strip(s), acc[s]);
   }
 };
 #endif
 
-template <class T, int kWidth>
-__global__ void __launch_bounds__(kThreads)
-    attention_prompt(Problem problem, Indexes lengths, Heads<const T> q, Heads<const T> k,
-                     Heads<const T> v, Heads<T> out) {
+template <class T, int kWidth, int kValueWidth, bool kExtended>
+__global__ void __launch_bounds__(kWarpSize* kWarps<kValueWidth>)
+    attention_prompt(const __grid_constant__ Problem problem,
+                     const __grid_constant__ Arrays<T> arrays) {
 #if __CUDA_ARCH__ >= 800
-  using Tiles = Stage<T, kWidth>;
-  constexpr int kKeys = Tiles::kKeys;
-  extern __shared__ __align__(128) u8 shared[];
-  __shared__ Job job;  // at width 256, there is no register to keep it in
-  if (threadIdx.x == 0) job = problem.job(blockIdx.x);
-  __syncthreads();
-  const int row = job.first_row + threadIdx.x / kWarpSize * 16 + threadIdx.x % kWarpSize / kQuad;
+  using Work = Warp<T, kWidth, kValueWidth, kExtended>;
+  extern __shared__ __align__(1024) u8 shared[];
+  __shared__ Job job;  // the accumulators leave no registers to keep it in
   await_earlier_kernels();
-
-  const auto [length, blank] = problem.sequence(lengths, job.batch);
-  const int end = problem.visible(job.first_row + problem.job_rows - 1, length);
-  const auto stage_of = [&](u32 key) {
-    return Tiles{shared_address(shared) + key / kKeys % 2 * Tiles::kBytes};
-  };
-  const auto fetch = [&](int key) {
-    if (key >= end) return;
-    stage_of(key).fetch(0, k, job, key, end, problem.width);
-    stage_of(key).fetch(1, v, job, key, end, problem.width);
-  };
-  fetch(0);
-
-  Queries<T, kWidth> queries;
-  queries.fetch(problem, q, job, row);
-  Fragment query[kWidth / 16];
-  queries.arrange(query);
-  Softmax<T, kKeys, kWidth> softmax(problem, row, length);
-  Accumulator<kWidth> acc = {};
-#pragma unroll 1
-  for (int key = 0; key < end; key += kKeys) {
-    cp_async_wait_all();
-    __syncthreads();  // and all have done with the other stage
-    fetch(key + kKeys);
-    Accumulator<kKeys> scores = {};
-    stage_of(key).multiply_qk(query, scores);
-    if (key + kKeys > softmax.visible[0]) softmax.mask(scores, key);
-    softmax.exponentiate(scores, problem.scale);
-    softmax.rescale(acc);
-    Fragment weights[kKeys / 16];
-    softmax.round(scores, weights);
-    stage_of(key).multiply_pv(weights, acc);
-  }
-  softmax.epilogue(acc, problem, out, job, row, blank);
+  if (threadIdx.x == 0) job = problem.job<Work::kKeys>(blockIdx.x);
+  __syncthreads();
+  if (!job.rows.empty()) Work{problem, arrays, job, shared_address(shared)}.run();
 #else
   __trap();  // no plan chooses this kernel for such a target
 #endif

@@ -1,12 +1,11 @@
 // A warp's 16 rows of attention on the tensor cores, apart from the two products themselves.
 #pragma once
 
-#include "attention/problem.cuh"
-#include "common/vector.cuh"
+#include "attention/partial.cuh"
 #include "ptx/mma.cuh"
 
-// Swaps word i of lane j with word j of lane i, in each quad. That turns 16 adjacent bytes a lane,
-// which memory wants, into the pairs that the tensor cores want, and back.
+// Swaps word i of lane j with word j of lane i, in each quad. That turns the pairs that the tensor
+// cores give into 16 adjacent bytes a lane, which memory wants.
 template <class T>
 __device__ Vector<T> transposed_in_quad(Vector<T> vector) {
 #pragma unroll
@@ -23,71 +22,48 @@ __device__ Vector<T> transposed_in_quad(Vector<T> vector) {
   return vector;
 }
 
-// A thread's part of its two rows of q, as it lies in memory, with zeros past the width.
-template <class T, int kWidth>
-struct Queries {
-  Vector<T> vectors[kWidth / 32][2];
-
-  __device__ void fetch(const Problem& problem, const Heads<const T>& q, Job job, int row) {
-    const int first = threadIdx.x % kQuad * 8;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const T* head = problem.head(q, job, min(row + 8 * r, problem.rows() - 1));
-#pragma unroll
-      for (int i = 0; i < kWidth / 32; ++i) {
-        const int column = first + 32 * i;
-        vectors[i][r] = column < problem.width ? load(head + column) : Vector<T>{};
-      }
-    }
-  }
-
-  __device__ void arrange(Fragment (&fragments)[kWidth / 16]) const {
-#pragma unroll
-    for (int i = 0; i < kWidth / 16; ++i) {
-      const Vector<T> pairs = transposed_in_quad(vectors[i / 2][i % 2]);
-#pragma unroll
-      for (int w = 0; w < 4; ++w) fragments[i / 2 * 2 + w / 2][w % 2 * 2 + i % 2] = pairs.words[w];
-    }
-  }
-};
-
-// The online softmax of a thread's two rows, `row` and `row + 8`, over kKeys keys at a time.
-// Weights are relative to the largest score so far, and the accumulator is rescaled when it rises.
-template <class T, int kKeys, int kWidth>
+// The online softmax of a thread's two rows, over kKeys keys at a time. `strip` is the first of the
+// warp's rows in its job.
+template <class T, int kKeys, int kValueWidth, bool kExtended>
 struct Softmax {
-  int visible[2];
   float row_max[2] = {kNoScore, kNoScore};
   float row_sum[2] = {};  // of the weights in this thread's columns
-  float correction[2];
+  float correction[2] = {1, 1};
+  bool must_rescale = false;  // the same in all lanes
 
-  __device__ Softmax(const Problem& problem, int row, int length)
-      : visible{problem.visible(row, length), problem.visible(row + 8, length)} {}
-
-  // Hides the keys that a row does not see, those before key 0 among them.
-  __device__ void mask(Accumulator<kKeys>& scores, int first_key) const {
-    const u32 first = first_key + threadIdx.x % kQuad * 2;
+  // The tile is `at_edge` unless all the job's rows see all its keys.
+  __device__ static void mask(const Problem& problem, const Job& job, int strip, int first_key,
+                              bool at_edge, Accumulator<kKeys>& scores) {
+    if (!kExtended && !at_edge) return;
+    const int first = first_key + threadIdx.x % kQuad * 2;
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) {
-      if (first + i / 4 * 8 + i % 2 >= u32(visible[i / 2 % 2])) scores[i] = -infinity();
+    for (int r = 0; r < 2; ++r) {
+      const RowScores<kPerRow, 2, 8, 4> of_row{scores + 2 * r, first};
+      problem.mask_scores<T, kExtended>(job, row_of(job, strip, r), at_edge, of_row);
     }
   }
 
-  // Turns the scores S into the weights P, and updates each row's maximum and sum.
+  // Turns the scores S into the weights P, and updates each row's maximum and sum. In most tiles no
+  // maximum has to rise, and a weight then takes one FFMA and one MUFU.
   __device__ void exponentiate(Accumulator<kKeys>& scores, float scale) {
+    float peak[2], offset[2];
+    bool usual = true;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const auto score = [&](int i) -> float& { return scores[i / 2 * 4 + 2 * r + i % 2]; };
-      float new_max = row_max[r];
+      float chains[4];
 #pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i) new_max = fmaxf(new_max, score(i));
-      new_max = fmaxf(new_max, __shfl_xor_sync(kWholeWarp, new_max, 1));
-      new_max = fmaxf(new_max, __shfl_xor_sync(kWholeWarp, new_max, 2));
-      correction[r] = exp2f((row_max[r] - new_max) * scale);
-      row_max[r] = new_max;
-      row_sum[r] *= correction[r];
+      for (int i = 0; i < kPerRow; ++i) {
+        chains[i % 4] = i < 4 ? scores[index(r, i)] : fmaxf(chains[i % 4], scores[index(r, i)]);
+      }
+      peak[r] = fmaxf(fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3]));
+      offset[r] = offset_of(r, scale);
+      usual &= (peak[r] - row_max[r]) * scale <= kMostLag && is_precise(offset[r]);
+    }
+    must_rescale = __any_sync(kWholeWarp, !usual);
+    if (must_rescale) raise_maxima(scores, scale, peak, offset);
 #pragma unroll
-      for (int i = 0; i < kKeys / 4; ++i)
-        row_sum[r] += score(i) = exp2f((score(i) - new_max) * scale);
+    for (int i = 0; i < kKeys / 2; ++i) {
+      row_sum[i / 2 % 2] += scores[i] = exp2f(fmaf(scores[i], scale, offset[i / 2 % 2]));
     }
   }
 
@@ -102,32 +78,84 @@ struct Softmax {
     }
   }
 
-  __device__ void rescale(Accumulator<kWidth>& acc) const {
+  __device__ void rescale(Accumulator<kValueWidth>& acc) const {
+    if (!must_rescale) return;
 #pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) acc[i] *= correction[i / 2 % 2];
+    for (int i = 0; i < kValueWidth / 2; ++i) acc[i] *= correction[i / 2 % 2];
   }
 
-  __device__ float quad_sum(int r) const {
-    const float half = row_sum[r] + __shfl_xor_sync(kWholeWarp, row_sum[r], 1);
-    return half + __shfl_xor_sync(kWholeWarp, half, 2);
-  }
-
-  // Normalises and stores rows that have seen all their keys.
-  __device__ void epilogue(const Accumulator<kWidth>& acc, const Problem& problem,
-                           const Heads<T>& out, Job job, int row, float blank) const {
-    const int first = threadIdx.x % kQuad * 8;
+  __device__ void epilogue(const Problem& problem, const Arrays<T>& arrays, const Job& job,
+                           int strip, const Accumulator<kValueWidth>& acc) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float factor = 1 / quad_sum(r);
-      T* const head = problem.head(out, job, row + 8 * r);
-#pragma unroll
-      for (int i = 0; i < kWidth / 32; ++i) {
-        auto vector = transposed_in_quad(
-            Vector<T>::of([&](int j) { return acc[16 * i + j / 2 * 4 + 2 * r + j % 2] * factor; }));
-        if (!visible[r]) vector = Vector<T>::of([&](int) { return blank; });
-        const int column = first + 32 * i;
-        if (row + 8 * r < problem.rows() && column < problem.width) store(head + column, vector);
+      const int row = row_of(job, strip, r), width = job.rows.has(row) ? problem.value_width : 0;
+      const Query query = problem.query(job, row);
+      const float sum = Quad::sum(row_sum[r]) + job.extra_sum;
+      if (problem.splits > 1) {
+        store_partial({problem, arrays, query, int(blockIdx.y)}, width, acc, r, sum);
+      } else {
+        const float factor = normalizer(problem, arrays, query, row_max[r], sum);
+        store_result(arrays.result(query), width, acc, r, factor);
       }
+    }
+  }
+
+ private:
+  using Quad = RowLanes<1, kQuad>;
+  static constexpr int kPerRow = kKeys / 4;
+
+  // Where the thread's i-th value of its row r lies in an Accumulator.
+  __device__ static constexpr int index(int r, int i) { return i / 2 * 4 + 2 * r + i % 2; }
+
+  __device__ static int row_of(const Job& job, int strip, int r) {
+    return job.rows.first + strip + threadIdx.x % kWarpSize / kQuad + 8 * r;
+  }
+
+  // The part of an exponent that a whole row shares. Its rounding error must stay negligible.
+  __device__ float offset_of(int r, float scale) const {
+    return fmaf(-row_max[r], scale, kLogUnit<T>);
+  }
+  __device__ static bool is_precise(float offset) { return fabsf(offset) < 1024; }
+
+  // A row whose maximum is too large for an offset has it subtracted from its scores instead.
+  __device__ void raise_maxima(Accumulator<kKeys>& scores, float scale, const float (&peak)[2],
+                               float (&offset)[2]) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float of_row = Quad::max(peak[r]);
+      row_sum[r] *= correction[r] = keep_up(row_max[r], of_row, scale);
+      offset[r] = offset_of(r, scale);
+    }
+    if (__all_sync(kWholeWarp, is_precise(offset[0]) && is_precise(offset[1]))) return;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float shift = is_precise(offset[r]) ? 0 : row_max[r];
+      if (!is_precise(offset[r])) offset[r] = kLogUnit<T>;
+#pragma unroll
+      for (int i = 0; i < kPerRow; ++i) scores[index(r, i)] -= shift;
+    }
+  }
+
+  __device__ void store_partial(PartialRow to, int width, const Accumulator<kValueWidth>& acc,
+                                int r, float sum) const {
+    const int first = threadIdx.x % kQuad * 2;
+    if (first == 0 && width) to.max_and_sum() = {row_max[r], sum};
+#pragma unroll
+    for (int i = 0; i < kValueWidth / 8; ++i) {
+      const auto pair = Vector<float, 2>::of([&](int j) { return acc[index(r, 2 * i + j)]; });
+      if (8 * i < width) store(to.acc() + 8 * i + first, pair);
+    }
+  }
+
+  __device__ static void store_result(T* head, int width, const Accumulator<kValueWidth>& acc,
+                                      int r, float factor) {
+    const int first = threadIdx.x % kQuad * 8;
+#pragma unroll
+    for (int i = 0; i < kValueWidth / 32; ++i) {
+      auto vector = transposed_in_quad(
+          Vector<T>::of([&](int j) { return acc[index(r, 8 * i + j)] * factor; }));
+      if (factor == 0) vector = {};
+      if (first + 32 * i < width) store(head + first + 32 * i, vector);
     }
   }
 };

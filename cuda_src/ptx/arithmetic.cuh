@@ -44,6 +44,12 @@ __device__ inline float divide(float a, float b) {
   return quotient;
 }
 
+// One instruction of the special function unit, from sm_75 on.
+__device__ inline float approximate_tanh(float a) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
 __device__ inline double convert_keeping_subnormals(float value) {
   double wide;
   asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));

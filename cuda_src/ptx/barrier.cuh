@@ -38,6 +38,11 @@ struct Barrier {
                  : "memory");
   }
 
+  // Arrives once all of this thread's cp.async copies so far are in.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Phases alternate in parity, from 0. One of parity 1 counts as having ended before the first.
   __device__ void wait(u32 parity) {
     asm volatile(

@@ -11,6 +11,13 @@ __device__ inline u32 in_block(u32 address, u32 rank) {
   return address;
 }
 
+// Arrives on `barrier` as it is in block `rank`.
+__device__ inline void arrive_in_block(u32 rank, const Barrier& barrier) {
+  asm volatile(
+      "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier.address(), rank))
+      : "memory");
+}
+
 // __syncthreads() for all the blocks of a cluster.
 __device__ inline void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");

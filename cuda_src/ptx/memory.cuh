@@ -24,6 +24,9 @@ __device__ inline void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
+// Has an address ready by this line. The compiler would compute it as late as it can.
+__device__ inline void compute_here(const void* address) { asm volatile("" ::"l"(address)); }
+
 __device__ inline u32 shared_address(const void* pointer) {
   return __cvta_generic_to_shared(pointer);
 }
@@ -51,10 +54,12 @@ __device__ inline void cp_async_wait_all() {
 #if __CUDA_ARCH__ >= 800
 // A cp_async() that reads nothing and fills with zeros, unless it is `wanted`.
 __device__ inline void cp_async_or_zeros(u32 shared, const void* global, bool wanted) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :
-               : "r"(shared), "l"(__cvta_generic_to_global(global)), "r"(wanted ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{.reg .pred zeros; setp.eq.u32 zeros, %2, 0;"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, zeros;}"
+      :
+      : "r"(shared), "l"(__cvta_generic_to_global(global)), "r"(u32(wanted))
+      : "memory");
 }
 #endif
 

@@ -31,11 +31,23 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
-  __device__ void copy(void* to, int4 at, Barrier& barrier) const {
+  __device__ void copy(u32 to, const int (&at)[5], Barrier& barrier) const {
     asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(to)),
-        "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier.address())
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(to),
+        "l"(this), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+        "r"(barrier.address())
+        : "memory");
+  }
+
+  // copy() to the same address and barrier in each of the cluster's blocks that has a bit in
+  // `ranks`.
+  __device__ void multicast(u32 to, const int (&at)[5], Barrier& barrier, u16 ranks) const {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(to),
+        "l"(this), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]),
+        "r"(barrier.address()), "h"(ranks)
         : "memory");
   }
 

@@ -31,7 +31,7 @@ __device__ inline u64 matrix_descriptor(u32 address, u32 panel_bytes = 0) {
 // Orders earlier register writes before a group of products.
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// Makes plain stores to shared memory visible to wgmma. A barrier must follow it.
+// Lets wgmma read what plain stores or cp.async have written, once this thread can see that.
 __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -61,7 +61,7 @@ __device__ void wgmma_wait() {
 template <int kCount>
 __device__ void fence_accumulator(float (&acc)[kCount]) {
 #pragma unroll
-  for (float& each : acc) asm volatile("" : "+f"(each)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(acc[i])::"memory");
 }
 
 // Inline PTX has no arrays: each register must be named once in the text, and once as an operand.
@@ -102,15 +102,17 @@ __device__ void wgmma(Accumulator<N>& acc, const Fragment& a, u64 b) {
         " {%128,%129,%130,%131}, %132, %133, 1, 1, %134;", ACC_64(0), ACC_64(64));
 }
 
-// wgmma() for 64 columns, with A in shared memory too.
-template <class T, Accumulation kAccumulation>
-__device__ void wgmma_from_shared(Accumulator<64>& acc, u64 a, u64 b) {
-#define FROM_SHARED(type)                                                                        \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" FIRST_30         \
-               ",%30,%31}, %32, %33, %34, 1, 1, 0, 0;"                                           \
-               : ACC_16(0), ACC_16(16) : "l"(a), "l"(b), "n"(int(kAccumulation)))
-  if constexpr (kSame<T, f16>) FROM_SHARED("f16");
-  if constexpr (kSame<T, bf16>) FROM_SHARED("bf16");
+// wgmma() with A in shared memory too.
+#undef TYPED
+#define TYPED(n, type, operands, ...)                                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" operands     \
+               ", 1, 1, 0, 0;" : __VA_ARGS__ : "l"(a), "l"(b), "n"(int(kAccumulation)))
+
+template <class T, int N, Accumulation kAccumulation>
+__device__ void wgmma_from_shared(Accumulator<N>& acc, u64 a, u64 b) {
+  static_assert(N == 80 || N == 128);
+  WGMMA(80, FIRST_30 TEN(3) "}, %40, %41, %42", ACC_16(0), ACC_16(16), ACC_4(32), ACC_4(36));
+  WGMMA(128, FIRST_60 ",%60,%61,%62,%63}, %64, %65, %66", ACC_64(0));
 }
 // clang-format on
 
@@ -125,4 +127,3 @@ __device__ void wgmma_from_shared(Accumulator<64>& acc, u64 a, u64 b) {
 #undef ACC_64
 #undef TYPED
 #undef WGMMA
-#undef FROM_SHARED

@@ -6,7 +6,16 @@ from cukern import reference
 from cukern.errors import wrong_value
 from cukern.geometry import ceil_div, product, require
 from cukern.runtime.declaration import Launch, built_in, combinations
-from cukern.runtime.heads import Heads, Indexes, require_heads, require_indexes
+from cukern.runtime.heads import (
+    Heads,
+    Indexes,
+    Pages,
+    require_cache,
+    require_heads,
+    require_indexes,
+    require_values,
+    slots_of,
+)
 from cukern.runtime.layout import Layout, Rows, per_vector
 from cukern.runtime.op import Op, Outputs
 from cukern.runtime.operands import Operand
@@ -45,15 +54,17 @@ def rotary_append(
     v_cache: Updated,
     *,
     interleaved: bool = False,
+    pages: Array | None = None,
     out: Array | None = None,
     stream: Any = None,
 ) -> Array:
     """rotary(q). The same launch stores rotary(k) and v at `cache[sequence, position]`.
 
-    The caches are (batch, slots, kv_heads, width). A position outside them or the tables stores
-    nothing, and makes its token of q NaN. A sequence's positions must differ from one another.
+    The caches are (batch, slots, kv_heads, width), or with `pages` as `attention` takes them. The
+    heads of v may be narrower. A position outside the caches or the tables stores nothing, and
+    makes its token of q NaN. A sequence's positions must differ from one another.
     """
-    arrays = [q, k, v, cos, sin, positions, out, k_cache, v_cache]
+    arrays = [q, k, v, cos, sin, positions, pages, out, k_cache, v_cache]
     return _APPEND.run(arrays, (interleaved,), stream)[0]
 
 
@@ -72,22 +83,30 @@ def _check_rotation(name: str, q: Layout, cos: Layout, sin: Layout, positions: L
 
 
 def _check_append(
-    q: Layout, k: Layout, v: Layout, cos: Layout, sin: Layout, positions: Layout, k_cache: Layout
+    q: Layout,
+    k: Layout,
+    v: Layout,
+    cos: Layout,
+    sin: Layout,
+    positions: Layout,
+    pages: Layout | None,
+    k_cache: Layout,
 ) -> Outputs:
     result = _check_rotation("q", q, cos, sin, positions)
     require_heads("k", k)
-    require_heads("k_cache", k_cache, "slots")
     (batch, tokens, _, width), kv_heads = q.shape, k.shape[2]
+    outer = require_cache("k_cache", k_cache, pages, batch)
     for name, each in (("k", k), ("v", v)):
         require_dtype(name, each.dtype, q.dtype)
-        require(name, (batch, tokens, kv_heads, width), each.shape)
-    return [*result, *[((batch, k_cache.shape[1], kv_heads, width), q.dtype)] * 2]
+    require("k", (batch, tokens, kv_heads, width), k.shape)
+    widths = width, require_values("v", v, k.shape[:3], width)
+    return [*result, *(((*outer, kv_heads, each), q.dtype) for each in widths)]
 
 
 def _plan(
     x: Heads, cos: Rows, sin: Rows, positions: Indexes, out: Heads, interleaved: bool
 ) -> Launch | list[Launch]:
-    return _plan_append(x, None, None, cos, sin, positions, out, None, None, interleaved)
+    return _plan_append(x, None, None, cos, sin, positions, None, out, None, None, interleaved)
 
 
 def _plan_append(
@@ -97,6 +116,7 @@ def _plan_append(
     cos: Rows,
     sin: Rows,
     positions: Indexes,
+    pages: Indexes | None,
     out: Heads,
     k_cache: Heads | None,
     v_cache: Heads | None,
@@ -111,14 +131,15 @@ def _plan_append(
     heads = q_heads + 2 * kv_heads
     if not (threads := product(batch, tokens, heads, per_head)):
         return []
-    limit = min(cos.count, k_cache.shape[1]) if k_cache else cos.count
+    limit = min(cos.count, slots_of(k_cache, pages)) if k_cache else cos.count
     rotation = {"per_head": per_head, "heads": heads, "tokens": tokens, "threads": threads}
     rotation |= {"positions": limit, "q_heads": q_heads, "kv_heads": kv_heads}
+    rotation |= {"width": width, "value_width": (v or q).shape[3], "pairs": cos.columns}
     variant = _KERNEL.variant(T=q.dtype, W=cos.dtype, kInterleaved=interleaved, kVectors=vectors)
     return variant.launch(
         grid=ceil_div(threads, _THREADS),
         block=_THREADS,
-        rotation=rotation | {"width": width, "pairs": cos.columns},
+        rotation=rotation | {"pages": Pages.of(pages, k_cache)},
         positions=positions,
         cos=cos,
         sin=sin,
@@ -128,7 +149,8 @@ def _plan_append(
 
 declare_struct(
     "Rotation",
-    "Divisor per_head, heads, tokens; i64 threads, positions; int q_heads, kv_heads, width, pairs",
+    """Divisor per_head, heads, tokens; i64 threads, positions;
+    int q_heads, kv_heads, width, value_width, pairs; Pages pages""",
 )
 _THREADS = 256  # kThreads
 _CHOICES = combinations(T=FLOATS, W=FLOATS, kInterleaved=(False, True), kVectors=(True, False))
@@ -153,7 +175,11 @@ _ROTARY = Op(
 )
 _APPEND = Op(
     _KERNEL,
-    [*(Operand(name, in_place=name == "q", view=Heads.of) for name in "qkv"), *_ANGLES],
+    [
+        *(Operand(name, in_place=name == "q", view=Heads.of) for name in "qkv"),
+        *_ANGLES,
+        Operand("pages", optional=True, view=Indexes.of),
+    ],
     [_OUT, *(Operand(name, updated=True, view=Heads.of) for name in ("k_cache", "v_cache"))],
     options={"interleaved": flag},
     check=_check_append,

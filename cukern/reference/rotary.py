@@ -1,5 +1,19 @@
 import numpy as np
 
+from cukern.values import BFLOAT16, FLOAT16, FLOAT32, DType
+
+_PADDING_BITS = {BFLOAT16: 0x7FD5, FLOAT16: 0x7EA8, FLOAT32: 0x7FD50000}
+
+
+def padding(dtype: DType) -> np.ndarray:
+    """The NaN of a token at a negative position, by which `attention` knows it for padding.
+
+    No arithmetic makes this payload, and a cast to a wider float keeps it.
+    """
+    if dtype not in _PADDING_BITS:
+        return padding(FLOAT32).astype(dtype)
+    return np.array(_PADDING_BITS[dtype], f"u{dtype.itemsize}").view(dtype)
+
 
 @np.errstate(all="ignore")
 def rotary(
@@ -21,7 +35,7 @@ def rotary(
     a, b = heads[..., first], heads[..., second]
     heads[..., first], heads[..., second] = a * c - b * s, b * c + a * s
     result = np.full(x.shape, np.nan, x.dtype)
-    result[known] = heads
+    result[known], result[positions < 0] = heads, padding(x.dtype)
     return result
 
 
@@ -36,12 +50,19 @@ def rotary_append(
     v_cache: np.ndarray,
     *,
     interleaved: bool = False,
+    pages: np.ndarray | None = None,
 ) -> np.ndarray:
     """rotary(q), after storing rotary(k) and v in the caches, at their positions."""
-    cos, sin = cos[: k_cache.shape[1]], sin[: k_cache.shape[1]]
-    positions = np.broadcast_to(positions, q.shape[:2])
+    pages = np.arange(len(q))[:, None] if pages is None else pages
+    page_size = k_cache.shape[1]
+    cos, sin = (table[: pages.shape[1] * page_size] for table in (cos, sin))
+    positions = np.broadcast_to(positions, q.shape[:2]).astype(np.int64)
     known = (positions >= 0) & (positions < len(cos))
-    slots = known.nonzero()[0], positions[known]
-    k_cache[slots] = rotary(k, cos, sin, positions, interleaved=interleaved)[known]
-    v_cache[slots] = v[known]
+    page = np.full(positions.shape, -1)
+    page[known] = pages[known.nonzero()[0], positions[known] // page_size]
+    stored = (page >= 0) & (page < len(k_cache))
+    positions[known & ~stored] = len(cos)
+    slots = page[stored], positions[stored] % page_size
+    k_cache[slots] = rotary(k, cos, sin, positions, interleaved=interleaved)[stored]
+    v_cache[slots] = v[stored]
     return rotary(q, cos, sin, positions, interleaved=interleaved)

@@ -11,9 +11,11 @@ from cukern.values import DType, Shape, require_dtype
 
 MAX_EXTENT = 2**28
 """Of any axis but the batch, so that sums of a few fit an int."""
+INDEX_TYPES = (np.dtype(np.int32), np.dtype(np.int64))
 
 declare_struct("Heads<T>", "T* data; i64 batch_stride, token_stride, head_stride")
 declare_struct("Indexes", "const void* data; i64 outer_stride, inner_stride; bool wide")
+declare_struct("Pages", "Indexes table; SmallDivisor size; int count")
 
 
 class Heads(NamedTuple):
@@ -29,7 +31,7 @@ class Heads(NamedTuple):
 
     @classmethod
     def of(cls, layout: Layout, slot: int) -> "Heads | None":
-        item, (*strides, last) = layout.dtype.itemsize, _steps(layout)
+        item, (*strides, last) = layout.dtype.itemsize, steps_of(layout)
         contiguous = last == item or layout.shape[-1] <= 1
         if not contiguous or any(n % item for n in (layout.phase, *strides)):
             return None
@@ -48,9 +50,10 @@ class Heads(NamedTuple):
 
 
 class Indexes(NamedTuple):
-    """Lengths or positions, on one axis or two."""
+    """Lengths, positions or the like, on one axis or two."""
 
     data: Pointer
+    shape: Shape
     outer_stride: int
     inner_stride: int
     """Strides count bytes. The outer one is 0 if there is only one axis."""
@@ -58,24 +61,65 @@ class Indexes(NamedTuple):
 
     @classmethod
     def of(cls, layout: Layout, slot: int) -> "Indexes | None":
-        item, strides = layout.dtype.itemsize, (0, *_steps(layout))[-2:]
+        item, strides = layout.dtype.itemsize, (0, *steps_of(layout))[-2:]
         if any(n % item for n in (layout.phase, *strides)):
             return None
-        return cls(Pointer(slot, layout.dtype, layout.phase), strides[0], strides[1], item == 8)
+        data = Pointer(slot, layout.dtype, layout.phase)
+        return cls(data, layout.shape, strides[0], strides[1], item == 8)
 
 
-def require_heads(name: str, layout: Layout, tokens: str = "tokens") -> None:
+class Pages(NamedTuple):
+    """The page table of a cache that is (pages, page_size, kv_heads, width)."""
+
+    table: Indexes
+    size: int
+    count: int  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, table: Indexes | None, cache: Heads | None) -> "Pages | None":
+        return cls(table, cache.shape[1], cache.shape[0]) if table and cache else None
+
+
+def slots_of(cache: Layout | Heads, pages: Layout | Indexes | None) -> int:
+    """How many a sequence has, in a cache with a page table or without."""
+    return cache.shape[1] * pages.shape[1] if pages else cache.shape[1]
+
+
+def require_cache(name: str, cache: Layout, pages: Layout | None, batch: int) -> Shape:
+    """Gives the first two axes that the cache must have: (batch, slots) or (pages, page_size)."""
+    require_heads(name, cache, "pages, page_size" if pages else "batch, slots")
+    if not pages:
+        return batch, cache.shape[1]
+    require_dtype("pages", pages.dtype, *INDEX_TYPES)
+    if len(pages.shape) != 2 or pages.shape[0] != batch:
+        raise wrong_value("pages", f"shape ({batch}, pages of a sequence)", pages.shape)
+    if cache.shape[0] > MAX_EXTENT:
+        raise wrong_value(name, f"at most {MAX_EXTENT} pages", cache.shape)
+    if slots_of(cache, pages) > MAX_EXTENT:
+        raise wrong_value("pages", f"at most {MAX_EXTENT} slots a sequence", slots_of(cache, pages))
+    return cache.shape[:2]
+
+
+def require_heads(name: str, layout: Layout, outer: str = "batch, tokens") -> None:
     if len(layout.shape) != 4:
-        raise wrong_value(name, f"shape (batch, {tokens}, heads, width)", layout.shape)
+        raise wrong_value(name, f"shape ({outer}, heads, width)", layout.shape)
     if any(size > MAX_EXTENT for size in layout.shape[1:]):
-        raise wrong_value(name, f"at most {MAX_EXTENT} {tokens}, heads and columns", layout.shape)
+        raise wrong_value(name, f"at most {MAX_EXTENT} on every axis but the first", layout.shape)
+
+
+def require_values(name: str, layout: Layout, outer: Shape, most_columns: int) -> int:
+    """For values, whose heads may be narrower than the keys'. Gives their width."""
+    if layout.shape[:-1] != outer or not 0 < layout.shape[-1] <= most_columns:
+        raise wrong_value(name, f"shape {(*outer, most_columns)}, or narrower heads", layout.shape)
+    return layout.shape[-1]
 
 
 def require_indexes(name: str, layout: Layout, *shapes: Shape) -> None:
-    require_dtype(name, layout.dtype, np.dtype(np.int32), np.dtype(np.int64))
+    require_dtype(name, layout.dtype, *INDEX_TYPES)
     if layout.shape not in shapes:
         raise wrong_value(name, "shape " + " or ".join(map(str, shapes)), layout.shape)
 
 
-def _steps(layout: Layout) -> Shape:
+def steps_of(layout: Layout) -> Shape:
+    """The strides in bytes, with 0 for an axis that has no second element."""
     return tuple(s * (n > 1) for n, s in zip(layout.shape, layout.strides, strict=True))

@@ -17,7 +17,7 @@ from cukern.toolchain.options import CUDA_SRC
 from cukern.toolchain.source import BUILT_IN
 
 NARROW = ("add_bias", "attention_general", "bicubic_weights", "resize_across", "patchify_elements")
-NARROW += ("join_groups", "split_rows")
+NARROW += ("join_groups", "split_rows", "attention_merge", "attention_segments")
 # The compiler may spill a register pair by choice, to fit one more block on a multiprocessor.
 SPILLED_BY_CHOICE = 8
 # Between them, these have the headers and structs that a host compiler is most apt to refuse.

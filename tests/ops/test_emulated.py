@@ -16,9 +16,9 @@ from cukern.testing.case import flatten, map_arrays
 from cukern.testing.data import random_floats, random_quantized, random_values
 from cukern.toolchain.source import BUILT_IN
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, INT32
-from tests.ops.attention import test_attention
 from tests.quantized.test_formats import integers
 from tests.support import KINDS, READ_ONLY, assert_same_bits, get, put
+from tests.support.attention import assert_each_key_counts_once, call_of, error_bound, inputs
 from tests.support.images import CLIP, noise
 from tests.support.linear import exact_weight, slack, whole_numbers
 from tests.support.weights import TILED_KINDS
@@ -145,12 +145,25 @@ def linear(kernel, tokens, columns, dtype, arch="sm_80"):
 
 def attention(kernels, way, dtype, width, arch="sm_80"):
     def make():
-        return test_attention.inputs(way, dtype, width)
+        return inputs(way, dtype, width)
 
     def bound(*arrays):
-        return {"ulps": 0.5, "atol": test_attention.error_bound(*arrays)}
+        return {"ulps": 0.5, "atol": error_bound(*arrays)}
 
     return Call(kernels, (way, dtype, width), cukern.attention, make, bound, arch)
+
+
+def packed_attention():
+    def function(q, k, v, starts):
+        return cukern.attention(q, k, v, starts=starts)
+
+    def make():
+        return *random_floats((3, 1, 90, 2, 64), BFLOAT16), np.array([0, 1, 50, 90])
+
+    def bound(q, k, v, starts):
+        return {"ulps": 0.5, "atol": error_bound(q, k, v, starts=starts)}
+
+    return Call("attention_segments", "packed", function, make, bound)
 
 
 def patchify(kernels, shape, patch_size, size=None):
@@ -229,7 +242,8 @@ CALLS = [
     attention("attention attention_merge", (2, 2, 6, 2, 1500), FLOAT16, 80, "sm_86"),
     attention("attention_prompt", (2, 150, 4, 2, 170), BFLOAT16, 64),
     attention("attention_general", (2, 3, 4, 2, 70), FLOAT32, 70),
-    attention("attention_general", (2, 3, 4, 2, 70), FLOAT16, 64, "sm_75"),
+    attention("attention_ffma attention_merge", (1, 9, 4, 2, 900), FLOAT16, 72, "sm_75"),
+    packed_attention(),
     patchify("patchify", (2, 56, 84, 3), 14),
     patchify("patchify", (1, 56, 84, 4), 14),
     patchify("bicubic_weights resize_across", (45, 70, 3), 14, (28, 56)),
@@ -279,7 +293,7 @@ def test_against_the_gpu(call, cupy):
 @pytest.mark.parametrize(("way", "width"), [((2, 2, 6, 2, 700), 64), ((2, 150, 4, 2, 170), 64)])
 def test_attention_counts_each_key_once(way, width):
     with cukern.emulate():
-        test_attention.assert_each_key_counts_once(np, way, BFLOAT16, width)
+        assert_each_key_counts_once(np, call_of(way, BFLOAT16, width))
 
 
 def test_the_harness_emulates_the_function_and_not_the_reference():

@@ -219,6 +219,29 @@ def test_a_cache_whose_slots_lie_far_apart(cupy, tokens, width):
     assert_same_bits(*results)
 
 
+@pytest.mark.parametrize("tokens", [1, 300])
+@pytest.mark.parametrize("width", [128, 100])
+def test_pages_and_rows_of_a_mask_that_lie_far_apart(cupy, tokens, width):
+    count = HUGE // (16 * 2 * width) + 100
+    far, near = (
+        cupy.zeros((count, 16, 2, width), BFLOAT16),
+        cupy.zeros((2, 25, 16, 2, width), BFLOAT16),
+    )
+    q, k, v = (put(cupy, random_floats((1, tokens, n, width), seed=n)) for n in (8, 2, 2))
+    angles = [*put(cupy, random_floats((2, 400, 16))), put(cupy, np.arange(400)[-tokens:])]
+    masks = cupy.zeros((8, HUGE // 7), bool)[:, None, :400], cupy.zeros((8, 1, 400), bool)
+
+    def attend(caches, first_page, mask):
+        pages = put(cupy, first_page + np.arange(25, dtype=np.int32)[None])
+        mask[...] = put(cupy, random_floats(mask.shape) > -1)
+        turned = cukern.rotary_append(q, k, v, *angles, *caches, pages=pages)
+        return cukern.attention(turned, *caches, pages=pages, mask=mask)
+
+    result = attend([far, cupy.zeros_like(far)], count - 25, masks[0])
+    assert get(result)[0, -1].any()
+    assert_same_bits(result, attend(near, 0, masks[1]))
+
+
 def test_join_rows_past_two_to_the_32_bytes(cupy):
     tail = random_quantized((3, 4096), "int8")
     rows = {"shape": (2**20, 4096), "scales": cupy.zeros(2**20, np.float32)}

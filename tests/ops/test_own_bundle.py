@@ -91,6 +91,8 @@ def decoder_results(cupy, dtype):
         v = put(cupy, whole_numbers((1, 16384 if tokens == 1 else 256, 1, width), dtype))
         zeros = put(cupy, np.zeros((1, tokens, 4, width), dtype))
         found[f"attention {tokens} {width}"] = cukern.attention(zeros, v, v, causal=False)
+        options = {"softcap": 1, "starts": put(cupy, np.array([0, 128, 256])), "causal": False}
+        found[f"attention packed {tokens} {width}"] = cukern.attention(zeros, v, v, **options)
     return {f"{name} {dtype} 0": array for name, array in found.items()}
 
 

@@ -24,7 +24,7 @@ from tests.support.weights import TILED_KINDS
 
 HOPPERS = {"attention_hopper", "quantized_linear_hopper"}
 NOT_HOPPERS = {"attention_prompt", "quantized_linear_mma"}
-ON_TENSOR_CORES = {"attention", "attention_merge", "attention_prompt"}
+ON_TENSOR_CORES = {"attention", "attention_prompt"}
 NO_OPS = {"copy", "stall", "poison_shared"}
 
 
@@ -89,12 +89,13 @@ def call_loaded_formats(dtype, target):
 
 
 def call_decoder_ops(dtype):
-    sizes = itertools.product((1, 7, 2000), (30, 17000), (64, 80, 128, 256, 512))
+    sizes = itertools.product((1, 7, 2000), (30, 17000), (64, 80, 128, 192, 256, 512))
     for tokens, slots, width in sizes:
         q, cache = np.empty((1, tokens, 16, width), dtype), np.empty((2, 1, slots, 2, width), dtype)
         angles, positions = np.empty((slots, width // 2), dtype), np.arange(tokens)
         cukern.rotary_append(q, q[:, :, :2], q[:, :, :2], angles, angles, positions, *cache)
         cukern.attention(q, *cache, positions[:1])
+        cukern.attention(q, cache[0], cache[1, ..., :64], softcap=1, starts=positions)
 
 
 def call_patchify(dtype):

@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -58,10 +60,14 @@ def calls(draw, append):
     }
     if append:
         kv_heads, slots = draw(st.integers(1, 3)), draw(st.integers(1, 20))
-        call |= {name: array((batch, tokens, kv_heads, width)) for name in "kv"}
-        for name in ("k_cache", "v_cache"):
-            shape = (batch, slots, kv_heads, width)
-            call[name] = Sample(shape, dtype, layout=draw(written), seed=draw(seeds), in_place=True)
+        outer, value_width = (batch, slots), width - unit * draw(st.integers(0, width // unit - 1))
+        if draw(st.booleans()):  # two of the pages are out of range
+            outer = (4 * batch - 2, slots // 3)
+            call["pages"] = rng.permutation(4 * batch).reshape(batch, 4) - 1
+        for name, each in (("k", width), ("v", value_width)):
+            call[name], shape = array((batch, tokens, kv_heads, each)), (*outer, kv_heads, each)
+            cache = Sample(shape, dtype, layout=draw(written), seed=draw(seeds), in_place=True)
+            call[f"{name}_cache"] = cache
     return call
 
 
@@ -111,6 +117,27 @@ def test_a_position_outside_stores_nothing_and_gives_nan(xp, position, layout):
     assert np.isnan(get(result)).all()
     for cache in caches:
         cache.assert_unchanged()
+
+
+@pytest.mark.parametrize("emulated", [False, True])
+def test_pages_get_what_a_dense_cache_does(xp, emulated):
+    q, k, v = random_floats((3, 2, 9, 2, 32))
+    arrays = q, k, v[..., :24], *tables(12, 8), np.arange(2, 11)
+    dense = [np.ones((2, 12, 2, width), BFLOAT16) for width in (32, 24)]
+    expected = reference.rotary_append(*arrays, *dense)
+    pages, paged = (
+        np.array([[5, 0, 3], [2, 6, 4]]),
+        [np.ones((6, 4, 2, n), BFLOAT16) for n in (32, 24)],
+    )
+    expected[1, 2:6] = np.nan  # in page 6, which the caches lack
+
+    caches = [put(xp, each) for each in paged]
+    with cukern.emulate() if emulated else contextlib.nullcontext():
+        result = cukern.rotary_append(*(put(xp, x) for x in arrays), *caches, pages=put(xp, pages))
+    assert_same_bits(result, expected)
+    for cache, stored, whole in zip(caches, paged, dense, strict=True):
+        stored[pages[pages < 6]] = whole.reshape(2, 3, 4, 2, -1)[pages < 6]
+        assert_same_bits(cache, stored)
 
 
 @pytest.mark.parametrize(("tokens", "slots"), [(0, 3), (2, 0)])

@@ -51,6 +51,9 @@ CALLS = {
         blank(2, 1, 8, 64), *blank(2, 2, 2048, 2, 64)[:, :, :n], **more
     ),
     "prefill": lambda n, **more: cukern.attention(*blank(3, 1, n, 4, 64), **more),
+    "packed": lambda n, **more: cukern.attention(
+        *blank(3, 1, n, 4, 64), starts=np.zeros(n % 9 + 2, int), mask=blank(n, n), window=99, **more
+    ),
     "hopper": tiled(hopper),
     "mma": tiled(mma),
     "general": lambda n, stream: cukern.QuantizedLinear(WEIGHT)(blank(n, 1024), stream=stream),

@@ -123,6 +123,13 @@ def _attention(name, tokens, dtype):
     return Case(name, cukern.attention, make)
 
 
+def _paged_inputs(rows, seed):
+    """A sequence is a row. It sees at most two keys, with equal weights."""
+    rng, (k, v) = np.random.default_rng(seed), whole_numbers((2, 5, 1, 1, 8), FLOAT32, seed)
+    pages, mask = rng.integers(0, 5, (rows, 2)), rng.random((rows, 1, 2, 2)) < 0.7
+    return {"q": np.zeros((rows, 2, 1, 8), FLOAT32), "k": k, "v": v, "pages": pages, "mask": mask}
+
+
 def _dense_inputs(rows, seed):
     shapes = {"x": (rows, 40), "weight": (24, 40), "bias": (24,)}
     return {name: whole_numbers(shape, BFLOAT16, seed) for name, shape in shapes.items()}
@@ -162,6 +169,7 @@ CASES = [
     Case("gated_activation", cukern.gated_activation, _gated_inputs),
     _attention("attention_decode", 1, BFLOAT16),
     _attention("attention_general", 2, FLOAT32),
+    Case("attention_paged", cukern.attention, _paged_inputs),
 ]
 every_op = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 every_op_with_out = pytest.mark.parametrize(

@@ -30,6 +30,11 @@ CALLS = {  # from a size and a seed, the arguments by position and by name
     "rms_norm": lambda n, s: (floats(s, (n, 64), (64,)), {"eps": 1e-3}),
     "add_rms_norm": lambda n, s: (floats(s, (n, 64), (n, 64)), {"cast_before_weight": True}),
     "attention": lambda n, s: (floats(s, (2, 3, 4, 64), *[(2, n, 2, 64)] * 2), {"scale": 0.5}),
+    "attention masked": lambda n, s: (
+        floats(s, (1, n, 4, 64), (5, 4, 2, 64), (5, 4, 2, 32)),
+        {"window": 4, "softcap": 2.0, "sinks": floats(s, (4,))[0], "starts": np.array([0, 9, 16])}
+        | {"mask": floats(s, (n, 16))[0] > 0, "pages": np.array([[3, 0, 4, 1]])},
+    ),
     "gated_activation": lambda n, s: (floats(s, (n, 64), (n, 64)), {"activation": "gelu"}),
     "linear": lambda n, s: (floats(s, (4 * n, 64), (24, 64), (24,)), {}),
     "patch_layout": lambda n, s: (floats(s, (n, 3, 2, 8)), {"dtype": FLOAT16}),
@@ -44,7 +49,7 @@ CALLS = {  # from a size and a seed, the arguments by position and by name
     "patchify": lambda n, s: ([noise(9 * n, 50, 3, seed=s)], {**QWEN2, "size": (28, 56)}),
     "patchify list": lambda n, s: ([[noise(28, 28 * i, 3, seed=s) for i in (n, 1)]], QWEN2),
 }
-WITH_SYMBOLIC_SIZES = list(CALLS)[:8]
+WITH_SYMBOLIC_SIZES = list(CALLS)[:9]
 every_op = pytest.mark.parametrize("name", CALLS)
 
 

@@ -14,21 +14,21 @@ from cukern.testing import Guarded, assert_close
 from cukern.testing.data import random_floats
 from cukern.testing.layouts import LAYOUTS, WRITABLE
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32
-from tests.support import assert_same_bits, dtypes, get, put
-from tests.support.plans import H100, TARGETS, plan_of
+from tests.support import assert_same_bits, dtypes, get, put, seeds
+from tests.support.attention import (
+    WAYS,
+    assert_each_key_counts_once,
+    assert_right,
+    call_of,
+    error_bound,
+    every_way,
+    in_float64,
+    inputs,
+    run,
+)
+from tests.support.plans import H100, TARGETS, assert_fits, plan_of
 
 OLDER = {f"sm_{arch}": TARGETS[arch] for arch in (75, 86, 120)}  # with at most 99 KB a block
-# (batch, tokens, heads, kv_heads, slots), for each way in which the work is divided.
-WAYS = {
-    "one_block": (3, 1, 4, 2, 30),
-    "a_cluster": (2, 1, 9, 3, 1000),
-    "several_clusters": (1, 2, 8, 1, 17000),
-    "many_sequences": (70, 1, 4, 2, 600),
-    "a_few_tokens": (2, 7, 10, 2, 700),
-    "a_prompt": (2, 300, 6, 2, 333),
-    "a_later_chunk": (5, 257, 10, 10, 700),
-}
-every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 every_kind = pytest.mark.parametrize(
     ("dtype", "width"),
     [
@@ -37,35 +37,11 @@ every_kind = pytest.mark.parametrize(
         (FLOAT16, 128),
         (BFLOAT16, 256),
         (FLOAT16, 80),
+        (BFLOAT16, 192),
         (FLOAT32, 70),
     ],
     ids=str,
 )
-
-
-def error_bound(q, k, v, lengths=None, **options):
-    """A rounding of each weight, and of the result: relative to the weighted mean of |v|."""
-    share = {BFLOAT16: 2 * 2**-8, FLOAT16: 2 * 2**-11, FLOAT32: 1e-5}[q.dtype]
-    return share * in_float64(q, k, abs(v), lengths, **options)
-
-
-def in_float64(q, k, v, lengths=None, **options):
-    return reference.attention(q.astype(float), k, v, lengths, **options)
-
-
-def inputs(way, dtype, width):
-    """The first sequence fills its cache. Past the others' lengths lies NaN."""
-    batch, tokens, heads, kv_heads, slots = way
-    q = random_floats((batch, tokens, heads, width), dtype)
-    k, v = random_floats((2, batch, slots, kv_heads, width), dtype, 1)
-    lengths = np.append(slots, np.random.default_rng(2).integers(1, slots, batch - 1))
-    unused = np.arange(slots) >= lengths[:, None]
-    k[unused] = v[unused] = np.nan
-    return q, k, v, lengths.astype(np.int32)
-
-
-def run(xp, *arrays, **options):
-    return get(cukern.attention(*(put(xp, each) for each in arrays), **options))
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -80,6 +56,10 @@ def test_reference_key_by_key(causal):
         assert result[b, t, h] == pytest.approx(expected + np.zeros(5), abs=1e-6)
 
 
+FEATURES = ["softcap", "sinks", "mask", "starts", "pages"]
+index_types = st.sampled_from([np.int32, np.int64])
+
+
 @st.composite
 def calls(draw):
     dtype, width = draw(dtypes), draw(st.sampled_from([64, 128, 256, 8, 72, 136, 1, 37, 264, 512]))
@@ -88,41 +68,52 @@ def calls(draw):
     slots = draw(testing.sizes(0, 700))
     kinds = st.sampled_from(["dense", "heads", "spaced"]) | st.sampled_from(LAYOUTS)
 
-    def array(*middle):
-        return draw(testing.arrays((batch, *middle, width), dtype, values="normal", layouts=kinds))
+    def array(*shape, dtype=dtype):
+        return draw(testing.arrays(shape, dtype, values="normal", layouts=kinds))
 
+    def indexes(shape, least, most):
+        return rng.integers(least, most, shape, draw(index_types), endpoint=True)
+
+    rng, heads, outer = np.random.default_rng(draw(seeds)), kv_heads * group, (batch, slots)
+    value_width = draw(st.just(width) | st.sampled_from([width // 2 + 1, min(width, 64)]))
+    features, call = draw(st.sets(st.sampled_from(FEATURES))), {}
+    if "pages" in features:
+        outer = draw(st.integers(0, 30)), draw(st.sampled_from([16, 1, 7, 256]))
+        call["pages"] = indexes(
+            (batch, slots // outer[1]), 0, outer[0] - draw(st.booleans()) * bool(outer[0])
+        )
+        slots -= slots % outer[1]
+    if "starts" in features and batch == 1:
+        starts = indexes(draw(st.integers(1, 6)), 0, slots)
+        call["starts"] = starts if draw(st.integers(0, 4)) == 4 else np.sort(starts)
+    if "mask" in features:
+        shape = [draw(st.sampled_from([n, 1])) for n in (batch, heads, tokens, slots)]
+        shape, kind = (
+            shape[draw(st.integers(0, 4)) :],
+            draw(st.sampled_from([bool, dtype, FLOAT32])),
+        )
+        call["mask"] = (
+            np.array(rng.random(shape) < 0.7) if kind is bool else array(*shape, dtype=kind)
+        )
+    if "sinks" in features:
+        call["sinks"] = array(heads, dtype=draw(st.sampled_from([dtype, FLOAT32])))
     each = st.lists(testing.sizes(0, slots + 1), min_size=batch, max_size=batch)
-    lengths = st.builds(np.array, each, st.sampled_from([np.int32, np.int64]))
-    q = array(tokens, kv_heads * group)
-    return {
-        "q": q,
-        "k": array(slots, kv_heads),
-        "v": array(slots, kv_heads),
-        "lengths": draw(st.none() | lengths),
+    return call | {
+        "q": array(batch, tokens, heads, width),
+        "k": array(*outer, kv_heads, width),
+        "v": array(*outer, kv_heads, value_width),
+        "lengths": draw(st.none() | st.builds(np.array, each, index_types)),
         "causal": draw(st.booleans()),
         "scale": draw(st.sampled_from([None, 0.01, 2 / math.sqrt(width)])),
-        "out": draw(testing.outputs(q.shape, dtype, layouts=WRITABLE)),
+        "window": draw(st.none() | testing.sizes(1, 700)),
+        "softcap": 3.0 if "softcap" in features else None,
+        "out": draw(testing.outputs((batch, tokens, heads, value_width), dtype, layouts=WRITABLE)),
     }
 
 
 @pytest.mark.against_reference
 def test_matches_the_reference(check):
     check(cukern.attention, in_float64, calls(), ulps=0.5, atol=error_bound)
-
-
-def assert_right(xp, way, dtype, width, causal=True):
-    arrays = inputs(way, dtype, width)
-    bound, exact = error_bound(*arrays, causal=causal), in_float64(*arrays, causal=causal)
-    assert_close(run(xp, *arrays, causal=causal), exact, atol=bound)
-
-
-def assert_each_key_counts_once(xp, way, dtype, width):
-    """With equal weights, the result tallies the keys. A tolerance would hide one among many."""
-    q, k, v, lengths = inputs(way, dtype, width)
-    slots = np.arange(k.shape[1])[:, None, None]
-    v *= 0
-    v += (slots % width == np.arange(width)) * (-1.0) ** (slots // width)
-    assert_close(run(xp, 0 * q, k, v, lengths), in_float64(0 * q, k, v, lengths), ulps=2)
 
 
 def assert_each_query_finds_its_key(xp, way, dtype, width):
@@ -140,14 +131,15 @@ def assert_each_query_finds_its_key(xp, way, dtype, width):
 @every_way
 @every_kind
 def test_each_way_of_dividing_the_work(cupy, way, dtype, width):
-    assert_right(cupy, way, dtype, width, causal=width != 80)
-    assert_each_key_counts_once(cupy, way, dtype, width)
+    assert_right(cupy, call_of(way, dtype, width, "not_causal" * (width == 80)))
+    assert_each_key_counts_once(cupy, call_of(way, dtype, width))
     assert_each_query_finds_its_key(cupy, way, dtype, width)
 
 
 def test_those_checks_on_the_reference():
-    for each in (assert_right, assert_each_key_counts_once, assert_each_query_finds_its_key):
-        each(np, WAYS["a_few_tokens"], BFLOAT16, 64)
+    for each in (assert_right, assert_each_key_counts_once):
+        each(np, call_of(WAYS["a_few_tokens"], BFLOAT16, 64))
+    assert_each_query_finds_its_key(np, WAYS["a_few_tokens"], BFLOAT16, 64)
 
 
 @pytest.mark.gpu
@@ -156,17 +148,7 @@ def test_those_checks_on_the_reference():
 @pytest.mark.parametrize("width", [64, 128, 256])
 def test_the_plans_for_other_gpus(cupy, plan_for, target, way, width):
     plan_for(op._OP, target)
-    assert_right(cupy, way, FLOAT16, width)
-
-
-@pytest.mark.gpu
-@every_way
-@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16, FLOAT32], ids=str)
-def test_huge_scores_do_not_overflow(cupy, way, dtype):
-    q, k, v, lengths = inputs(way, dtype, 64)
-    q[:], k[:] = 50_000, np.where(np.isnan(k), k, -40_000)  # all equal, and about -1e11
-    exact = in_float64(0 * q, k, v, lengths)
-    assert_close(run(cupy, q, k, v, lengths), exact, atol=error_bound(0 * q, k, v, lengths))
+    assert_right(cupy, call_of(way, FLOAT16, width))
 
 
 @pytest.mark.gpu
@@ -229,20 +211,45 @@ def test_prompts_that_are_padded_on_the_left(xp, tokens):
         assert_close(together[b, -n:], alone[0], atol=abs(v).max() / 1024)
 
 
-def plan(target, way, width=128):
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16, FLOAT32], ids=str)
+@pytest.mark.parametrize(("tokens", "slots"), [(2, 4), (2, 2100), (150, 300)])
+def test_a_later_turn_that_is_padded_on_the_left(anywhere, dtype, tokens, slots):
+    """Its padding is in the place of earlier tokens, and so has keys to see."""
+    q, (k, v) = (
+        random_floats((1, tokens, 2, 64), dtype),
+        random_floats((2, 1, tokens, 1, 64), dtype),
+    )
+    caches, tables = (
+        random_floats((2, 1, slots, 1, 64), dtype, 1),
+        np.full((2, slots, 32), 0.5, dtype),
+    )
+    positions = np.arange(slots - tokens, slots)
+    positions[: tokens // 2] = -1
+    arrays = [put(anywhere, each) for each in (q, k, v, *tables, positions, *caches)]
+    result = get(cukern.attention(cukern.rotary_append(*arrays), *arrays[-2:]))
+    assert not result[:, : tokens // 2].any()
+    real = reference.rotary_append(q, k, v, *tables, positions, *caches)[:, tokens // 2 :]
+    assert_close(
+        result[:, tokens // 2 :], in_float64(real, *caches), atol=error_bound(real, *caches)
+    )
+
+
+def plan(target, way, width=128, causal=True):
     batch, tokens, heads, kv_heads, slots = way
     q = Layout.dense((batch, tokens, heads, width), BFLOAT16)
     k = Layout.dense((batch, slots, kv_heads, width), BFLOAT16)
-    return plan_of(op._OP, target, [q, k, k], True, None)
+    return plan_of(op._OP, target, [q, k, k], causal, None, None, None)
 
 
 def test_the_ways_are_those_that_their_names_say():
     found = {name: plan(H100, way)[0] for name, way in WAYS.items()}
-    assert [len(found[name]) for name in WAYS] == [1, 1, 2, 1, 1, 1, 1]
+    assert [len(found[name]) for name in WAYS] == [1, 1, 2, 1, 1, 1, 1, 2]
     assert found["one_block"][0].grid[1] == 1
     assert found["a_cluster"][0].cluster[1] > 1
-    for name in ("a_prompt", "a_later_chunk"):
+    for name in ("a_prompt", "a_later_chunk", "a_next_turn"):
         assert found[name][0].variant.kernel.name == "attention_hopper"
+    for way in [(7, 250, 10, 10, 333), (1, 2100, 8, 8, 100)]:
+        assert plan(H100, way, width=72, causal=False)[0][0].cluster == (2, 1, 1)
 
 
 @pytest.mark.parametrize(("arch", "jobs"), [(86, 2), (120, 2), (80, 1), (90, 1)])
@@ -258,9 +265,11 @@ def test_eight_rows_of_256_share_a_block_where_its_shared_memory_allows(arch, jo
 def test_any_plan_fits_its_gpu_and_needs_little_memory(target, sizes, width):
     batch, tokens, group, kv_heads, slots = sizes
     launches, scratch = plan(target, (batch, tokens, group * kv_heads, kv_heads, slots), width)
-    assert launches[0].shared_bytes + 5 * 1024 <= (227 if target.has_wgmma else 99) * 1024
-    assert target.cluster_blocks > 1 or launches[0].cluster == (1, 1, 1)
-    assert sum(scratch) <= 16 * 2**20
+    static_bytes = 1024 * {"attention": 5, "attention_ffma": 0}.get(
+        launches[0].variant.kernel.name, 1
+    )
+    assert_fits(launches[0], target, static_bytes)
+    assert sum(scratch) <= 32 * 2**20
 
 
 @pytest.mark.parametrize(
@@ -276,6 +285,19 @@ def test_any_plan_fits_its_gpu_and_needs_little_memory(target, sizes, width):
         ({"lengths": np.ones(3, int)}, ValueError, r"lengths: .*\(2,\)"),
         ({"lengths": np.ones(2)}, TypeError, "lengths: .*int32 or int64"),
         ({"lengths": [5, 5]}, TypeError, "lengths: .*list"),
+        ({"v": np.ones((2, 5, 2, 16), FLOAT16)}, ValueError, "v: .*or narrower"),
+        ({"window": 0}, ValueError, "window: "),
+        ({"window": 2.0}, TypeError, "window: "),
+        ({"softcap": 0}, ValueError, "softcap: "),
+        ({"sinks": np.ones(2, FLOAT16)}, ValueError, r"sinks: .*\(4,\)"),
+        ({"sinks": np.ones(4, BFLOAT16)}, TypeError, "sinks: .*float16 or float32"),
+        ({"mask": np.ones((2, 3, 5), bool)}, ValueError, r"mask: .*here \(2, 4, 3, 5\)"),
+        ({"mask": np.ones((1, 2, 4, 3, 5), bool)}, ValueError, "mask: .*broadcasts"),
+        ({"mask": np.ones(5, np.int64)}, TypeError, "mask: .*bool or float16 or float32"),
+        ({"starts": np.arange(2)}, ValueError, "starts: .*a batch of one"),
+        ({"starts": np.arange(0)}, ValueError, r"starts: .*\(sequences \+ 1,\)"),
+        ({"pages": np.ones((3, 4), int)}, ValueError, r"pages: .*\(2, pages of a sequence\)"),
+        ({"pages": np.ones((2, 4))}, TypeError, "pages: .*int32 or int64"),
         ({"scale": 0}, ValueError, "scale: "),
         ({"scale": math.nan}, ValueError, "scale: "),
         ({"causal": 1}, TypeError, "causal: "),

@@ -9,6 +9,7 @@ inline float subtract(float a, float b) { return a - b; }
 inline float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 inline float reciprocal(float a) { return 1 / a; }
 inline float divide(float a, float b) { return a / b; }
+inline float approximate_tanh(float a) { return tanhf(a); }
 inline double convert_keeping_subnormals(float value) { return value; }
 inline float convert_keeping_subnormals(double value) { return value; }
 inline u32 and_xor(u32 bits, u32 mask, u32 flips) { return (bits & mask) ^ flips; }

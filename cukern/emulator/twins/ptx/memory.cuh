@@ -5,6 +5,7 @@
 
 inline void prefetch_to_l2(const void*, u32) {}
 inline void prefetch_line(const void*) {}
+inline void compute_here(const void*) {}
 inline u64 l2_policy(bool) { return 0; }
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 inline int load_relaxed(const void* address) { return *static_cast<const int*>(address); }

@@ -1,0 +1,43 @@
+// Packed sequences: the table that attention_segments makes of `starts`, and the search in it.
+#pragma once
+
+#include "attention/mask.cuh"
+
+constexpr int kFarthest = 1 << 29;  // beyond any position
+
+struct alignas(8) Boundary {
+  int key;    // never below the one before
+  int sound;  // whether the start was in range and in order
+};
+
+// A table has a boundary for each start, between two at kFarthest on either side. So its first and
+// its last segment are the padding around the sequences. A counter of jobs follows it.
+struct Segments {
+  void* table;
+  int count;  // of boundaries
+
+  __device__ Boundary& operator[](int i) const { return static_cast<Boundary*>(table)[i]; }
+  __device__ u32* job_counter() const { return reinterpret_cast<u32*>(&(*this)[count]); }
+
+  // The keys between boundary i and the next. Padding has none.
+  __device__ Range keys(int i) const {
+    return i == 0 || i == count - 2 ? Range{} : Range{(*this)[i].key, (*this)[i + 1].key};
+  }
+
+  __device__ bool is_sound(int i) const { return (*this)[i].sound && (*this)[i + 1].sound; }
+
+  // The last segment i for which `has_begun(i)`, which holds for the first.
+  template <class Predicate>
+  __device__ int find(Predicate has_begun) const {
+    int low = 0, high = count - 1;
+    while (high - low > 1) {
+      const int middle = (low + high) / 2;
+      if (has_begun(middle)) {
+        low = middle;
+      } else {
+        high = middle;
+      }
+    }
+    return low;
+  }
+};

@@ -1,0 +1,75 @@
+// The arithmetic of the online softmax, for one row.
+//
+// A weight is 2^((score - row_max) * scale + kLogUnit). `row_max` follows the largest score so far,
+// but may lag it a little, which spares most rescaling of the accumulators.
+#pragma once
+
+#include "attention/arrays.cuh"
+
+// A row's maximum until it has seen a key. With -inf, masked scores would give inf - inf.
+constexpr float kNoScore = -0x1.fffffep127f;
+
+// Weights in float16 start near the top of its range. From 1, those 17 nats down would vanish.
+template <class T>
+constexpr float kLogUnit = kSame<T, f16> ? 13 : 0;
+constexpr float kMostLag = 2.9f;  // in the exponent. 2^(13 + 2.9) is still finite in float16
+
+template <class T>
+__device__ float weight_of(float score, float row_max, float scale) {
+  return exp2f(fmaf(score - row_max, scale, kLogUnit<T>));
+}
+
+// Raises `row_max` if it lags `peak` too far. Gives the factor for the sums so far.
+__device__ inline float keep_up(float& row_max, float peak, float scale) {
+  const float lag = (peak - row_max) * scale;
+  if (!(lag > kMostLag)) return 1;
+  row_max = peak;
+  return exp2f(-lag);
+}
+
+// What a finished row's accumulators are multiplied by. It is 0 for a query that saw no key, and
+// for padding: their results are zeros, whatever the accumulators hold.
+template <class T>
+__device__ float normalizer(const Problem& problem, const Arrays<T>& arrays, Query query,
+                            float row_max, float row_sum) {
+  if (row_sum == 0 || (isnan(row_sum) && is_padding(*arrays.query(query)))) return 0;
+  if (problem.sinks.data) {
+    problem.sinks.with_address<T>({}, query.head, [&](auto* sink) {
+      row_sum += weight_of<T>(Bias::term(*sink), row_max * problem.logit_scale, kLog2E);
+    });
+  }
+  return 1 / row_sum;
+}
+
+// The kCount lanes, kStep apart, among which a row is divided. Each gets a reduction's result.
+template <int kStep, int kCount>
+struct RowLanes {
+  __device__ static float max(float value) {
+    return reduce(value, [](float a, float b) { return fmaxf(a, b); });
+  }
+  __device__ static float sum(float value) {
+    return reduce(value, [](float a, float b) { return a + b; });
+  }
+
+  template <class Combine>
+  __device__ static float reduce(float value, Combine combine) {
+#pragma unroll
+    for (int distance = kStep; distance < kStep * kCount; distance *= 2) {
+      value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+    }
+    return value;
+  }
+};
+
+// A float32 sum whose error does not grow with its length. Terms are added to `low`, and after
+// every few of them, carry() moves to `high` as much as that can hold.
+struct CompensatedSum {
+  float high = 0, low = 0;
+
+  __device__ void carry() {
+    const float sum = add(high, low);
+    low = isfinite(sum) ? subtract(low, subtract(sum, high)) : 0, high = sum;
+  }
+
+  __device__ void operator*=(float factor) { high *= factor, low *= factor; }
+};
