@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterable
 
 from benchmarks import (
-    attention,
     dequantize,
     formats,
     gated_activation,
@@ -23,6 +22,7 @@ from benchmarks import (
     rms_norm,
     rotary,
 )
+from benchmarks.attention import tables as attention
 from benchmarks.measure import Result, Workload, measure
 from benchmarks.quantized_linear import formats as linear_formats
 from benchmarks.quantized_linear import report as linear_report
@@ -61,11 +61,14 @@ def quantized_layers(suites: Iterable[linear_suites.Suite]) -> Part:
 SECTIONS: dict[str, dict[str, Part]] = {
     "measured linear": {"quantized_linear": quantized_layers(linear_suites.OWN_CODE)},
     "measured formats": {"linear_formats": table("Each format", linear_formats.rows)},
+    "measured attention": {
+        "decoding": table("attention, one token", attention.decoding),
+        "prompts": table("attention, prompts", attention.prompts),
+        "float32_prompts": table("attention, prompts in float32", attention.prompts_in_float32),
+    },
     "measured decoder": {
         "llama": table("Llama-3-8B's shape in NF4", llama.rows),
         "llama_formats": table("Llama-3-8B's shape in other formats", llama.format_rows),
-        "decoding": suite("attention, one token", attention.decoding, chart=False),
-        "prompts": table("attention, a causal prompt", attention.prompt_rows),
         "linear": suite("linear", linear.workloads, chart=False),
         "rotary": suite("rotary", rotary.workloads, chart=False),
         "gated_activation": suite("gated_activation", gated_activation.workloads, chart=False),
@@ -91,6 +94,7 @@ SECTIONS: dict[str, dict[str, Part]] = {
     },
 }
 AS_OLDER_GPUS: dict[str, dict[str, Part]] = {
+    "sm_80": {"prompts": table("attention as sm_80", attention.prompts_by_mma)},
     "sm_86": {
         "quantized_linear": quantized_layers(linear_suites.AS_SM_86),
         "linear_formats": table("Other formats as sm_86", linear_formats.rows_as_sm_86),

@@ -1,10 +1,8 @@
 """The layers that QuantizedLinear's benchmark times, each made from a plain weight."""
 
 import functools
-import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import bitsandbytes
@@ -15,6 +13,7 @@ from humming.tune import get_heuristics_config
 from humming.tune.sm8x import Sm80Heuristics
 
 import cukern
+from benchmarks import vllm
 from benchmarks.quantize import BLOCK_SIZE, as_quantized_array, by_bitsandbytes
 from benchmarks.weights import usual_weight
 from cukern.quantized.formats.integers import INT4_GROUPED
@@ -164,14 +163,8 @@ class Integers:
         return packed, weight.new_full((columns // self.group_size, rows), _SCALE)
 
 
-@functools.cache
 def _vllm() -> Any:
-    """Its compiled ops, which need none of its Python."""
-    spec = importlib.util.find_spec("vllm")
-    if not (spec and spec.submodule_search_locations):
-        raise SystemExit("Marlin and Machete are vLLM's: pip install vllm==0.26.0")
-    torch.ops.load_library(Path(spec.submodule_search_locations[0], "_C_stable_libtorch.abi3.so"))
-    return torch.ops._C
+    return vllm.ops("_C", "_C_stable_libtorch.abi3.so")
 
 
 _LIKE_NF4 = Integers(BLOCK_SIZE)

@@ -1,0 +1,1 @@
+"""attention against FlashAttention-3, and the fast backends of scaled_dot_product_attention."""
