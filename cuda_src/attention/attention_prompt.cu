@@ -6,6 +6,7 @@
 // the registers instead, and its place in shared memory becomes a second pipeline stage of K and V.
 #include "attention/softmax.cuh"
 #include "attention/tile.cuh"
+#include "common/pipeline.cuh"
 
 constexpr int kJobRows = 128;
 
@@ -27,7 +28,7 @@ struct Warp {
   const Arrays<T>& arrays;
   const Job& job;
   u32 shared;  // K, V, and then each warp's q
-  int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  int warp = uniform(threadIdx.x / kWarpSize), lane = threadIdx.x % kWarpSize;
   QueryTile queries{shared + kStageBytes + warp * QueryTile::kBytes};
   Fragment held[kTwoStages ? kWidth / 16 : 1];  // q
 

@@ -56,10 +56,10 @@ struct Bias {
     }
   }
 
-  // The terms of a RowScores, whose first is at `first`. A key that is not among the `slots` gets
-  // the nearest one's.
-  template <class Stored, class Scores>
-  __device__ void load(const Stored* first, int slots, Scores scores, float* terms) const {
+  // Calls use(i, term) for each of a RowScores, whose first term is at `first`. A key that is not
+  // among the `slots` gets the nearest one's.
+  template <class Stored, class Scores, class Use>
+  __device__ void for_each_term(const Stored* first, int slots, Scores scores, Use use) const {
     constexpr int kRun = Scores::kRun, kCount = Scores::kCount;
     struct alignas(kRun * sizeof(Stored)) Run {
       Stored at[kRun];
@@ -72,14 +72,13 @@ struct Bias {
       for (int i = 0; i < kCount; i += kRun) {
         const Run run = *reinterpret_cast<const Run*>(first + scores.offset(i));
 #pragma unroll
-        for (int j = 0; j < kRun; ++j) terms[i + j] = term(run.at[j]);
+        for (int j = 0; j < kRun; ++j) use(i + j, term(run.at[j]));
       }
     } else {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         const i64 bytes = i64(offsets.clamp(scores.offset(i))) * key_stride;
-        terms[i] =
-            term(*reinterpret_cast<const Stored*>(reinterpret_cast<const u8*>(first) + bytes));
+        use(i, term(*reinterpret_cast<const Stored*>(reinterpret_cast<const u8*>(first) + bytes)));
       }
     }
   }
@@ -147,12 +146,9 @@ struct Mask {
   template <class T, class Scores>
   __device__ void add_bias(Query query, int slots, Scores scores) const {
     bias.with_address<T>(query, scores.first_key, [&](auto* first) {
-      float terms[Scores::kCount];
-      bias.load(first, slots, scores, terms);
-#pragma unroll
-      for (int i = 0; i < Scores::kCount; ++i) {
-        scores[i] = terms[i] == -infinity() ? terms[i] : fmaf(scores[i], bias_scale, terms[i]);
-      }
+      bias.for_each_term(first, slots, scores, [&](int i, float term) {
+        scores[i] = term == -infinity() ? term : fmaf(scores[i], bias_scale, term);
+      });
     });
   }
 };

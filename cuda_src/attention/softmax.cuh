@@ -28,8 +28,8 @@ template <class T, int kKeys, int kValueWidth, bool kExtended>
 struct Softmax {
   float row_max[2] = {kNoScore, kNoScore};
   float row_sum[2] = {};  // of the weights in this thread's columns
-  float correction[2] = {1, 1};
-  bool must_rescale = false;  // the same in all lanes
+  float correction[2];
+  bool must_rescale;  // the same in all lanes
 
   // The tile is `at_edge` unless all the job's rows see all its keys.
   __device__ static void mask(const Problem& problem, const Job& job, int strip, int first_key,
@@ -56,7 +56,7 @@ struct Softmax {
         chains[i % 4] = i < 4 ? scores[index(r, i)] : fmaxf(chains[i % 4], scores[index(r, i)]);
       }
       peak[r] = fmaxf(fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3]));
-      offset[r] = offset_of(r, scale);
+      offset[r] = offset_of(r, scale), correction[r] = 1;
       usual &= (peak[r] - row_max[r]) * scale <= kMostLag && is_precise(offset[r]);
     }
     must_rescale = __any_sync(kWholeWarp, !usual);
