@@ -106,6 +106,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
   const bool of_v = cached && head >= rotation.kv_heads;
   if (of_v) head -= rotation.kv_heads;
   const T* const from = (of_v ? v : cached ? k : q).at(batch, token, head);
+  T* to = (of_v ? v_cache : cached ? k_cache : out).at(batch, cached ? 0 : token, head);
 
   // The first threads of a head take the turned columns, and the others the rest. In either part,
   // a thread's runs lie half the part apart, so that a warp's accesses are adjacent.
@@ -123,18 +124,23 @@ __global__ void __launch_bounds__(kThreads, kResident)
   runs.read(0, from + first);
   if (whole) runs.read(1, from + second);
 
-  const bool known = u64(position) < u64(rotation.positions);
-  const u64 page = known ? rotation.pages.page(batch, position) : 0;
-  if (!known || !rotation.pages.has(page)) {
+  bool known = u64(position) < u64(rotation.positions);
+  i64 slot = position;
+  if (const Pages& pages = rotation.pages; pages.table.data && known) {
+    const u64 page = pages.page(batch, position);
+    known = pages.has(page), slot = int(position) % pages.size;
+    if (cached && known)
+      to += (i64(page) - batch) * (of_v ? v_cache.batch_stride : k_cache.batch_stride);
+  }
+
+  if (!known) {
     if (cached) return;
     runs.fill(position < 0 ? padding<T>() : convert<T>(not_a_number()));
   } else if (at < pairs && !of_v) {
     runs.template turn<kInterleaved>(cos.data + position * cos.stride,
                                      sin.data + position * sin.stride, first, second);
   }
-  const Heads<T> cache = of_v ? v_cache : k_cache;
-  T* const to =
-      cached ? rotation.pages.at(cache, page, position, head) : out.at(batch, token, head);
+  if (cached) to += slot * (of_v ? v_cache.token_stride : k_cache.token_stride);
   runs.write(0, to + first);
   if (whole) runs.write(1, to + second);
 }

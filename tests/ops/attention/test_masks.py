@@ -207,6 +207,6 @@ def test_one_graph_serves_every_step(cupy):
         graph = stream.end_capture()
     for call in (second, first):
         for name in ("lengths", "starts", "pages"):
-            arrays[name][...] = put(cupy, call[name])
+            arrays[name].set(np.ascontiguousarray(call[name]))
         graph.launch()
         assert_same_bits(get(out), run(cupy, **call))
