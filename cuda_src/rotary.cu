@@ -129,8 +129,9 @@ __global__ void __launch_bounds__(kThreads, kResident)
   if (const Pages& pages = rotation.pages; pages.table.data && known) {
     const u64 page = pages.page(batch, position);
     known = pages.has(page), slot = int(position) % pages.size;
-    if (cached && known)
+    if (cached && known) {
       to += (i64(page) - batch) * (of_v ? v_cache.batch_stride : k_cache.batch_stride);
+    }
   }
 
   if (!known) {
