@@ -3,7 +3,7 @@
 
 #include "attention/problem.cuh"
 
-// The widest head, of a byte that makes NaN of any type, or of zeros.
+// A head of the greatest width, filled with one byte. 0xff makes NaN in every type.
 struct alignas(16) FilledHead {
   u8 bytes[512 * sizeof(float)];
 
@@ -42,7 +42,7 @@ struct Arrays {
     return paged(cache, pages, pages.page(job.batch, key), key, job.kv_head);
   }
 
-  // The same for any key of a tile. It is null for one that is not the job's.
+  // cached() for any key of a tile. It gives null for one that is not among the job's keys.
   template <bool kExtended>
   __device__ const T* cached_or_null(Cache cache, const Pages& pages, const Job& job,
                                      int key) const {

@@ -85,7 +85,7 @@ struct Warp {
       float &low = scores[r], &high = scores[r + 2];
       const float new_max = fmaxf(row_max[r], Lanes::max(fmaxf(low, high)));
       const float correction = exp2f((row_max[r] - new_max) * problem.scale);
-      low = weight_of<T>(low, new_max, problem.scale),
+      low = weight_of<T>(low, new_max, problem.scale);
       high = weight_of<T>(high, new_max, problem.scale);
       row_max[r] = new_max, row_sum[r] = row_sum[r] * correction + (low + high);
 #pragma unroll
@@ -200,7 +200,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   static_assert(kRows * kItemsPerRow <= kThreads);
   extern __shared__ Partial parts[];
   const int warp_number = uniform(threadIdx.x / kWarpSize), lane = threadIdx.x % kWarpSize;
-  const int skipped = (blockIdx.y * kWarps + warp_number) * kRunKeys;
+  const int first_offset = (blockIdx.y * kWarps + warp_number) * kRunKeys;
   const int step = gridDim.y * kWarps * kRunKeys;
 
   // The length is seldom the work of the very last kernel, and nor is most of the cache.
@@ -208,7 +208,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int likely = problem.lengths.data ? problem.lengths.peek(place.batch) : problem.slots;
   Job job = problem.job(place, likely);
   if (!kExtended || !problem.pages.table.data) {
-    prefetch_runs<kWidth>(problem, arrays, job, job.keys.first + skipped, step);
+    prefetch_runs<kWidth>(problem, arrays, job, job.keys.first + first_offset, step);
   }
   const int items = job.rows.size() * kItemsPerRow, column = lane % kQuad * 8 + warp_number * 32;
   const T* const from_q = arrays.query(problem.query(job, job.rows.first + lane / kQuad)) + column;
@@ -216,11 +216,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   // A short call is a chain of latencies, so all that can be is worked out before the wait.
   const int column_out = cluster.item() % kItemsPerRow * kPartialColumns;
-  const Query finished = problem.query(job, job.rows.first + cluster.item() / kItemsPerRow);
+  const Query query_out = problem.query(job, job.rows.first + cluster.item() / kItemsPerRow);
   Runs<T, kExtended> runs{problem, arrays, job};
-  runs.anticipate(job.keys.first + skipped);
+  runs.precompute(job.keys.first + first_offset);
   if (problem.sinks.data) prefetch_line(problem.sinks.data);
-  if (cluster.item() < items) prefetch_line(arrays.result(finished));
+  if (cluster.item() < items) prefetch_line(arrays.result(query_out));
   cluster.prepare();
   await_earlier_kernels<false>();
   admit_next_kernel();  // any sooner, and its first requests would be in the way of these
@@ -229,30 +229,30 @@ __global__ void __launch_bounds__(kThreads, 1)
   // again if that was not as guessed.
   Warp<T, kWidth, kValueWidth> warp{problem};
   const auto fetch_first = [&] {
-    const int run = job.keys.first + skipped;
+    const int run = job.keys.first + first_offset;
     if (run >= job.keys.end) return;
     if (kExtended) runs.locate(run), runs.look_up(run + step);
     warp.fetch_keys(runs), warp.fetch_values(runs);
   };
   const auto guess = [&] {
     if (!kExtended) return fetch_first();
-    if (skipped < job.keys.size()) runs.look_up(job.keys.first + skipped);
+    if (first_offset < job.keys.size()) runs.look_up(job.keys.first + first_offset);
   };
   const Vector<T> of_q = column < problem.width ? load(from_q) : Vector<T>{};
   guess();
   if (const i64 length = problem.length(job.batch); length != likely) {
     job = problem.job(place, length);
-    runs.anticipate(job.keys.first + skipped);
+    runs.precompute(job.keys.first + first_offset);
     guess();
   }
   if (kExtended) fetch_first();
-  warp.row_sum[0] = warp.row_sum[1] = job.extra_sum;
+  warp.row_sum[0] = warp.row_sum[1] = job.poison;
   __shared__ Vector<T> query[kWarps][kWarpSize];  // row g, columns 8t to 8t + 7 of every 32
   query[warp_number][lane] = of_q;
   __syncthreads();
 
 #pragma unroll 1
-  for (int run = job.keys.first + skipped; run < job.keys.end; run += step) {
+  for (int run = job.keys.first + first_offset; run < job.keys.end; run += step) {
     const int next = run + step;
     float scores[4];
     warp.multiply_qk(query, scores);
@@ -273,7 +273,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   Partial merged =
       Partial::merge<kWarps>(problem.scale, [&](int i) { return parts[i * items + threadIdx.x]; });
   if (!cluster.merge(merged, parts + kWarps * items, problem.scale)) return;
-  merged.write<true>(problem, arrays, finished, column_out, int(blockIdx.y) / blocks);
+  merged.write<true>(problem, arrays, query_out, column_out, int(blockIdx.y) / blocks);
 #else
   __trap();  // no plan chooses this kernel for such a target
 #endif

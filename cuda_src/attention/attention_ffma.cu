@@ -8,9 +8,9 @@
 
 constexpr int kThreads = 128;
 constexpr int kSide = 64;                            // a panel's keys, and its columns
-constexpr int kFours = kSide / 4;                    // a row's vectors, of four floats each
-constexpr int kTeam = 8, kTeams = kThreads / kTeam;  // the lanes that share rows
-constexpr int kOwn = kSide / kTeam;                  // a thread's keys or columns of a panel
+constexpr int kRowVectors = kSide / 4;               // a row's vectors, of four floats each
+constexpr int kTeam = 8, kTeams = kThreads / kTeam;  // a team is the lanes that share rows
+constexpr int kPerThread = kSide / kTeam;            // a thread's keys or columns of a panel
 
 // Rows of 64 floats, swizzled so that 8 rows of one column lie in different banks.
 struct Panel {
@@ -18,8 +18,8 @@ struct Panel {
   u8* start;
 
   // A vector of row `row + skip`. `skip` is a multiple of 8, and so leaves the swizzle as it is.
-  __device__ Vector<float>& at(u32 row, u32 skip, u32 four) const {
-    const u32 offset = (row * kRowBytes + row % 8 * kVectorBytes) ^ four * kVectorBytes;
+  __device__ Vector<float>& at(u32 row, u32 skip, u32 vector) const {
+    const u32 offset = (row * kRowBytes + row % 8 * kVectorBytes) ^ vector * kVectorBytes;
     return *reinterpret_cast<Vector<float>*>(start + offset + skip * kRowBytes);
   }
 };
@@ -42,7 +42,7 @@ struct Thread {
   using Team = RowLanes<2, kTeam>;
 
   float row_max[kRows];
-  CompensatedSum row_sum[kRows], acc[kPanels][kRows][kOwn];
+  CompensatedSum row_sum[kRows], acc[kPanels][kRows][kPerThread];
 
   __device__ int row(int r) const { return team + kTeams * r; }
   __device__ Panel queries(int panel) const {
@@ -58,9 +58,9 @@ struct Thread {
     for (int row = 0; row < kCount; row += kTeams) {
       const T* const head = head_of(top + row);
 #pragma unroll
-      for (int four = 0; four < kFours; four += kTeam) {
-        const int column = first + 4 * (left + four), count = head ? width - column : 0;
-        panel.at(top, row, left + four) = Vector<float>::of(
+      for (int vector = 0; vector < kRowVectors; vector += kTeam) {
+        const int column = first + 4 * (left + vector), count = head ? width - column : 0;
+        panel.at(top, row, left + vector) = Vector<float>::of(
             [&](int i) { return i < count ? convert<float>(head[column + i]) : 0; });
       }
     }
@@ -68,12 +68,13 @@ struct Thread {
 
   // gather() for `count` keys that lie `stride` apart, four elements at a time.
   __device__ void copy(const T* heads, i64 stride, int count, int first, int width) const {
-    const int top = threadIdx.x / kFours, four = threadIdx.x % kFours, column = first + 4 * four;
+    const int top = threadIdx.x / kRowVectors, vector = threadIdx.x % kRowVectors,
+              column = first + 4 * vector;
     const T* from = heads + top * stride + column;
     count = column < width ? count - top : 0;
 #pragma unroll
     for (int row = 0; row < kSide; row += 8, from += 8 * stride) {
-      Vector<float>& to = cached.at(top, row, four);
+      Vector<float>& to = cached.at(top, row, vector);
       if constexpr (kSame<T, float> && !AsyncCopy::kThroughRegisters) {
         AsyncCopy{}.start(true, shared_address(&to), from, row < count);
       } else {
@@ -98,16 +99,16 @@ struct Thread {
     __syncthreads();
   }
 
-  __device__ void multiply_qk(int panel, float (&scores)[kRows][kOwn]) const {
-    const int fours = min((problem.width - panel * kSide + 3) / 4, kFours);
+  __device__ void multiply_qk(int panel, float (&scores)[kRows][kPerThread]) const {
+    const int vectors = min((problem.width - panel * kSide + 3) / 4, kRowVectors);
 #pragma unroll 2
-    for (int four = 0; four < fours; ++four) {
+    for (int vector = 0; vector < vectors; ++vector) {
       Vector<float> of_q[kRows];
 #pragma unroll
-      for (int r = 0; r < kRows; ++r) of_q[r] = queries(panel).at(team, kTeams * r, four);
+      for (int r = 0; r < kRows; ++r) of_q[r] = queries(panel).at(team, kTeams * r, vector);
 #pragma unroll
-      for (int i = 0; i < kOwn; ++i) {
-        const Vector<float> of_k = cached.at(rank, kTeam * i, four);
+      for (int i = 0; i < kPerThread; ++i) {
+        const Vector<float> of_k = cached.at(rank, kTeam * i, vector);
 #pragma unroll
         for (int j = 0; j < 4 * kRows; ++j) {
           scores[j % kRows][i] += of_q[j % kRows][j / kRows] * of_k[j / kRows];
@@ -117,21 +118,22 @@ struct Thread {
   }
 
   // Makes weights of a row's scores, and leaves them in shared memory.
-  __device__ void exponentiate(int r, int first_key, float (&scores)[kOwn]) {
+  __device__ void exponentiate(int r, int first_key, float (&scores)[kPerThread]) {
     const bool at_edge = !job.unmasked.covers({first_key, first_key + kSide});
-    const RowScores<kOwn, 1, kTeam, 1> of_row{scores, first_key + rank};
+    const RowScores<kPerThread, 1, kTeam, 1> of_row{scores, first_key + rank};
     problem.mask_scores<T, true>(job, job.rows.first + row(r), at_edge, of_row);
     float peak = kNoScore;
 #pragma unroll
     for (const float score : scores) peak = fmaxf(peak, score);
     peak = Team::max(peak);
-    if (const float correction = keep_up(row_max[r], peak, problem.scale); correction != 1) {
+    if (const float correction = update_max(row_max[r], peak, problem.scale); correction != 1) {
       row_sum[r] *= correction;
 #pragma unroll
-      for (int i = 0; i < kPanels * kOwn; ++i) acc[i / kOwn][r][i % kOwn] *= correction;
+      for (int i = 0; i < kPanels * kPerThread; ++i)
+        acc[i / kPerThread][r][i % kPerThread] *= correction;
     }
 #pragma unroll
-    for (int i = 0; i < kOwn; ++i) {
+    for (int i = 0; i < kPerThread; ++i) {
       const float weight = weight_of<T>(scores[i], row_max[r], problem.scale);
       weights.at(team, kTeams * r, (rank + kTeam * i) / 4).words[rank % 4] =
           __float_as_uint(weight);
@@ -140,8 +142,8 @@ struct Thread {
     row_sum[r].carry();
   }
 
-  // The thread's columns of a panel are two fours, half a row apart.
-  __device__ void multiply_pv(CompensatedSum (&sums)[kRows][kOwn]) const {
+  // The thread's columns of a panel are two vectors, half a row apart.
+  __device__ void multiply_pv(CompensatedSum (&sums)[kRows][kPerThread]) const {
 #pragma unroll 1
     for (int first = 0; first < kSide; first += 8) {
       Vector<float> of_p[kRows];
@@ -154,22 +156,23 @@ struct Thread {
         const Vector<float>* const left = &cached.at(i, first, rank);
         const Vector<float> of_v[] = {left[0], left[kTeam]};
 #pragma unroll
-        for (int j = 0; j < kRows * kOwn; ++j) {
-          sums[j / kOwn][j % kOwn].low += of_p[j / kOwn][i % 4] * of_v[j % kOwn / 4][j % 4];
+        for (int j = 0; j < kRows * kPerThread; ++j) {
+          sums[j / kPerThread][j % kPerThread].low +=
+              of_p[j / kPerThread][i % 4] * of_v[j % kPerThread / 4][j % 4];
         }
       }
     }
 #pragma unroll
-    for (int j = 0; j < kRows * kOwn; ++j) sums[j / kOwn][j % kOwn].carry();
+    for (int j = 0; j < kRows * kPerThread; ++j) sums[j / kPerThread][j % kPerThread].carry();
   }
 
-  // Neighbours in a team swap fours, so that each has 8 adjacent columns.
+  // Neighbours in a team swap vectors, so that each has 8 adjacent columns.
   __device__ void epilogue(int r) const {
     const float sum = Team::sum(row_sum[r].high);
     const int own_row = job.rows.first + row(r), odd = rank % 2;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      Partial partial{{}, row_max[r], sum + job.extra_sum};
+      Partial partial{{}, row_max[r], sum + job.poison};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float left = acc[panel][r][i].high, right = acc[panel][r][i + 4].high;
@@ -192,7 +195,7 @@ struct Thread {
 
 #pragma unroll 1
     for (int first = job.keys.first; first < job.keys.end; first += kSide) {
-      float scores[kRows][kOwn] = {};
+      float scores[kRows][kPerThread] = {};
 #pragma unroll 1
       for (int panel = 0; panel < kPanels && panel * kSide < problem.width; ++panel) {
         fetch(kKeyCache, first, panel, problem.width);

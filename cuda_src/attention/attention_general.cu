@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
     for (const float score : scores) peak = fmaxf(peak, score);
 
-    const float correction = keep_up(row_max, peak, problem.scale);
+    const float correction = update_max(row_max, peak, problem.scale);
     row_sum *= correction;
 #pragma unroll
     for (float& score : scores) row_sum.low += score = weight_of<T>(score, row_max, problem.scale);
@@ -74,6 +74,6 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x >= kPerWarp) return;
   Partial whole =
       Partial::merge<kWarps>(problem.scale, [&](int i) { return parts[i][threadIdx.x]; });
-  whole.row_sum += job.extra_sum;
+  whole.row_sum += job.poison;
   whole.write<false>(problem, arrays, query, threadIdx.x * kPartialColumns, blockIdx.y);
 }

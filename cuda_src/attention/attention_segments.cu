@@ -1,7 +1,7 @@
 // Checks the starts of packed sequences, and writes them as a table that is safe to search.
 //
-// A start is sound if it lies in the cache, and in order with all the others that do. That takes
-// the largest before it and the least after it. One block scans for both, with a run of starts for
+// A start is valid if it lies in the cache, and in order with all the others that do. That takes
+// a prefix maximum and a suffix minimum. One block scans for both, with a run of starts for
 // each thread.
 #include "attention/segments.cuh"
 #include "common/heads.cuh"
@@ -34,11 +34,11 @@ __global__ void __launch_bounds__(kThreads)
   }
   for (int i = own.end - 1; i >= own.first; --i) {
     least = min(least, start_or(i, kFarthest));
-    segments[i + 1].sound = start_or(i, -1) == least;
+    segments[i + 1].valid = start_or(i, -1) == least;
   }
   for (int i = own.first; i < own.end; ++i) {
     segments[i + 1].key = largest = max(largest, start_or(i, 0));
-    segments[i + 1].sound &= start_or(i, -1) == largest;
+    segments[i + 1].valid &= start_or(i, -1) == largest;
   }
   if (thread == 0) {
     segments[0] = {-kFarthest, true}, segments[count + 1] = {kFarthest, true};

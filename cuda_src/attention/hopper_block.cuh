@@ -17,7 +17,7 @@ template <int kStages>
 struct Barriers {
   Barrier full[kStages], empty[kStages];
 
-  // With the number of threads that arrive from each side.
+  // Sets the arrival counts of the full and of the empty barriers.
   __device__ void init(u32 producers, u32 consumers) {
     for (Barrier& each : full) each.init(producers);
     for (Barrier& each : empty) each.init(consumers);
@@ -44,14 +44,14 @@ struct Pipeline {
     return state.stage;
   }
 
-  // For a stage that every lane has read for itself.
+  // Releases a stage that the lanes have read with their own loads, and so every lane arrives.
   __device__ void release_by_all() {
     barriers.empty[state.stage].arrive();
     state.advance(kStages);
   }
 
   // One lane arrives for its warp: at the producers of both blocks, if they are `paired`.
-  __device__ void release(bool paired = false) {
+  __device__ void release(bool paired) {
     Barrier& empty = barriers.empty[state.stage];
     if (!paired && elected()) empty.arrive();
     if (const u32 lane = threadIdx.x % kWarpSize; paired && lane < 2) arrive_in_block(lane, empty);
@@ -90,7 +90,7 @@ struct Block {
   static constexpr bool kMayPair = kWidth == 96;
   __device__ bool paired() const { return kMayPair && problem.job_rows > 2 * kGroupRows; }
   __device__ u32 rank() const { return paired() ? blockIdx.x % 2 : 0; }
-  __device__ int first_row() const { return rank() * 2 * kGroupRows; }  // of its own, in a job
+  __device__ int first_row() const { return rank() * 2 * kGroupRows; }  // of this block, in a job
 
   __device__ void init_barriers() const {
     control.keys.init(paged() ? kWarpSize : 1, kConsumers << paired());

@@ -23,7 +23,7 @@ struct alignas(kVectorBytes) Partial {
   float acc[kPartialColumns];
   float row_max, row_sum;
 
-  // Over no keys.
+  // The Partial of no keys, which leaves a merge unchanged.
   __device__ static Partial none() { return {{}, kNoScore, 0}; }
 
   // Merges part(0) to part(kCount - 1). The order is fixed, so that the bits do not depend on which

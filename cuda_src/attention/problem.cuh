@@ -18,11 +18,11 @@ struct JobPlace {
 
 struct Job {
   int batch, kv_head;
-  Range rows;       // never of two packed sequences; empty if there is nothing to do
-  int position;     // of the batch's token 0
-  Range keys;       // those that any of the rows sees. No other slot may be read: it may hold NaN
-  Range unmasked;   // those that all the rows see
-  float extra_sum;  // 0, or NaN for a length or a start that is not sound
+  Range rows;      // never of two packed sequences; empty if there is nothing to do
+  int position;    // the slot of query token 0; negative if tokens outnumber keys
+  Range keys;      // those that any of the rows sees. No other slot may be read: it may hold NaN
+  Range unmasked;  // those that all the rows see
+  float poison;    // added to each row's sum: 0, or NaN for an invalid length or start
 };
 
 // From cukern/ops/attention/problem.py.
@@ -34,8 +34,8 @@ struct Problem {
   int caches;         // one for each KV head of each sequence
   int band;           // caches that are worked on together, so that they stay in L2
   int splits;         // of a row's keys, which attention_merge joins if there are several
-  float logit_scale;  // the factor that a masked score still lacks
-  float scale;        // that, times log2(e)
+  float logit_scale;  // turns a score, as mask_scores() leaves it, into a logit
+  float scale;        // logit_scale times log2(e), for exp2
   Indexes lengths;
   Mask mask;
   Bias sinks;
@@ -102,15 +102,15 @@ struct Problem {
  private:
   // A length that the cache cannot have reads nothing, and gives NaN.
   __device__ Job whole_sequence(JobPlace place, i64 length) const {
-    const bool sound = u64(length) <= u64(slots);
-    const Range rows{0, tokens * group.value}, keys{0, sound ? int(length) : 0};
+    const bool valid = u64(length) <= u64(slots);
+    const Range rows{0, tokens * group.value}, keys{0, valid ? int(length) : 0};
     return {place.batch,
             place.kv_head,
             rows,
             keys.end - tokens,
             keys,
             keys,
-            sound ? 0 : not_a_number()};
+            valid ? 0 : not_a_number()};
   }
 
   // Segment i has the row tiles from first_row(i) / job_rows + i on. That leaves room for all its
@@ -124,7 +124,7 @@ struct Problem {
     const int i = segments.find([&](int i) { return first_tile(i) <= place.row_tile; });
     job.rows = {first_row(i) + (place.row_tile - first_tile(i)) * job_rows, first_row(i + 1)};
     job.keys = job.keys & segments.keys(i);
-    if (!segments.is_sound(i)) job.keys = {}, job.extra_sum = not_a_number();
+    if (!segments.is_valid(i)) job.keys = {}, job.poison = not_a_number();
     return narrowed(job);
   }
 

@@ -40,7 +40,7 @@ struct Runs {
   }
 
   // Does as much of locate() as needs no load, for a warp's first run.
-  __device__ void anticipate(int run) {
+  __device__ void precompute(int run) {
     locate(run);
     for (const T* each : keys) compute_here(each);
     for (const T* each : values) compute_here(each);
@@ -60,7 +60,7 @@ struct Runs<T, true> {
   u64 page;
   const T* own_head;
 
-  __device__ void anticipate(int) {}
+  __device__ void precompute(int) {}
   __device__ void look_up(int run) { page = problem.pages.page(job.batch, own_key(run)); }
 
   __device__ void locate(int run) {

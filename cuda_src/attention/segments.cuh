@@ -1,4 +1,5 @@
 // Packed sequences: the table that attention_segments makes of `starts`, and the search in it.
+// Other libraries call such a batch varlen, and its starts cu_seqlens.
 #pragma once
 
 #include "attention/mask.cuh"
@@ -7,11 +8,11 @@ constexpr int kFarthest = 1 << 29;  // beyond any position
 
 struct alignas(8) Boundary {
   int key;    // never below the one before
-  int sound;  // whether the start was in range and in order
+  int valid;  // whether the start was in range and in order
 };
 
-// A table has a boundary for each start, between two at kFarthest on either side. So its first and
-// its last segment are the padding around the sequences. A counter of jobs follows it.
+// A table has a boundary for each start, between two sentinels at -kFarthest and kFarthest. So its
+// first and its last segment are the padding around the sequences. A counter of jobs follows it.
 struct Segments {
   void* table;
   int count;  // of boundaries
@@ -24,7 +25,7 @@ struct Segments {
     return i == 0 || i == count - 2 ? Range{} : Range{(*this)[i].key, (*this)[i + 1].key};
   }
 
-  __device__ bool is_sound(int i) const { return (*this)[i].sound && (*this)[i + 1].sound; }
+  __device__ bool is_valid(int i) const { return (*this)[i].valid && (*this)[i + 1].valid; }
 
   // The last segment i for which `has_begun(i)`, which holds for the first.
   template <class Predicate>

@@ -60,7 +60,7 @@ struct Softmax {
       usual &= (peak[r] - row_max[r]) * scale <= kMostLag && is_precise(offset[r]);
     }
     must_rescale = __any_sync(kWholeWarp, !usual);
-    if (must_rescale) raise_maxima(scores, scale, peak, offset);
+    if (must_rescale) update_maxima(scores, scale, peak, offset);
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       row_sum[i / 2 % 2] += scores[i] = exp2f(fmaf(scores[i], scale, offset[i / 2 % 2]));
@@ -90,7 +90,7 @@ struct Softmax {
     for (int r = 0; r < 2; ++r) {
       const int row = row_of(job, strip, r), width = job.rows.has(row) ? problem.value_width : 0;
       const Query query = problem.query(job, row);
-      const float sum = Quad::sum(row_sum[r]) + job.extra_sum;
+      const float sum = Quad::sum(row_sum[r]) + job.poison;
       if (problem.splits > 1) {
         store_partial({problem, arrays, query, int(blockIdx.y)}, width, acc, r, sum);
       } else {
@@ -113,24 +113,24 @@ struct Softmax {
 
   // The part of an exponent that a whole row shares. Its rounding error must stay negligible.
   __device__ float offset_of(int r, float scale) const {
-    return fmaf(-row_max[r], scale, kLogUnit<T>);
+    return fmaf(-row_max[r], scale, kWeightShift<T>);
   }
   __device__ static bool is_precise(float offset) { return fabsf(offset) < 1024; }
 
   // A row whose maximum is too large for an offset has it subtracted from its scores instead.
-  __device__ void raise_maxima(Accumulator<kKeys>& scores, float scale, const float (&peak)[2],
-                               float (&offset)[2]) {
+  __device__ void update_maxima(Accumulator<kKeys>& scores, float scale, const float (&peak)[2],
+                                float (&offset)[2]) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const float of_row = Quad::max(peak[r]);
-      row_sum[r] *= correction[r] = keep_up(row_max[r], of_row, scale);
+      row_sum[r] *= correction[r] = update_max(row_max[r], of_row, scale);
       offset[r] = offset_of(r, scale);
     }
     if (__all_sync(kWholeWarp, is_precise(offset[0]) && is_precise(offset[1]))) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const float shift = is_precise(offset[r]) ? 0 : row_max[r];
-      if (!is_precise(offset[r])) offset[r] = kLogUnit<T>;
+      if (!is_precise(offset[r])) offset[r] = kWeightShift<T>;
 #pragma unroll
       for (int i = 0; i < kPerRow; ++i) scores[index(r, i)] -= shift;
     }

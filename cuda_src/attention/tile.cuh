@@ -21,15 +21,15 @@ struct Tile {
 
   u32 start;  // on a boundary of 1024 bytes, after which the swizzle repeats
 
-  // The tile `count` further on, in a row of such.
+  // The tile `count` places on, in an array of tiles such as a pipeline's stages.
   __device__ Tile after(u32 count) const { return {start + count * kBytes}; }
 
-  // Of one of the first panel's vectors.
+  // The swizzled address of a 16-byte vector in the first panel.
   __device__ u32 address(u32 row, u32 vector) const {
     return start + row * kPanelRowBytes + (vector ^ row % 8) * kVectorBytes;
   }
 
-  // The bytes from a row's start to its columns 16 step and on, before the swizzle.
+  // The bytes from a row's start to its column `16 * step`, before the swizzle.
   __device__ static constexpr int offset(int step) {
     return step / 4 * kPanelBytes + step % 4 * 32;
   }
@@ -53,8 +53,8 @@ struct Tile {
     }
   }
 
-  // Loads 16 rows from `row` on, at columns 16 step and on: as an A operand, or if kTransposed as
-  // two B operands whose K runs down the rows. `row` is a multiple of 16.
+  // Loads 16 rows from `row` on, and 16 columns from `16 * step` on: as an A operand, or if
+  // kTransposed as two B operands whose K runs down the rows. `row` is a multiple of 16.
   template <bool kTransposed>
   __device__ uint4 load_block(u32 row, int step) const {
     const u32 lane = threadIdx.x % kWarpSize;
@@ -73,7 +73,8 @@ struct Tile {
   }
 
  private:
-  // From an address in the first block, that in another.
+  // Moves a lane's address from the 16 x 16 block at the tile's start to the one at `row` and
+  // `step`.
   __device__ static u32 moved(u32 address, u32 row, int step) {
     return (address ^ offset(step % 4)) + step / 4 * kPanelBytes + row * kPanelRowBytes;
   }

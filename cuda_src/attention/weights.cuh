@@ -1,7 +1,7 @@
 // The arithmetic of the online softmax, for one row.
 //
-// A weight is 2^((score - row_max) * scale + kLogUnit). `row_max` follows the largest score so far,
-// but may lag it a little, which spares most rescaling of the accumulators.
+// A weight is 2^((score - row_max) * scale + kWeightShift). `row_max` follows the largest score so
+// far, but may lag it a little, which spares most rescaling of the accumulators (lazy rescaling).
 #pragma once
 
 #include "attention/arrays.cuh"
@@ -9,18 +9,19 @@
 // A row's maximum until it has seen a key. With -inf, masked scores would give inf - inf.
 constexpr float kNoScore = -0x1.fffffep127f;
 
-// Weights in float16 start near the top of its range. From 1, those 17 nats down would vanish.
+// The log2 of the weight of a row's maximum. In float16 it is near the top of the range: if that
+// weight were 1, those of scores 17 nats lower would underflow.
 template <class T>
-constexpr float kLogUnit = kSame<T, f16> ? 13 : 0;
+constexpr float kWeightShift = kSame<T, f16> ? 13 : 0;
 constexpr float kMostLag = 2.9f;  // in the exponent. 2^(13 + 2.9) is still finite in float16
 
 template <class T>
 __device__ float weight_of(float score, float row_max, float scale) {
-  return exp2f(fmaf(score - row_max, scale, kLogUnit<T>));
+  return exp2f(fmaf(score - row_max, scale, kWeightShift<T>));
 }
 
 // Raises `row_max` if it lags `peak` too far. Gives the factor for the sums so far.
-__device__ inline float keep_up(float& row_max, float peak, float scale) {
+__device__ inline float update_max(float& row_max, float peak, float scale) {
   const float lag = (peak - row_max) * scale;
   if (!(lag > kMostLag)) return 1;
   row_max = peak;
@@ -61,8 +62,8 @@ struct RowLanes {
   }
 };
 
-// A float32 sum whose error does not grow with its length. Terms are added to `low`, and after
-// every few of them, carry() moves to `high` as much as that can hold.
+// A compensated (Kahan) sum, whose error does not grow with its length. Terms are added to `low`,
+// and after every few of them, carry() moves to `high` as much as that can hold.
 struct CompensatedSum {
   float high = 0, low = 0;
 

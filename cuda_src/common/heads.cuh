@@ -45,7 +45,7 @@ struct Indexes {
 
   __device__ i64 operator()(i64 outer, i64 inner) const { return read<i32>(outer, inner); }
 
-  // An int32 is widened as a `Narrow`.
+  // An int32 is sign-extended if `Narrow` is i32, and zero-extended if it is u32.
   template <class Narrow>
   __device__ i64 read(i64 outer, i64 inner) const {
     const u8* at = static_cast<const u8*>(data) + outer * outer_stride + inner * inner_stride;

@@ -24,7 +24,7 @@ __device__ inline void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
-// Has an address ready by this line. The compiler would compute it as late as it can.
+// Makes the compiler compute an address by this line, and not sink that down to its first use.
 __device__ inline void compute_here(const void* address) { asm volatile("" ::"l"(address)); }
 
 __device__ inline u32 shared_address(const void* pointer) {

@@ -85,10 +85,10 @@ def _packed(starts: np.ndarray, slots: int) -> Iterator[tuple[float, float, bool
     inside = (starts >= 0) & (starts <= slots)
     largest_before = np.maximum.accumulate(np.where(inside, starts, 0))
     least_after = np.minimum.accumulate(np.where(inside, starts, slots)[::-1])[::-1]
-    sound = inside & (largest_before == starts) & (starts == least_after)
-    edges = [(-np.inf, True), *zip(starts.tolist(), sound, strict=True), (np.inf, True)]
-    for (first, first_is_sound), (end, end_is_sound) in itertools.pairwise(edges):
-        if first_is_sound and end_is_sound:
+    valid = inside & (largest_before == starts) & (starts == least_after)
+    edges = [(-np.inf, True), *zip(starts.tolist(), valid, strict=True), (np.inf, True)]
+    for (first, first_is_valid), (end, end_is_valid) in itertools.pairwise(edges):
+        if first_is_valid and end_is_valid:
             yield first, end, bool(np.isfinite(end - first))
 
 
