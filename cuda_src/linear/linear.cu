@@ -95,15 +95,15 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-// After cuBLAS, which would round its sums before it added a bias. A block takes a row.
-template <class T, class B>
+// After cuBLAS, which cannot add a float32 bias to sums that it rounds to T. A block takes a row.
+template <class T>
 __global__ void __launch_bounds__(kThreads)
-    add_bias(const float* sums, const B* bias, Rows<T> out) {
+    add_bias(const float* sums, const float* bias, Rows<T> out) {
   T* row = out.row(blockIdx.x);
   sums += blockIdx.x * out.columns.value;
   await_earlier_kernels();
 #pragma unroll 4
   for (i64 i = threadIdx.x; i < out.columns.value; i += kThreads) {
-    row[i] = convert<T>(sums[i] + convert<float>(bias[i]));
+    row[i] = convert<T>(sums[i] + bias[i]);
   }
 }

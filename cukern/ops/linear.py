@@ -13,7 +13,7 @@ from cukern.runtime.operands import Operand
 from cukern.runtime.restride import plan_copy
 from cukern.runtime.target import Target
 from cukern.runtime.team import WARP
-from cukern.values import FLOAT32, FLOATS, UINT8, Array, require_dtype
+from cukern.values import BFLOAT16, FLOAT16, FLOAT32, FLOATS, UINT8, Array, require_dtype
 
 MOST_TOKENS = 16
 """Above this many, cuBLAS is quicker."""
@@ -85,15 +85,22 @@ def plan_by_cublas(
         return spare
 
     x, weight = dense(x), dense(weight)
-    direct = out.dense and not out.phase and not bias
-    sums = out if direct else scratch(out.shape, FLOAT32 if bias else out.dtype)
-    steps.append(cublas.Product(x, weight, sums, scratch((cublas.WORKSPACE_BYTES,), UINT8)))
-    if bias:
-        variant = _ADD_BIAS.variant(T=out.dtype, B=bias.dtype)
-        steps.append(variant.launch(grid=out.count, block=_THREADS, sums=sums, bias=bias, out=out))
-    elif not direct:
-        steps.append(_copy(sums, out))
-    return steps
+    workspace = scratch((cublas.WORKSPACE_BYTES,), UINT8)
+    if bias and bias.dtype != out.dtype:  # cuBLAS takes no float32 bias for 16-bit results
+        sums = scratch(out.shape, FLOAT32)
+        add_bias = _ADD_BIAS.variant(T=out.dtype).launch(
+            grid=out.count, block=_THREADS, sums=sums, bias=bias, out=out
+        )
+        return [*steps, cublas.Product(x, weight, sums, workspace), add_bias]
+
+    result = out if out.dense and not out.phase else scratch(out.shape, out.dtype)
+    product = cublas.Product(x, weight, result, workspace)
+    if bias and cublas.has_bias_epilogue(weight):
+        product = product._replace(bias=dense(bias))
+    elif bias:
+        steps.append(_copy(bias._replace(count=result.count, stride=0), result))
+        product = product._replace(accumulates=True)
+    return [*steps, product] if result is out else [*steps, product, _copy(result, out)]
 
 
 def _copy(source: Rows, target: Rows) -> Launch:
@@ -117,7 +124,12 @@ _LINEAR = built_in(
     ],
     optional=("bias",),
 )
-_ADD_BIAS = built_in(_FILE, "add_bias", "const float* sums; const B* bias; Rows<T> out", _TYPES)
+_ADD_BIAS = built_in(
+    _FILE,
+    "add_bias",
+    "const float* sums; const float* bias; Rows<T> out",
+    combinations(T=(BFLOAT16, FLOAT16)),
+)
 _OP = Op(
     _LINEAR,
     [Operand("x", row_axis=-1), Operand("weight", row_axis=-1), Operand("bias", optional=True)],

@@ -6,12 +6,14 @@ import cukern
 from cukern import reference, testing
 from cukern.ops.linear import _OP
 from cukern.runtime import cublas
+from cukern.runtime.layout import Layout
 from cukern.testing import Guarded, assert_close
 from cukern.testing.data import random_floats
 from cukern.testing.layouts import LAYOUTS, WRITABLE
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, FLOATS
 from tests.support import assert_same_bits, get, put
 from tests.support.linear import whole_numbers
+from tests.support.plans import H100, plan_of
 
 every_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 
@@ -62,6 +64,28 @@ def test_the_bits_do_not_depend_on_the_layout(xp, dtype, tokens, layout):
     x, weight = random_floats((tokens, 1608), dtype), random_floats((50, 1608), dtype, 1)
     result = cukern.linear(*(Guarded(xp, each, layout).array for each in (x, weight)))
     assert_same_bits(result, cukern.linear(put(xp, x), put(xp, weight)))
+
+
+@pytest.mark.against_reference
+@every_dtype
+@pytest.mark.parametrize("tokens", [17, 300, 3000])
+@pytest.mark.parametrize(
+    "shape", [(64, 1024), (8, 16384), (1536, 384), (37, 1024), (64, 1020)], ids=str
+)
+def test_many_tokens_are_rounded_only_after_the_bias(xp, dtype, tokens, shape):
+    """The sums are exact in float32, and too long for 16 bits."""
+    rng = np.random.default_rng(0)
+    arrays = [rng.integers(-15, 16, s).astype(dtype) for s in ((tokens, shape[1]), shape, shape[0])]
+    result = get(cukern.linear(*(put(xp, each) for each in arrays)))
+    assert (result == reference.linear(*arrays)).all()
+
+
+@every_dtype
+@pytest.mark.parametrize("rows", [1536, 1535])
+def test_a_bias_needs_no_more_scratch(monkeypatch, dtype, rows):
+    monkeypatch.setattr(cublas, "library", object)  # as if it were installed
+    layouts = [Layout.dense(shape, dtype) for shape in [(32768, 384), (rows, 384), (rows,)]]
+    assert plan_of(_OP, H100, layouts)[1] == [cublas.WORKSPACE_BYTES]
 
 
 @every_dtype
