@@ -27,10 +27,6 @@ __device__ u32 largest(const Vector<T, N>& x) {
   return __float_as_uint(top[0]);
 }
 
-struct Larger {
-  __device__ u32 operator()(u32 a, u32 b) const { return max(a, b); }
-};
-
 // Takes a block's elements to [-top, top], given its largest(). A block that has a NaN or an
 // infinity gets the scale NaN, so that it decodes to nothing but NaN.
 struct Normalizer {
@@ -189,6 +185,7 @@ __global__ void __launch_bounds__(team::kMaxThreads)
   const Index width = index < x.count ? x.columns.value : 0;
   const T* const x_row = x.row(index);
   i8* const code_row = codes + index * width;
+  team::Reducer reduce;
   team::prefetch(x_row, width);
   await_earlier_kernels();
 
@@ -198,12 +195,12 @@ __global__ void __launch_bounds__(team::kMaxThreads)
   for (Index at = team::rank() * kPerVector<T>; at < width; at += team::size() * kPerVector<T>) {
     magnitude = max(magnitude, largest(vectors.clipped(at, width)));
   }
-  const Normalizer normalize(team::reduce(magnitude, Larger()), 127);
+  const Normalizer normalize(reduce(magnitude, Larger()), 127);
   if (index < x.count && team::rank() == 0) scales[index] = normalize.scale;
 
   // In a row that is not finite the factor is 0, and the conversion takes NaN to 0 too.
   const auto encode = [&](float value) { return u32(u8(__float2int_rn(normalize(value)))); };
-  const RowReader<T, kRun> runs(x_row, -phase(code_row));
+  const RowReader<T, kRun> runs(x_row, sector_start(code_row));
   write_row(
       code_row, width,
       [&](Index at) {

@@ -6,8 +6,10 @@ from cukern.emulator import emulate
 from cukern.errors import CukernError
 from cukern.ops.attention import attention
 from cukern.ops.dequantize import dequantize
-from cukern.ops.gated_activation import gated_activation
+from cukern.ops.embedding import embedding
+from cukern.ops.gated_activation import activate, gated_activation
 from cukern.ops.join_rows import join_rows
+from cukern.ops.layer_norm import add_layer_norm, layer_norm
 from cukern.ops.linear import linear
 from cukern.ops.patch_layout import patch_layout
 from cukern.ops.patchify import patchify
@@ -15,6 +17,9 @@ from cukern.ops.quantize import quantize
 from cukern.ops.quantized_linear import QuantizedLinear
 from cukern.ops.rms_norm import add_rms_norm, rms_norm
 from cukern.ops.rotary import rotary, rotary_append
+from cukern.ops.sample import sample
+from cukern.ops.softmax import softmax
+from cukern.ops.top_k import top_k
 from cukern.quantized import QuantizedArray
 from cukern.runtime.kernel import Kernel
 from cukern.sizes import fit_size
@@ -28,15 +33,19 @@ __all__ = [
     "Kernel",
     "QuantizedArray",
     "QuantizedLinear",
+    "activate",
+    "add_layer_norm",
     "add_rms_norm",
     "attention",
     "build",
     "dequantize",
+    "embedding",
     "emulate",
     "fit_size",
     "gated_activation",
     "geometry",
     "join_rows",
+    "layer_norm",
     "linear",
     "load_checkpoint",
     "patch_layout",
@@ -46,6 +55,9 @@ __all__ = [
     "rms_norm",
     "rotary",
     "rotary_append",
+    "sample",
     "save_checkpoint",
+    "softmax",
     "testing",
+    "top_k",
 ]

@@ -23,8 +23,10 @@ E4M3: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 E8M0: DType = np.dtype(ml_dtypes.float8_e8m0fnu)
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
 INT8: DType = np.dtype(np.int8)
 INT32: DType = np.dtype(np.int32)
+INT64: DType = np.dtype(np.int64)
 UINT8: DType = np.dtype(np.uint8)
 UINT16: DType = np.dtype(np.uint16)
 FLOATS = (BFLOAT16, FLOAT16, FLOAT32)
@@ -65,9 +67,17 @@ def float_dtype(name: str, value: Any) -> DType:
     return dtype
 
 
+def float_dtype_or_none(name: str, value: Any) -> DType | None:
+    return None if value is None else float_dtype(name, value)
+
+
+def is_real(value: Any) -> bool:
+    return isinstance(value, _REALS) and not isinstance(value, bool)
+
+
 def real(name: str, value: Any) -> float:
     """`value` as a Python float; or as it is if it is an int, which may be too large to convert."""
-    if isinstance(value, bool) or not isinstance(value, _REALS):
+    if not is_real(value):
         raise wrong_type(name, "a number", repr(value))
     return value if isinstance(value, int) else float(value)
 

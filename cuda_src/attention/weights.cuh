@@ -7,7 +7,7 @@
 #include "attention/arrays.cuh"
 
 // A row's maximum until it has seen a key. With -inf, masked scores would give inf - inf.
-constexpr float kNoScore = -0x1.fffffep127f;
+constexpr float kNoScore = -kLargestFloat;
 
 // The log2 of the weight of a row's maximum. In float16 it is near the top of the range: if that
 // weight were 1, those of scores 17 nats lower would underflow.
@@ -60,17 +60,4 @@ struct RowLanes {
     }
     return value;
   }
-};
-
-// A compensated (Kahan) sum, whose error does not grow with its length. Terms are added to `low`,
-// and after every few of them, carry() moves to `high` as much as that can hold.
-struct CompensatedSum {
-  float high = 0, low = 0;
-
-  __device__ void carry() {
-    const float sum = add(high, low);
-    low = isfinite(sum) ? subtract(low, subtract(sum, high)) : 0, high = sum;
-  }
-
-  __device__ void operator*=(float factor) { high *= factor, low *= factor; }
 };

@@ -5,8 +5,14 @@
 
 // NVRTC has no <cmath> to give these.
 constexpr float kLog2E = 1.4426950408889634;
+constexpr float kLargestFloat = 0x1.fffffep127f, kSmallestNormal = 0x1p-126f;
 __device__ inline float infinity() { return __uint_as_float(0x7f800000); }
 __device__ inline float not_a_number() { return __uint_as_float(0x7fffffff); }
+
+// From -0 to -infinity, subnormals included, and no NaN.
+__device__ inline bool is_negative(float value) {
+  return __float_as_int(value) <= __float_as_int(-infinity());
+}
 
 // A cast that rounds to nearest even and keeps subnormals. Within one type it keeps every bit.
 template <class To, class From>
@@ -21,3 +27,17 @@ __device__ To convert(From value) {
     return To(value);
   }
 }
+
+// A compensated (Kahan) sum, whose error does not grow with its length. Terms are added to `low`,
+// and after every few of them, carry() moves to `high` as much as that can hold.
+struct CompensatedSum {
+  float high = 0, low = 0;
+
+  __device__ void carry() {
+    const float sum = add(high, low);
+    low = isfinite(sum) ? subtract(low, subtract(sum, high)) : 0, high = sum;
+  }
+
+  __device__ void operator+=(float term) { low = add(low, term), carry(); }
+  __device__ void operator*=(float factor) { high *= factor, low *= factor; }
+};

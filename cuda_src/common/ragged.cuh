@@ -5,6 +5,9 @@
 #include "common/team.cuh"
 #include "common/vector.cuh"
 
+// Of L2 and memory. If a team's stores start on a sector, no two warps write parts of the same one.
+constexpr int kSectorBytes = 32;
+
 // Reads a row N elements at a time, from the columns start, start + N and so on, whatever their
 // alignment, by loading the aligned 8-byte units that cover them. Units of 16 bytes would save a
 // load, but take more instructions to shift into place.
@@ -41,13 +44,13 @@ class RowReader {
     return vector;
   }
 
-  // For any `at` in the row. Nothing outside it is touched: past its end, it reads as zeros.
+  // For any `at` in the row. Nothing outside it is touched: past its end, it reads as `fill`.
   template <class Index>
-  __device__ Vector<T, N> clipped(Index at, Index width) const {
+  __device__ Vector<T, N> clipped(Index at, Index width, T fill = {}) const {
     if (at >= skew_ && at <= width - N - (skew_ ? kPerUnit - skew_ : 0)) return (*this)(at);
     const T* const first = row_ + at;
     const Index left = width - at;
-    return Vector<T, N>::of([&](int i) { return i < left ? first[i] : T{}; });
+    return Vector<T, N>::of([&](int i) { return i < left ? first[i] : fill; });
   }
 
  private:
@@ -58,12 +61,17 @@ class RowReader {
   bool aligned_;
 };
 
+// The column, 0 or less, that is on the last sector's boundary up to a row's start.
+template <class T>
+__device__ int sector_start(const T* row) {
+  return -int(reinterpret_cast<u64>(row) % kSectorBytes / sizeof(T));
+}
+
 // Has a team fill a row: with aligned stores of vector(at), and near the ends with element(at).
-// Those ends are long enough for `vector` to call a RowReader that starts at -phase(row).
+// Those ends are long enough for `vector` to call a RowReader that starts at sector_start(row).
 template <class T, class Index, class MakeVector, class MakeElement>
 __device__ void write_row(T* row, Index width, MakeVector vector, MakeElement element) {
-  constexpr int N = kPerVector<T>;
-  constexpr int kSectorBytes = 32;  // starting on one, no two warps write parts of the same sector
+  constexpr int N = sizeof(vector(Index())) / sizeof(T);
   const int head = N - 1 + -reinterpret_cast<u64>(row + N - 1) % kSectorBytes / sizeof(T);
   const Index body = max(width - head - (N - 1), Index(0)) / N * N;
 #pragma unroll 1

@@ -43,10 +43,11 @@ struct Rows {
   }
 
   __device__ i64 size() const { return count * columns.value; }
+  __device__ bool dense() const { return stride == columns.value && !jump; }
 
   // The element at `index` in row-major order.
   __device__ T* element(i64 index) const {
-    if (stride == columns.value && !jump) return data + index;
+    if (dense()) return data + index;
     return row(index / columns) + index % columns;
   }
 };

@@ -27,6 +27,15 @@ struct alignas(N < kPerVector<T> ? N * sizeof(T) : kVectorBytes) Vector {
     }
   }
 
+  // The same for an index that is not a constant.
+  __device__ float at(int i) const {
+    constexpr int kPerWord = N / kWords;
+    u32 word = words[0];
+#pragma unroll
+    for (int w = 1; w < kWords; ++w) word = i >= w * kPerWord ? words[w] : word;
+    return Vector<T, kPerWord>{i % kPerWord ? word >> 16 : word}[0];
+  }
+
   // The vector of element(0) to element(N - 1). Floats are rounded to T two at a time.
   template <class Element>
   __device__ static Vector of(Element element) {
@@ -43,6 +52,21 @@ struct alignas(N < kPerVector<T> ? N * sizeof(T) : kVectorBytes) Vector {
         const auto low = element(2 * w), high = element(2 * w + 1);
         vector.words[w] = pack(low, high);
       }
+    }
+    return vector;
+  }
+
+  __device__ static Vector filled(float value) {
+    return of([=](int) { return value; });
+  }
+
+  // With the elements of `fill` from number `count` on. A count below 0 acts as 0.
+  __device__ Vector padded(int count, Vector fill) const {
+    Vector vector;
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      const int excess_bits = max(32 * (w + 1) - count * 8 * int(sizeof(T)), 0);
+      vector.words[w] = select_bits(__funnelshift_rc(~0u, 0, excess_bits), words[w], fill.words[w]);
     }
     return vector;
   }
@@ -65,6 +89,25 @@ struct alignas(N < kPerVector<T> ? N * sizeof(T) : kVectorBytes) Vector {
   }
 };
 
+// The largest element that is not NaN, if any is not. 16-bit types are compared in pairs.
+template <class T>
+__device__ float largest_number(const Vector<T>& x) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 2) {
+    Choose<kSame<T, f16>, __half2, __nv_bfloat162> pairs[4];
+    memcpy(pairs, &x, sizeof x);
+    const auto top = __hmax2(__hmax2(pairs[0], pairs[1]), __hmax2(pairs[2], pairs[3]));
+    return __hmax(top.x, top.y);
+  } else
+#endif
+  {
+    float top = x[0];
+#pragma unroll
+    for (int i = 1; i < kPerVector<T>; ++i) top = fmaxf(top, x[i]);
+    return top;
+  }
+}
+
 // How many elements `address` lies past a vector boundary.
 template <class T>
 __device__ int phase(const T* address) {
@@ -77,8 +120,14 @@ __device__ Vector<T, N> load(const T* address) {
   return *reinterpret_cast<const Vector<T, N>*>(address);
 }
 
-// Stores a vector or half of one, on a boundary of its own size.
+// Stores to global memory, under the same rule.
 template <class T, int N>
 __device__ void store(T* address, Vector<T, N> vector) {
-  store_words(address, vector.words);
+  if constexpr (N <= kPerVector<T>) {
+    store_words(address, vector.words);
+  } else {
+    Vector<T, N / 2> halves[2];
+    memcpy(halves, &vector, sizeof vector);
+    store(address, halves[0]), store(address + N / 2, halves[1]);
+  }
 }

@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(team::kMaxThreads)
   for (u32 at = threadIdx.x; at < columns; at += blockDim.x) {
     largest = max(largest, finite_bits(convert<float>(from[at]), kExponentBits));
   }
-  const RowFactor factor(team::reduce(largest, [](u32 a, u32 b) { return max(a, b); }));
+  const RowFactor factor(team::Reducer()(largest, Larger()));
   if (threadIdx.x == 0) token_factors[blockIdx.x] = factor.value;
   for (u32 at = first; at < columns; at += step) {
     const auto relative = [&](int i) {

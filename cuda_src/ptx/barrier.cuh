@@ -53,12 +53,13 @@ struct Barrier {
         : "memory");
   }
 
-  // Waits for the first phase, when its bytes come from other blocks by send().
-  __device__ void wait_for_cluster() {
+  // wait(), for a phase whose bytes come from other blocks by send().
+  __device__ void wait_for_cluster(u32 parity = 0) {
     asm volatile(
         "{.reg .pred ended;"
-        "again: mbarrier.try_wait.parity.acquire.cluster.shared.b64 ended, [%0], 0;"
-        "@!ended bra again;}" ::"r"(address())
+        "again: mbarrier.try_wait.parity.acquire.cluster.shared.b64 ended, [%0], %1;"
+        "@!ended bra again;}" ::"r"(address()),
+        "r"(parity)
         : "memory");
   }
 };

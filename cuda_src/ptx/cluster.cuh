@@ -11,6 +11,13 @@ __device__ inline u32 in_block(u32 address, u32 rank) {
   return address;
 }
 
+// The same for a pointer, through which plain loads, stores and atomics then reach that block.
+template <class T>
+__device__ T* in_block(T* pointer, u32 rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
+  return pointer;
+}
+
 // Arrives on `barrier` as it is in block `rank`.
 __device__ inline void arrive_in_block(u32 rank, const Barrier& barrier) {
   asm volatile(
@@ -28,6 +35,12 @@ __device__ inline void cluster_sync() {
 __device__ inline void cluster_sync_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
+
+// The two halves of cluster_sync_relaxed(), for a kernel that has work to do between them.
+__device__ inline void cluster_arrive_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // Stores to `slot` in block `rank`, and counts the bytes in on that block's `barrier`.
 __device__ inline void send(u32 rank, const void* slot, u32 word, const Barrier& barrier) {

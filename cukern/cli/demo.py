@@ -95,6 +95,18 @@ def patchify(frames: Any) -> Any:
     return cukern.patchify(frames, patch_size=14, mean=0.5, std=0.5, size=(728, 1316))[0]
 
 
+def activate(x: Any) -> Any:
+    return cukern.activate(x, "gelu")
+
+
+def top_k(x: Any) -> Any:
+    return cukern.top_k(x, 50)
+
+
+def sample(logits: Any, seeds: Any) -> Any:
+    return cukern.sample(logits, seeds, top_p=0.9)
+
+
 def join_rows(first: QuantizedArray, second: QuantizedArray) -> QuantizedArray:
     return cukern.join_rows([first, second])
 
@@ -106,6 +118,10 @@ def _examples(rows: int, layers: dict[str, QuantizedArray] | None) -> Iterator[E
     yield Example(cukern.rms_norm, f"{shape} bfloat16", inputs, ulps=1)
     inputs = inputs | {"residual": random_floats(shape, seed=2)}
     yield Example(cukern.add_rms_norm, f"{shape} bfloat16", inputs, ulps=1)
+    inputs = {"x": x, "bias": np.full_like(weight, 8)}  # near zero, any error would be many ulps
+    yield Example(cukern.layer_norm, f"{shape} bfloat16", inputs, ulps=1)
+    yield Example(cukern.softmax, f"{shape} bfloat16", {"x": x}, ulps=1)
+    yield Example(activate, f"{shape} bfloat16, GELU", {"x": x}, ulps=1)
     patches = random_floats((3 * rows, 3, 2, 14, 14), FLOAT32)
     yield Example(cukern.patch_layout, f"{patches.shape} float32", {"x": patches})
     clip = random_bits((max(rows // 2048, 1), 1080, 1920, 3), UINT8)
@@ -131,6 +147,11 @@ def _decoder_examples(x: np.ndarray) -> Iterator[Example]:
     yield Example(cukern.attention, f"{heads.shape} bfloat16, one token", inputs, ulps=1)
     inputs = {"x": positive[0], "weight": positive}
     yield Example(cukern.linear, f"{x.shape} bfloat16, one token", inputs, ulps=1)
+    yield Example(cukern.embedding, f"{x.shape} bfloat16", {"table": x, "ids": np.arange(len(x))})
+    logits = x[:32].reshape(1, -1)
+    yield Example(top_k, f"{logits.shape} bfloat16, k = 50", {"x": logits})
+    inputs = {"logits": logits, "seeds": np.arange(1)}
+    yield Example(sample, f"{logits.shape} bfloat16, top-p", inputs)
     first, second = (cukern.quantize(each) for each in (x[:256], x[-256:]))
     yield Example(join_rows, f"{first.shape} nf4, twice", {"first": first, "second": second})
 

@@ -16,7 +16,7 @@ from cukern.runtime.declaration import Launch
 from cukern.runtime.layout import Layout, Rows, per_vector
 from cukern.runtime.op import Op, Outputs, unchecked
 from cukern.runtime.operands import Operand
-from cukern.values import FLOATS, Array, DType, float_dtype
+from cukern.values import FLOATS, Array, DType, float_dtype, float_dtype_or_none
 
 
 def dequantize(
@@ -34,10 +34,6 @@ def dequantize(
         raise wrong_type("q", "a QuantizedArray", type_name(q))
     dtype = q.dtype if dtype is None and out is None else dtype
     return _op(q.spec.format).run([*q.parts.values(), out], (q.spec, dtype), stream)[0]
-
-
-def _optional_float_dtype(name: str, value: Any) -> DType | None:
-    return None if value is None else float_dtype(name, value)
 
 
 def _check(out: Layout, spec: Spec, dtype: DType | None) -> Outputs:
@@ -68,7 +64,7 @@ def _op(format: Format) -> Op:
         _KERNEL.declaration(format),
         part_operands("q", format),
         [Operand("out", row_axis=-1)],
-        options={"spec": unchecked, "dtype": _optional_float_dtype},
+        options={"spec": unchecked, "dtype": float_dtype_or_none},
         check=_check,
         plan=plan,
         reference=_reference,

@@ -1,4 +1,4 @@
-"""The middle of a gated MLP."""
+"""Activation functions: alone, and as the middle of a gated MLP."""
 
 from typing import Any
 
@@ -10,7 +10,23 @@ from cukern.runtime.op import Op, Outputs
 from cukern.runtime.operands import Operand
 from cukern.values import FLOATS, Array, one_of, require_dtype
 
-ACTIVATIONS = {"silu": "Silu", "gelu": "Gelu", "gelu_tanh": "GeluTanh"}
+ACTIVATIONS = {
+    "silu": "Silu",
+    "gelu": "Gelu",
+    "gelu_tanh": "GeluTanh",
+    "quick_gelu": "QuickGelu",
+    "relu": "Relu",
+}
+"""Each with its struct in cuda_src/common/activations.cuh."""
+GATED_ACTIVATIONS = ACTIVATIONS | {"clamped_swiglu": "ClampedSwiglu"}
+
+
+def activate(x: Array, activation: str, *, out: Array | None = None, stream: Any = None) -> Array:
+    """activation(x), in float32, rounded once: "silu", "gelu", "gelu_tanh", "quick_gelu" or "relu".
+
+    `out` may be `x`.
+    """
+    return _ACTIVATE.run([x, out], (activation,), stream)[0]
 
 
 def gated_activation(
@@ -21,44 +37,65 @@ def gated_activation(
     out: Array | None = None,
     stream: Any = None,
 ) -> Array:
-    """activation(gate) * up, in float32, rounded once: "silu", "gelu" or "gelu_tanh".
+    """activation(gate) * up, in float32, rounded once: any of `activate`'s, or "clamped_swiglu".
 
     The two may be the halves of a fused projection, which are read in place. `out` may be either.
     """
-    return _OP.run([gate, up, out], (activation,), stream)[0]
+    return _GATED.run([gate, up, out], (activation,), stream)[0]
 
 
-def _check(gate: Layout, up: Layout) -> Outputs:
+def _check(x: Layout) -> Outputs:
+    require_dtype("x", x.dtype, *FLOATS)
+    return [(x.shape, x.dtype)]
+
+
+def _check_gated(gate: Layout, up: Layout) -> Outputs:
     require_dtype("gate", gate.dtype, *FLOATS)
     require_dtype("up", up.dtype, gate.dtype)
     require("up", gate.shape, up.shape)
     return [(gate.shape, gate.dtype)]
 
 
-def _plan(gate: Rows, up: Rows, out: Rows, activation: str) -> Launch:
-    return _KERNEL.variant(T=out.dtype, Activation=ACTIVATIONS[activation]).launch(
+def _plan(x: Rows, out: Rows, activation: str) -> Launch:
+    return _plan_gated(x, None, out, activation)
+
+
+def _plan_gated(gate: Rows, up: Rows | None, out: Rows, activation: str) -> Launch:
+    variant = _KERNEL.variant(T=out.dtype, Function=GATED_ACTIVATIONS[activation], kGated=bool(up))
+    return variant.launch(
         grid=ceil_div(out.size, _THREADS * per_vector(out.dtype)),
         block=_THREADS,
-        gate=gate,
+        x=gate,
         up=up,
         out=out,
-        vectored=min(gate.vectored, up.vectored, out.vectored),
+        vectored=min(rows.vectored for rows in (gate, up, out) if rows),
     )
 
 
 _THREADS = 256  # kThreads
 _KERNEL = built_in(
     "gated_activation.cu",
-    "gated_activation",
-    "Rows<const T> gate, up; Rows<T> out; i64 vectored",
-    combinations(T=FLOATS, Activation=ACTIVATIONS.values()),
+    "activate",
+    "Rows<const T> x, up; Rows<T> out; i64 vectored",
+    combinations(T=FLOATS, Function=ACTIVATIONS.values(), kGated=[False])
+    + combinations(T=FLOATS, Function=GATED_ACTIVATIONS.values(), kGated=[True]),
+    optional=("up",),
 )
-_OP = Op(
+_ACTIVATE = Op(
     _KERNEL,
-    [Operand(name, row_axis=-1, in_place=True) for name in ("gate", "up")],
+    [Operand("x", row_axis=-1, in_place=True)],
     [Operand("out", row_axis=-1)],
     options={"activation": lambda name, value: one_of(name, value, ACTIVATIONS)},
     check=_check,
     plan=_plan,
+    reference=reference.activate,
+)
+_GATED = Op(
+    _KERNEL,
+    [Operand(name, row_axis=-1, in_place=True) for name in ("gate", "up")],
+    [Operand("out", row_axis=-1)],
+    options={"activation": lambda name, value: one_of(name, value, GATED_ACTIVATIONS)},
+    check=_check_gated,
+    plan=_plan_gated,
     reference=reference.gated_activation,
 )

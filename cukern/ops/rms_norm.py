@@ -1,18 +1,17 @@
 """RMS normalisation, alone and after a residual addition."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from cukern import reference
-from cukern.errors import wrong_value
-from cukern.geometry import ceil_div, require
-from cukern.runtime.declaration import Declaration, Launch, built_in, combinations
-from cukern.runtime.layout import Layout, Rows, per_vector
+from cukern.geometry import require
+from cukern.ops import norms
+from cukern.runtime.declaration import Launch
+from cukern.runtime.layout import Layout, Rows
 from cukern.runtime.op import Op, Outputs
 from cukern.runtime.operands import Operand
 from cukern.runtime.target import Target
-from cukern.runtime.team import INDEXES, Team, index_for
-from cukern.values import FLOAT32, FLOATS, Array, DType, finite, flag, require_dtype
+from cukern.runtime.team_rows import RowKernel
+from cukern.values import Array, finite, flag
 
 
 def rms_norm(
@@ -55,46 +54,13 @@ def add_rms_norm(
     return normed, summed
 
 
-def _not_negative(name: str, value: Any) -> float:
-    if finite(name, value) < 0:
-        raise wrong_value(name, "a number that is not negative", value)
-    return float(value)
-
-
 def _check(
     x: Layout, residual: Layout | None, weight: Layout | None, weight_shift: float
 ) -> Outputs:
-    require_dtype("x", x.dtype, *FLOATS)
-    if not x.shape or not x.shape[-1]:
-        raise wrong_value("x", "at least one column", f"shape {x.shape}")
-    if residual:
-        require("residual", x.shape, residual.shape)
-        require_dtype("residual", residual.dtype, x.dtype)
+    results = norms.check(x, residual, weight, weight_shift)
     if weight:
         require("weight", x.shape[-1:], weight.shape)
-        require_dtype("weight", weight.dtype, x.dtype, FLOAT32)
-    elif weight_shift:
-        raise wrong_value("weight_shift", "0 when there is no weight to shift", weight_shift)
-    return [(x.shape, x.dtype)] * (2 if residual else 1)
-
-
-_HELD_VECTORS = (2, 4)
-# Two vectors a thread has the lower latency, but keeps memory busy only where it fills its blocks.
-_ROWS_OF_TWO_EACH = (1, 2, 4, 8, 16, 32, 64, 256, 384, 512)
-
-
-def _team(target: Target, columns: int, dtype: DType) -> tuple[Team, int]:
-    """The team for a row, and the vectors for each of its threads.
-
-    Nothing but these arguments may decide them, since they decide the bits.
-    """
-    vectors = ceil_div(columns, per_vector(dtype))
-    if columns % per_vector(dtype):
-        each = min(4, ceil_div(vectors, 2))  # always streamed, so any number will do
-    else:
-        each = 2 if vectors in _ROWS_OF_TWO_EACH else 4
-    team = Team.of(ceil_div(vectors, each), target)
-    return team, max(each, ceil_div(vectors, team.threads * team.blocks))
+    return results
 
 
 def _plan(
@@ -108,15 +74,9 @@ def _plan(
     weight_shift: float,
     cast_before_weight: bool,
 ) -> Launch:
-    team, vectors = _team(target, x.columns, x.dtype)
-    types = {"T": x.dtype, "W": weight.dtype if weight else x.dtype, "kAdd": residual is not None}
-    aligned = all(rows.aligned for rows in (x, residual, weight, out, residual_out) if rows)
-    if aligned and vectors in _HELD_VECTORS:
-        variant = _HELD.variant(**types, kVectors=vectors)
-    else:
-        variant = _STREAMED.variant(**types, Index=index_for(x.columns))
-    return variant.launch(
-        **team.geometry(x.count),
+    return _KERNEL.launch(
+        target,
+        {"T": x.dtype, "W": weight.dtype if weight else x.dtype, "kAdd": residual is not None},
         x=x,
         residual=residual,
         weight=weight,
@@ -128,35 +88,25 @@ def _plan(
     )
 
 
-def _declare(name: str, **more: Sequence[Any]) -> Declaration:
-    choices = combinations(T=FLOATS, W=FLOATS, kAdd=(False, True), **more)
-    return built_in(
-        "rms_norm.cu",
-        name,
-        """float eps, weight_shift; bool cast_before_weight; const W* weight;
-        Rows<const T> x, residual; Rows<T> out, summed""",
-        [choice for choice in choices if choice["W"] in (choice["T"], FLOAT32)],
-        optional=("residual", "weight", "summed"),
-    )
-
-
 def _op(add: bool) -> Op:
     return Op(
-        _HELD,
-        [
-            Operand("x", row_axis=-1, in_place=True),
-            Operand("residual", row_axis=-1, in_place=True, optional=not add),
-            Operand("weight", optional=True),
-        ],
-        [Operand("out", row_axis=-1), Operand("residual_out", row_axis=-1)],
-        options={"eps": _not_negative, "weight_shift": finite, "cast_before_weight": flag},
+        _KERNEL.declaration,
+        [*norms.inputs(add), Operand("weight", optional=True)],
+        norms.OUTPUTS,
+        options={"eps": norms.not_negative, "weight_shift": finite, "cast_before_weight": flag},
         check=_check,
         plan=_plan,
         reference=reference.add_rms_norm if add else reference.rms_norm,
     )
 
 
-_HELD = _declare("rms_norm_held", kVectors=_HELD_VECTORS)
-_STREAMED = _declare("rms_norm_streamed", Index=INDEXES)
+_KERNEL = RowKernel(
+    "rms_norm.cu",
+    "rms_norm",
+    """float eps, weight_shift; bool cast_before_weight; const W* weight;
+    Rows<const T> x, residual; Rows<T> out, summed""",
+    norms.CHOICES,
+    optional=("residual", "weight", "summed"),
+)
 _RMS_NORM = _op(add=False)
 _ADD_RMS_NORM = _op(add=True)

@@ -6,8 +6,10 @@ NumPy arrays, checks its arguments and then runs its reference.
 
 from cukern.reference.attention import attention
 from cukern.reference.dequantize import dequantize
-from cukern.reference.gated_activation import gated_activation
+from cukern.reference.embedding import embedding
+from cukern.reference.gated_activation import activate, gated_activation
 from cukern.reference.join_rows import join_rows
+from cukern.reference.layer_norm import add_layer_norm, layer_norm
 from cukern.reference.linear import linear
 from cukern.reference.patch_layout import patch_layout
 from cukern.reference.patchify import patchify
@@ -15,14 +17,21 @@ from cukern.reference.quantize import quantize
 from cukern.reference.quantized_linear import QuantizedLinear
 from cukern.reference.rms_norm import add_rms_norm, rms_norm
 from cukern.reference.rotary import rotary, rotary_append
+from cukern.reference.sample import sample
+from cukern.reference.softmax import softmax
+from cukern.reference.top_k import top_k
 
 __all__ = [
     "QuantizedLinear",
+    "activate",
+    "add_layer_norm",
     "add_rms_norm",
     "attention",
     "dequantize",
+    "embedding",
     "gated_activation",
     "join_rows",
+    "layer_norm",
     "linear",
     "patch_layout",
     "patchify",
@@ -30,4 +39,7 @@ __all__ = [
     "rms_norm",
     "rotary",
     "rotary_append",
+    "sample",
+    "softmax",
+    "top_k",
 ]

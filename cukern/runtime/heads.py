@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cukern.errors import wrong_value
-from cukern.runtime.layout import Layout, per_vector
+from cukern.runtime.layout import Layout, merge_axes, per_vector
 from cukern.runtime.structs import Pointer, declare_struct
 from cukern.values import DType, Shape, require_dtype
 
@@ -66,6 +66,12 @@ class Indexes(NamedTuple):
             return None
         data = Pointer(slot, layout.dtype, layout.phase)
         return cls(data, layout.shape, strides[0], strides[1], item == 8)
+
+    @classmethod
+    def flat(cls, layout: Layout, slot: int) -> "Indexes | None":
+        """An array of any shape on one axis, in row-major order."""
+        (size, stride), *others = merge_axes(layout.shape, layout.strides) or [(1, 0)]
+        return None if others else cls.of(layout._replace(shape=(size,), strides=(stride,)), slot)
 
 
 class Pages(NamedTuple):

@@ -8,7 +8,7 @@ import numpy as np
 from cukern.errors import wrong_value
 from cukern.geometry import require
 from cukern.runtime.layout import VECTOR_BYTES, Layout, may_share_bytes
-from cukern.values import Array, DType, Shape, require_dtype
+from cukern.values import Array, DType, Shape, float_dtype, require_dtype
 
 Layouts = Sequence[Layout | None]
 
@@ -37,6 +37,13 @@ class Operand(NamedTuple):
     def addressed(self, layout: Layout, slot: int) -> Any:
         """What the plan gets, or None if the kernel cannot address this layout."""
         return self.view(layout, slot) if self.view else layout.rows(self.row_axis, slot)
+
+
+def result_dtype(asked: DType | None, out: Layout | Array | None, usual: DType) -> DType:
+    """For an op with a `dtype` argument: that one, or else the dtype of `out`, or else `usual`."""
+    if asked is not None:
+        return asked
+    return usual if out is None else float_dtype("out", out.dtype)
 
 
 def require_output(name: str, given: Layout, shape: Shape, dtype: DType) -> None:

@@ -11,7 +11,7 @@ from cukern.values import DType
 INDEXES = (np.dtype(np.int32), np.dtype(np.int64))
 
 WARP = 32
-_MAX_THREADS = 512  # team::kMaxThreads
+MAX_THREADS = 512  # team::kMaxThreads
 # A GPU starts about one block a nanosecond, too few if each moves less than 4 KB. So narrow rows
 # share a block, and the blocks of a cluster are not made as small as they could be.
 _THREADS_IN_A_SHARED_BLOCK = 128
@@ -29,9 +29,9 @@ class Team(NamedTuple):
         if threads <= WARP:
             return cls(1 << max(threads - 1, 0).bit_length(), 1)
         blocks = 1
-        if threads > _MAX_THREADS:
+        if threads > MAX_THREADS:
             blocks = min(ceil_div(threads, _THREADS_IN_A_CLUSTERED_BLOCK), target.cluster_blocks)
-        return cls(min(WARP * ceil_div(threads, blocks * WARP), _MAX_THREADS), blocks)
+        return cls(min(WARP * ceil_div(threads, blocks * WARP), MAX_THREADS), blocks)
 
     def geometry(self, rows: int) -> dict[str, Any]:
         """The grid, block and cluster that give each row such a team."""

@@ -2,7 +2,7 @@
 
 A call takes the first of three ways that suits it:
 
-1. `direct`, for plain CUDA tensors and a flat signature.
+1. `direct`, for plain CUDA tensors and an op that is one `Op.run`.
 2. `views`, for any other plain tensors.
 3. The registered op, if something in PyTorch must see the call. Its kernel takes 1 or 2 in turn.
 """
@@ -66,11 +66,11 @@ def for_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
     name, signature = function.__name__, Signature(function)
     _FUNCTIONS[name] = function
     dispatch = (_register_flat if signature.is_flat else _register_nested)(function, signature)
-    is_flat, positional, outs = signature.is_flat, signature.positional, signature.outs
+    is_one_run, positional, outs = signature.is_one_run, signature.positional, signature.outs
 
     def call(*args: Any, **kwargs: Any) -> Any:
         intercepted = is_intercepted(args)
-        if is_flat and not intercepted:
+        if is_one_run and not intercepted:
             try:
                 return function(*args, **kwargs, stream=DIRECT)
             except Unsuited:

@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from cukern.quantized import QuantizedArray
 from cukern.values import Array, Updated
 
 _SCHEMA_TYPES: dict[Any, str] = {
@@ -17,6 +18,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     DTypeLike: "ScalarType?",
     DTypeLike | None: "ScalarType?",
 }
+_EITHER = (float | Array, int | Array, Array | QuantizedArray)
 _TENSORS = (Array, Array | None, Array | Sequence[Array], Updated)
 
 
@@ -42,6 +44,9 @@ class Signature:
         )
         known = all(e.annotation == Updated or e.annotation in _SCHEMA_TYPES for e in every)
         self.is_flat = known and set(self._results) == {Array}
+        mixed = all(e.annotation in _SCHEMA_TYPES or e.annotation in _EITHER for e in every)
+        self.is_one_run = self.is_flat or (mixed and set(self._results) == {Array})
+        """Whether it hands its arguments to `Op.run` as they are, so that tensors can go there."""
 
     def schema(self) -> str:
         """Of the registered op, which has no `out` arguments."""

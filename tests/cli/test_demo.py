@@ -15,6 +15,12 @@ LAYERS = str(FIXTURES / "bitsandbytes_layers.safetensors")
 OPS = (
     "rms_norm",
     "add_rms_norm",
+    "layer_norm",
+    "softmax",
+    "activate",
+    "embedding",
+    "top_k",
+    "sample",
     "patch_layout",
     "patchify",
     "quantize",
@@ -48,12 +54,12 @@ def test_without_a_host_compiler_it_compiles_and_runs_the_references(monkeypatch
     monkeypatch.setattr(demo, "count_gpus", no_gpu)
     monkeypatch.setenv("CXX", "no-such-compiler")
     emulated._program.cache_clear()
-    monkeypatch.setattr(demo, "BUILT_IN", [k for k in demo.BUILT_IN if "norm" in k.name])
+    monkeypatch.setattr(demo, "BUILT_IN", [k for k in demo.BUILT_IN if k.name == "rms_norm"])
     assert main(["demo", LAYERS]) == 0
     printed = capsys.readouterr().out
     assert "No kernel will run on a GPU: no usable GPU" in printed
     assert "apt install g++" in printed
-    assert re.search(r"rms_norm_held<.*> +\d+ registers", printed)
+    assert re.search(r"rms_norm<.*> +\d+ registers", printed)
     assert "(2, 33, 128) experts.weight" in printed
     assert all(re.search(rf"  {op} .* -> ", printed) for op in OPS)
 

@@ -15,6 +15,7 @@ from cukern.toolchain.nvcc import Nvcc
 from cukern.toolchain.nvrtc import compile_program
 from cukern.toolchain.options import CUDA_SRC
 from cukern.toolchain.source import BUILT_IN
+from cukern.values import FLOAT32
 
 NARROW = ("add_bias", "attention_general", "bicubic_weights", "resize_across", "patchify_elements")
 NARROW += ("join_groups", "split_rows", "attention_merge", "attention_segments")
@@ -102,7 +103,9 @@ def test_for_hopper(file, variants):
         elif variant.kernel.name == "patchify":
             assert re.search(r"st\.global\.v[24]", ptx)
         elif file.stem not in ("restride", "probes", "tiles") and not narrow:
-            wide = "ld" if file.stem.startswith(("quantize", "linear")) else "st"  # most bytes
+            reads_most = file.stem.startswith(("quantize", "linear", "sample", "top_k"))
+            narrows = variant.template.get("Out", FLOAT32) != FLOAT32 == variant.template.get("T")
+            wide = "(ld|st)" if narrows else "ld" if reads_most else "st"
             assert re.search(rf"{wide}\.global\.(v4|v2\.[buf]64)", ptx), "no 16-byte access"
         if variant.kernel.overlaps:
             before, wait, _ = ptx.partition("griddepcontrol.wait")

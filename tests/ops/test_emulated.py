@@ -16,6 +16,8 @@ from cukern.testing.case import flatten, map_arrays
 from cukern.testing.data import random_floats, random_quantized, random_values
 from cukern.toolchain.source import BUILT_IN
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, INT32
+from tests.ops.test_layer_norm import error_bound as layer_norm_error
+from tests.ops.test_top_k import hard_rows
 from tests.quantized.test_formats import integers
 from tests.support import KINDS, READ_ONLY, assert_same_bits, get, put
 from tests.support.attention import assert_each_key_counts_once, call_of, error_bound, inputs
@@ -53,14 +55,57 @@ def one_ulp(*arguments):
     return {"ulps": 1}
 
 
-def norm(kernel, width, dtype):
+def norm(width, dtype):
     def make():
         return *random_floats((2, 3, width), dtype), random_floats((width,), dtype, 1)
 
     def both(x, residual, weight):
         return cukern.add_rms_norm(x, residual, weight), cukern.rms_norm(x)
 
-    return Call(kernel, (width, dtype), both, make, one_ulp)
+    return Call("rms_norm", (width, dtype), both, make, one_ulp)
+
+
+def layer_norm(width, dtype):
+    """Two rows take one pass, one lies far from zero, and in bfloat16 one has to go to float64."""
+
+    def make():
+        scales, means = [[1], [1], [1], [1e30 if dtype == BFLOAT16 else 1]], [[0], [0], [300], [0]]
+        x = (random_floats((4, width), FLOAT32) * scales + means).astype(dtype)
+        return x, *random_floats((2, width), dtype, 1)
+
+    def bound(*arrays):
+        return {"ulps": 1, "atol": layer_norm_error(*arrays)}
+
+    return Call("layer_norm", (width, dtype), cukern.layer_norm, make, bound)
+
+
+def softmax(width, dtype):
+    def function(x):
+        return cukern.softmax(x, dtype=BFLOAT16)
+
+    return Call(
+        "softmax", (width, dtype), function, lambda: [random_floats((3, width), dtype)], one_ulp
+    )
+
+
+def top_k(width, k):
+    return Call(
+        "top_k", (width, k), lambda x: cukern.top_k(x, k), lambda: [hard_rows(width, BFLOAT16)]
+    )
+
+
+def sample(width):
+    def function(logits, seeds, top_k):
+        return cukern.sample(logits, seeds, top_k=top_k, top_p=0.5, min_p=0.01)
+
+    def make():
+        return random_floats((4, width)), np.arange(4), np.array([0, 0, 40, 900])
+
+    return Call("sample", width, function, make)
+
+
+def embedding(kernel, make_table):
+    return Call(kernel, "", cukern.embedding, lambda: [make_table((9, 576)), np.array([8, 9, 0])])
 
 
 def quantize(kernels, format, nested, shape):
@@ -186,7 +231,7 @@ def gated(shape, dtype):
     def make():
         return random_floats((2, *shape), dtype)
 
-    return Call("gated_activation", (shape, dtype), cukern.gated_activation, make, one_ulp)
+    return Call("activate", (shape, dtype), cukern.gated_activation, make, one_ulp)
 
 
 def patch_layout(kernel, shape, transposed=False):
@@ -197,10 +242,19 @@ def patch_layout(kernel, shape, transposed=False):
 
 
 CALLS = [
-    norm("rms_norm_held", 4096, BFLOAT16),
-    norm("rms_norm_held", 576, FLOAT16),
-    norm("rms_norm_streamed", 203, FLOAT16),
-    norm("rms_norm_streamed", 140_000, BFLOAT16),
+    norm(4096, BFLOAT16),
+    norm(576, FLOAT16),
+    norm(203, FLOAT16),
+    norm(140_000, BFLOAT16),
+    layer_norm(384, FLOAT16),
+    layer_norm(46, BFLOAT16),
+    layer_norm(4099, BFLOAT16),
+    softmax(4096, BFLOAT16),
+    softmax(2051, FLOAT32),
+    top_k(5001, 50),
+    sample(5000),
+    embedding("embedding", random_floats),
+    embedding("quantized_embedding", lambda shape: random_quantized(shape, "nf4")),
     *(quantize("quantize_blockwise", each, False, (37, 203)) for each in ("nf4", "fp4")),
     quantize("quantize_blockwise sum_tiles quantize_scales", "dynamic8", True, (300, 256)),
     *(quantize("quantize_rowwise", "int8", False, (5, width)) for width in (203, 4096)),
@@ -229,7 +283,8 @@ CALLS = [
     layer("quantized_linear_mma", "int8", (95, 576), 64),
     layer("quantized_linear_mma", "nf4", (95, 576), 9, BFLOAT16, "sm_75"),
     layer("quantized_linear_general", "nf4", (37, 203), 20),
-    layer("untile dequantize add_bias", "nf4", (95, 576), 70, FLOAT32),
+    layer("untile dequantize", "nf4", (95, 576), 70, FLOAT32),
+    layer("dequantize add_bias", "dynamic8", (40, 637), 70),
     loaded_layer("permute_codes pad_rows quantized_linear_mma", "gptq-shuffled", 1021, BFLOAT16),
     loaded_layer("pad_rows untile quantized_linear_general", "gptq-shuffled", 1021, FLOAT32),
     loaded_layer("quantized_linear_mma", "q5_1", 1056, BFLOAT16, "sm_75"),
@@ -237,7 +292,7 @@ CALLS = [
     linear("linear", 3, 1056, BFLOAT16),
     linear("linear", 11, 203, FLOAT32),
     linear("linear", 11, 576, FLOAT16, "sm_75"),
-    linear("add_bias", 300, 40, BFLOAT16),
+    linear("restride", 300, 40, BFLOAT16),
     attention("attention", (3, 1, 4, 2, 30), BFLOAT16, 64),
     attention("attention attention_merge", (2, 2, 6, 2, 1500), FLOAT16, 80, "sm_86"),
     attention("attention_prompt", (2, 150, 4, 2, 170), BFLOAT16, 64),

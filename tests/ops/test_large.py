@@ -53,6 +53,32 @@ def test_rms_norm_of_one_huge_row(cupy):
     assert get(cukern.rms_norm(x, out=x)[-2:]).tolist() == [1, -1]
 
 
+@pytest.mark.parametrize("shape", [(1048580, 4096), (1048580, 4099), (HUGE // 46 + 3, 46)], ids=str)
+def test_the_other_row_ops_on_many_rows(cupy, shape):
+    tail = random_floats((2, shape[1]))
+    x, tail = ending_in(cupy, shape, tail), put(cupy, tail)
+    for op in (cukern.layer_norm, cukern.softmax, lambda x: cukern.activate(x, "gelu")):
+        assert_same_bits(op(x)[-2:], op(tail))
+    assert_same_bits(cukern.top_k(x, 3)[1][-2:], cukern.top_k(tail, 3)[1])
+    seeds = cupy.arange(len(x))
+    assert_same_bits(cukern.sample(x, seeds)[-2:], cukern.sample(tail, seeds[-2:]))
+    assert_same_bits(cukern.embedding(x, seeds[-2:]), tail)
+
+
+def test_layer_norm_and_softmax_of_one_huge_row(cupy):
+    x = cupy.empty(HUGE, BFLOAT16)
+    x.data.memset(0x3F, x.nbytes)
+    assert get(cukern.softmax(x)[-1]) == 2.0**-32
+    x[-1:].set(np.array([-0.746], BFLOAT16))
+    assert get(cukern.layer_norm(x, eps=0, out=x)[-2:]).tolist() == [2.0**-16, -(2.0**16)]
+
+
+def test_the_widest_row_for_top_k_and_sample(cupy):
+    x = ending_in(cupy, 2**30, np.array([60, 0, 100], BFLOAT16))
+    assert get(cukern.top_k(x, 3)[1]).tolist() == [2**30 - 1, 2**30 - 3, 0]
+    assert get(cukern.sample(x, cupy.zeros((), int), top_k=2)) == 2**30 - 1
+
+
 def test_a_row_stride_of_two_to_the_31(cupy):
     values = random_floats((3, 64))
     buffer = cupy.zeros(HUGE, BFLOAT16)
@@ -101,6 +127,7 @@ def test_dequantize(cupy, format):
         table=tail.to_device().table,
     )
     assert_same_bits(cukern.dequantize(q)[-1:], reference.dequantize(tail))
+    assert_same_bits(cukern.embedding(q, cupy.array([rows - 1])), reference.dequantize(tail))
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq-shuffled", "fp8-128", "mxfp4", "nvfp4", "q8_0"])

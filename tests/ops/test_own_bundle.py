@@ -45,6 +45,9 @@ def results(cupy):
                     placed.array, put(cupy, x), put(cupy, weight.astype(FLOAT32))
                 )
                 found[f"add_rms_norm {name}"] = added[0]
+                bias = put(cupy, np.full_like(weight, 8))  # far from zero, an error is few ulps
+                found[f"layer_norm {name}"] = cukern.layer_norm(placed.array, None, bias)
+                found[f"softmax {name}"] = cukern.softmax(placed.array)
         patches = put(cupy, random_floats((9, 3, 2, 14, 14), dtype))
         found |= {
             f"patches {dtype} {to} 0": cukern.patch_layout(patches, dtype=to) for to in FLOATS
@@ -83,6 +86,10 @@ def decoder_results(cupy, dtype):
     found = {
         "rotary": cukern.rotary(x, *put(cupy, tables), put(cupy, np.arange(9))),
         "gated": cukern.gated_activation(x[0], x[1]),
+        "activated": cukern.activate(x, "gelu"),
+        "embedded": cukern.embedding(q, put(cupy, np.arange(9)), dtype=dtype),
+        "top_k": cukern.top_k(x, 5)[1],
+        "sampled": cukern.sample(x[0, 0], put(cupy, np.arange(3)), top_k=20, top_p=0.9),
         "joined": cukern.dequantize(cukern.join_rows([q, q])),
     }
     weight = put(cupy, whole_numbers((40, 200), dtype))
@@ -215,10 +222,10 @@ print(cukern.rms_norm(cupy.ones((2, 131072), "bfloat16")).get().min())
 def test_a_process_can_compile_and_plan_as_an_older_gpu(name, shared_kb):
     code = """
 import cupy, cukern
-from cukern.ops.rms_norm import _HELD
+from cukern.ops.rms_norm import _RMS_NORM
 from cukern.runtime import loader
-target = loader.target_of(_HELD, 0)
-print(target.arch, loader.load(_HELD.variants[0], 0).ptx_version, target.block_shared_bytes // 1024)
+target, variant = loader.target_of(_RMS_NORM.kernel, 0), _RMS_NORM.kernel.variants[0]
+print(target.arch, loader.load(variant, 0).ptx_version, target.block_shared_bytes // 1024)
 print(cukern.rms_norm(cupy.ones((2, 131072), "bfloat16")).get().min())
 """
     printed = run_python(code, env=os.environ | {"CUKERN_AS_GPU": name})

@@ -15,7 +15,7 @@ from cukern.testing import Guarded
 from cukern.testing.data import random_quantized
 from cukern.testing.layouts import WRITABLE
 from cukern.toolchain.source import BUILT_IN
-from cukern.values import FLOATS, INT32, UINT8
+from cukern.values import FLOAT32, FLOATS, INT32, UINT8
 from tests.quantized.test_formats import integers
 from tests.support import KINDS, READ_ONLY
 from tests.support.cases import every_op
@@ -47,15 +47,21 @@ def test_each_case_in_each_layout(planner, case):
 
 
 def call_row_ops(dtype):
-    for width in (1, 46, 576, 4096, 4099, 131072, 300_001):
+    for width in (1, 46, 576, 1023, 4096, 4099, 131072, 300_001):
         x = np.empty((3, width), dtype)
         cukern.rms_norm(x.T)
         cukern.add_rms_norm(x, x, x[0])
+        cukern.add_layer_norm(x, x, x[0], x)
+        cukern.softmax(x, dtype=FLOAT32)
         cukern.gated_activation(x, x)
+        cukern.top_k(x, min(width, 4096))
+        cukern.sample(x, np.arange(3))
+        cukern.embedding(x, np.arange(3))
         cukern.patch_layout(x[None])
         for format, nested in KINDS:
             q = cukern.quantize(x, format, nested=nested)
             cukern.dequantize(cukern.join_rows([q, q]))
+            cukern.embedding(q, np.arange(3))
 
 
 def layer_for(target, weight, bias=None):

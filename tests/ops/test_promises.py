@@ -45,7 +45,7 @@ def test_an_empty_batch(xp, case):
 def test_more_rows_than_a_grid_has_in_y(xp, case):
     expected = case(**case.inputs(np, 70_000))
     for result, values in zip(case(**case.inputs(xp, 70_000)), expected, strict=True):
-        assert ulps(get(result), values).max() <= ("norm" in case.name or "gated" in case.name)
+        assert ulps(get(result), values).max() <= case.ulps
 
 
 @every_op_with_out

@@ -1,4 +1,5 @@
 import math
+import re
 from fractions import Fraction
 
 import numpy as np
@@ -14,17 +15,12 @@ from cukern.testing import Guarded
 from cukern.testing.data import random_bits, random_floats
 from cukern.testing.layouts import LAYOUTS, WRITABLE
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, FLOATS
-from tests.support import assert_same_bits, dtypes, get, layouts, put, seeds
+from tests.support import assert_same_bits, dtypes, get, layouts, put, seeds, widths
 from tests.support.plans import TARGETS, plan_of
 
 # In float32, the roundings of the sum, the reciprocal square root and the products all show.
 ULPS = {BFLOAT16: 1, FLOAT16: 1, FLOAT32: 8}
 
-widths = st.one_of(
-    st.integers(1, 80),
-    st.builds(lambda p, d: 2**p + d, st.integers(5, 15), st.sampled_from([0, 0, -8, 8, -1, 1, 3])),
-    st.integers(1, 2500).map(lambda n: 8 * n),
-)
 batches = st.lists(st.integers(1, 4), max_size=3).map(tuple)
 
 
@@ -288,17 +284,19 @@ def test_plans_cover_every_row_with_a_valid_team(dtype, width, rows, hopper):
     assert 32 % threads == 0 if teams > 1 else threads % 32 == 0
     assert launch.cluster == (1, cluster, 1)
     assert hopper or cluster == 1
-    if held := launch.variant.template.get("kVectors"):
+    if held := re.fullmatch(r"Held<(\d)>", launch.variant.template["Form"]):
         assert width * dtype.itemsize % 16 == 0
-        assert held * threads * cluster * 16 >= width * dtype.itemsize
+        assert int(held[1]) * threads * cluster * 16 >= width * dtype.itemsize
     alone = plan((1, width), dtype, arch, phase=dtype.itemsize)
     assert (alone.block, alone.cluster) == (launch.block, launch.cluster)
-    assert alone.variant.kernel.name == "rms_norm_streamed"
+    assert alone.variant.template["Form"].startswith(("Streamed", "Staged"))
 
 
 def test_usual_widths_are_read_once():
     for width in (64, 128, 576, 4096, 8192, 16384, 131072):
-        assert plan((7, width)).variant.kernel.name == "rms_norm_held"
+        assert plan((7, width)).variant.template["Form"].startswith("Held")
+    for width in (46, 100):
+        assert plan((7, width)).variant.template["Form"] == "Staged"
 
 
 @pytest.mark.gpu

@@ -39,6 +39,11 @@ def rotation(n):
 CALLS = {
     "rms_norm": lambda n, **more: cukern.rms_norm(blank(n, 512), blank(512), **more),
     "width": lambda n, **more: cukern.rms_norm(blank(3, n), **more),
+    "modulated": lambda n, **more: cukern.layer_norm(blank(2, n, 46), *blank(2, 2, 1, 46), **more),
+    "softmax": lambda n, **more: cukern.softmax(blank(8, 16 * n), **more),
+    "top_k": lambda n, **more: cukern.top_k(blank(n, 32000), 50, **more),
+    "sample": lambda n, **more: cukern.sample(blank(n, 512), blank(n, dtype=np.int64), **more),
+    "embedding": lambda n, **more: cukern.embedding(WEIGHT, blank(2, n, dtype=np.int64), **more),
     "outs": lambda n, **more: cukern.add_rms_norm(*(x := blank(2, 3, n, 64)), out=x[0], **more),
     "gated": lambda n, **more: cukern.gated_activation(*blank(n, 2, 64).swapaxes(0, 1), **more),
     "linear": lambda n, **more: cukern.linear(blank(n, 64), blank(32, 64), blank(32), **more),

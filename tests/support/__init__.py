@@ -28,6 +28,11 @@ READ_ONLY = [format.name for format in OWN if format not in ABSMAX]
 dtypes = testing.dtypes()
 seeds = st.integers(0, 2**32 - 1)
 layouts = st.just("dense") | st.sampled_from(WRITABLE)
+widths = st.one_of(
+    st.integers(1, 80),
+    st.builds(lambda p, d: 2**p + d, st.integers(5, 15), st.sampled_from([0, 0, -8, 8, -1, 1, 3])),
+    st.integers(1, 2500).map(lambda n: 8 * n),
+)
 
 
 def put(xp, array):

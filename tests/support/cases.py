@@ -26,6 +26,8 @@ class Case:
     outputs: tuple = ("out",)
     prepare: Callable = lambda xp: None
     """What must come before a call, since it waits for the GPU."""
+    ulps: int = 0
+    """How far its kernel's results may lie from the reference's."""
 
     def inputs(self, xp, rows=6, seed=0):
         self.prepare(xp)
@@ -39,6 +41,22 @@ class Case:
 
 def _norm_inputs(rows, seed):
     return {"x": random_floats((rows, 64), seed=seed), "weight": random_floats((64,), seed=seed)}
+
+
+def _layer_norm_inputs(rows, seed):
+    """The bias keeps results away from zero, where any error is many ulps."""
+    return {"x": random_floats((rows, 64), seed=seed), "bias": np.full(64, 8 + seed, BFLOAT16)}
+
+
+def _sample_inputs(rows, seed):
+    top_p = np.random.default_rng(seed).random(rows, FLOAT32)
+    logits = random_floats((rows, 64), seed=seed)
+    return {"logits": logits, "seeds": np.arange(rows) + seed, "top_p": top_p}
+
+
+def _embedding_inputs(rows, seed):
+    ids = np.random.default_rng(seed).integers(0, 9, rows)
+    return {"table": random_floats((9, 64), seed=seed), "ids": ids}
 
 
 def _int8_array(codes, scales):
@@ -142,13 +160,27 @@ def _join(codes, scales, **options):
 
 
 CASES = [
-    Case("rms_norm", cukern.rms_norm, _norm_inputs),
+    Case("rms_norm", cukern.rms_norm, _norm_inputs, ulps=1),
     Case(
         "add_rms_norm",
         cukern.add_rms_norm,
         lambda rows, seed: _norm_inputs(rows, seed) | {"residual": random_floats((rows, 64))},
         ("out", "residual_out"),
+        ulps=1,
     ),
+    Case("layer_norm", cukern.layer_norm, _layer_norm_inputs, ulps=1),
+    Case(
+        "add_layer_norm",
+        cukern.add_layer_norm,
+        lambda rows, seed: _layer_norm_inputs(rows, seed) | {"residual": random_floats((rows, 64))},
+        ("out", "residual_out"),
+        ulps=1,
+    ),
+    Case("softmax", cukern.softmax, _weights, ulps=1),
+    Case("activate", functools.partial(cukern.activate, activation="gelu"), _weights, ulps=1),
+    Case("top_k", functools.partial(cukern.top_k, k=5), _weights, ()),
+    Case("sample", cukern.sample, _sample_inputs),
+    Case("embedding", cukern.embedding, _embedding_inputs),
     Case(
         "patch_layout",
         cukern.patch_layout,
@@ -166,7 +198,7 @@ CASES = [
     Case("linear", cukern.linear, _dense_inputs),
     Case("join_rows", _join, _int8_parts, ()),
     Case("rotary", cukern.rotary, _rotary_inputs),
-    Case("gated_activation", cukern.gated_activation, _gated_inputs),
+    Case("gated_activation", cukern.gated_activation, _gated_inputs, ulps=1),
     _attention("attention_decode", 1, BFLOAT16),
     _attention("attention_general", 2, FLOAT32),
     Case("attention_paged", cukern.attention, _paged_inputs),

@@ -34,7 +34,7 @@ class Planner:
     def __init__(self, target):
         self.target, self.launches = target, []
 
-    def run(self, op, arrays, options, stream):
+    def run(self, op, arrays, options, stream, scalars=()):
         given = [None if each is None else placed_layout(each) for each in arrays]
         steps, scratch = plan_of(op, self.target, given, *options)
         layouts = op.complete(given, op.parse(*options))

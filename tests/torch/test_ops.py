@@ -43,13 +43,27 @@ CALLS = {  # from a size and a seed, the arguments by position and by name
         [*floats(s, *[(2, n, 2, 16)] * 3), *angles(n, s), *floats(s, *[(2, 40, 2, 16)] * 2)],
         {},
     ),
+    "layer_norm": lambda n, s: (floats(s, (2, n, 64), (2, 1, 64), (64,)), {"weight_shift": 1.0}),
+    "add_layer_norm": lambda n, s: (floats(s, (n, 64), (n, 64)), {"eps": 1e-3}),
+    "softmax": lambda n, s: (floats(s, (n, 64)), {"log": True, "dtype": FLOAT32}),
+    "activate": lambda n, s: ([*floats(s, (n, 64)), "relu"], {}),
+    "top_k": lambda n, s: ([*floats(s, (n, 64)), 7], {}),
+    "sample": lambda n, s: (
+        [*floats(s, (n, 64)), np.arange(n) + s],
+        {"top_k": 9, "top_p": np.linspace(0, 1, n)},
+    ),
+    "embedding": lambda n, s: ([*floats(s, (9, 64)), np.arange(n)], {}),
+    "embedding quantized": lambda n, s: (
+        [random_quantized((9, 256), "q4_k", seed=s), np.arange(n)],
+        {"dtype": FLOAT16},
+    ),
     "quantize": lambda n, s: ([*floats(s, (n, 64)), "fp4"], {"nested": True}),
     "dequantize": lambda n, s: ([random_quantized((n, 256), "nf4", nested=True, seed=s)], {}),
     "join_rows": lambda n, s: ([[random_quantized((i, 256), "q4_k", seed=s) for i in (n, 2)]], {}),
     "patchify": lambda n, s: ([noise(9 * n, 50, 3, seed=s)], {**QWEN2, "size": (28, 56)}),
     "patchify list": lambda n, s: ([[noise(28, 28 * i, 3, seed=s) for i in (n, 1)]], QWEN2),
 }
-WITH_SYMBOLIC_SIZES = list(CALLS)[:9]
+WITH_SYMBOLIC_SIZES = list(CALLS)[:14]
 every_op = pytest.mark.parametrize("name", CALLS)
 
 
