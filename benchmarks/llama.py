@@ -36,7 +36,7 @@ def rows() -> list[list[str]]:
     print("measuring Llama-3-8B", file=sys.stderr)
     theirs, tensors = _random_model()
     ours = Llama(theirs.config.to_dict(), tensors, SLOTS)
-    ids = torch.randint(len(ours.embedding), (1, PROMPT), device="cuda")
+    ids = torch.randint(ours.vocabulary, (1, PROMPT), device="cuda")
     logits, their_step = _after_prompt(theirs, ids)
     near(0.1)(logits[0], ours.head(ours.read(prompt := ids[0].tolist())))  # 32 layers of roundings
     times = {

@@ -7,7 +7,6 @@ python notebooks/llama.py smol.gguf "Why?" --original HuggingFaceTB/SmolLM2-135M
 import argparse
 import functools
 import itertools
-import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -108,12 +107,13 @@ class Llama:
         dtype = config.get("dtype") or table.dtype
         self.head: Layer
         if isinstance(table, cukern.QuantizedArray):
-            self.embedding = cukern.dequantize(table, dtype=dtype)
-            self.head = cukern.QuantizedLinear(table)
+            self.head, stored = cukern.QuantizedLinear(table), table.codes
         else:
-            self.embedding = table.astype(dtype, copy=False)
-            self.head = functools.partial(cukern.linear, weight=self.embedding)
-        xp = self.xp = np if isinstance(self.embedding, np.ndarray) else cupy
+            table = stored = table.astype(dtype, copy=False)
+            self.head = functools.partial(cukern.linear, weight=table)
+        self.embed = functools.partial(cukern.embedding, table, dtype=dtype)
+        self.vocabulary = table.shape[0]
+        xp = self.xp = np if isinstance(stored, np.ndarray) else cupy
 
         def take(name: str) -> Any:
             value = tensors[unused.pop(name)]
@@ -171,11 +171,12 @@ class Llama:
         self.caches = xp.empty(shape, dtype)
         eps = config["rms_norm_eps"]
         self.norm = functools.partial(cukern.add_rms_norm, eps=eps, cast_before_weight=True)
+        self.seeds, self.sampling = xp.zeros(1, np.int64), {"temperature": 0.0}
 
     def forward(self, ids: Array, positions: Array) -> Array:
         """Adds tokens to the cache, and gives their last hidden states. It never asks the host."""
         xp, length = self.xp, positions[-1:] + 1
-        x = self.embedding[ids][None]
+        x = self.embed(ids[None])
         residual = xp.zeros_like(x)
         for block, (keys, values) in zip(self.blocks, self.caches, strict=True):
             first_norm, qkv, output, second_norm, gate_up, down = block
@@ -190,29 +191,25 @@ class Llama:
 
     def read(self, ids: Sequence[int]) -> Array:
         """Starts a new sequence."""
-        if not 0 < len(ids) <= self.slots or not 0 <= min(ids) <= max(ids) < len(self.embedding):
-            raise ValueError(f"expected 1 to {self.slots} ids below {len(self.embedding)}")
+        if not 0 < len(ids) <= self.slots or not 0 <= min(ids) <= max(ids) < self.vocabulary:
+            raise ValueError(f"expected 1 to {self.slots} ids below {self.vocabulary}")
         return self.forward(self.xp.asarray(ids), self.xp.arange(len(ids)))
 
     def surprises(self, ids: Sequence[int]) -> Array:
         """-log p of each token but the first. The perplexity is exp of their mean."""
-        xp, logits = self.xp, self.head(self.read(ids)[:-1]).astype(np.float32)
-        logits -= logits.max(axis=1, keepdims=True)
-        chosen = logits[xp.arange(len(logits)), xp.asarray(ids[1:])]
-        return xp.log(xp.exp(logits).sum(axis=1)) - chosen
+        logs = cukern.softmax(self.head(self.read(ids)[:-1]), log=True, dtype=np.float32)
+        return -logs[self.xp.arange(len(logs)), self.xp.asarray(ids[1:])]
 
-    def choose(self, hidden: Array) -> Array:
-        """argmax in two stages, since CuPy gives all of one reduction to a single block."""
-        width = math.gcd(len(self.embedding), 256)
-        logits = self.head(hidden[-1]).astype(np.float32).reshape(-1, width)
-        row = logits.max(axis=1).argmax(keepdims=True)
-        return row * width + logits[row].argmax()
+    def choose(self, hidden: Array, out: Array | None = None) -> Array:
+        """The next token. The seed moves on in the device's memory, so a graph draws afresh."""
+        self.seeds += 1
+        return cukern.sample(self.head(hidden[-1:]), self.seeds, out=out, **self.sampling)
 
     def stepper(self, token: Array, position: Array) -> Callable[[], object]:
         """A function that replaces `token` by the next, and moves `position` on."""
 
         def step() -> None:
-            token[...] = self.choose(self.forward(token, position))
+            self.choose(self.forward(token, position), out=token)
             self.xp.add(position, 1, out=position)
 
         if self.xp is np:
@@ -226,14 +223,20 @@ class Llama:
         current.use()  # `with` forgets a stream that use() had set
         return functools.partial(lambda _kept: graph.launch(), (pool, step))
 
-    def generate(self, ids: Sequence[int]) -> Iterator[int]:
-        """The likeliest token each time, until the cache is full."""
+    def generate(
+        self, ids: Sequence[int], temperature: float = 0, top_p: float = 1, seed: int = 0
+    ) -> Iterator[int]:
+        """Tokens until the cache is full: by default, the likeliest each time."""
+        self.sampling = {"temperature": temperature, "top_p": top_p}
+        self.seeds[0] = np.random.default_rng(seed).integers(2**62)  # far from any other seed's run
         token = self.choose(self.read(ids))
         step = self.stepper(token, self.xp.asarray([len(ids)]))
-        yield int(token[0])
-        for _ in range(len(ids), self.slots):
-            step()
-            yield int(token[0])
+        for position in range(len(ids), self.slots + 1):
+            if (chosen := int(token[0])) < 0:
+                raise ValueError("the model's logits are NaN")
+            yield chosen
+            if position < self.slots:
+                step()
 
 
 def folder_of(name: str, weights: bool = True) -> Path:
@@ -275,10 +278,10 @@ class Chat:
         encoded = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True)
         return list(encoded["input_ids"])
 
-    def answer(self, prompt: str, most: int = 200) -> Iterator[str]:
-        """The text, piece by piece."""
+    def answer(self, prompt: str, most: int = 200, **sampling: Any) -> Iterator[str]:
+        """The text, piece by piece. `sampling` is for `Llama.generate`."""
         ids, shown = [], 0
-        for token in itertools.islice(self.model.generate(self.encode(prompt)), most):
+        for token in itertools.islice(self.model.generate(self.encode(prompt), **sampling), most):
             if token in self.ends:
                 return
             ids.append(token)
@@ -296,10 +299,15 @@ if __name__ == "__main__":
     parser.add_argument("--to", choices=["nf4", "fp4", "int8"], help="quantize it while loading")
     parser.add_argument("--tokens", type=int, default=200, help="the most to generate")
     parser.add_argument("--slots", type=int, default=2048, help="the size of the KV cache")
+    parser.add_argument("--temperature", type=float, help="0 (greedy), or with --top-p, 1")
+    parser.add_argument("--top-p", type=float, default=1, help="the share of probability to keep")
+    parser.add_argument("--seed", type=int, default=0, help="another gives another answer")
     given = parser.parse_args()
+    temperature = float(given.top_p < 1) if given.temperature is None else given.temperature
+    sampling = {"temperature": temperature, "top_p": given.top_p, "seed": given.seed}
     try:
         chat = Chat(given.model, given.slots, given.to, original=given.original)
-        for piece in chat.answer(given.prompt, given.tokens):
+        for piece in chat.answer(given.prompt, given.tokens, **sampling):
             print(piece, end="", flush=True)
         print()
     except KeyError as error:

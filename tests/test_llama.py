@@ -68,6 +68,23 @@ def test_token_by_token_chooses_what_a_whole_prompt_would(xp, to):
     assert logits[len(PROMPT) - 1 :].argmax(axis=1).tolist() == generated
 
 
+def test_a_seed_repeats_its_tokens_which_stay_within_top_p(xp):
+    model = llama.Llama(SMALL, small_weights(xp, FLOAT32), slots=30)
+    first, other, again = (list(model.generate(PROMPT, 2, 0.5, seed)) for seed in (0, 1, 0))
+    assert first == again != other
+    weights = np.exp(logits_of(model, PROMPT + first[:-1])[len(PROMPT) - 1 :] / 2)
+    chosen = weights[np.arange(len(first)), first, None]
+    before = np.sum(weights * (weights > chosen), axis=1) / weights.sum(axis=1)
+    assert 0.3 < before.max() < 0.501
+
+
+def test_logits_that_are_nan_are_an_error(xp):
+    weights = small_weights(xp, FLOAT32)
+    weights["model.norm.weight"][0] = np.nan
+    with pytest.raises(ValueError, match="logits are NaN"):
+        next(llama.Llama(SMALL, weights, slots=12).generate(PROMPT))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("to", [None, "nf4", "int8"])
 def test_the_graph_on_tensor_cores_follows_the_references(cupy, to):
@@ -217,6 +234,12 @@ def command(*arguments):
     script = ROOT / "notebooks" / "llama.py"
     call = [sys.executable, script, *arguments]
     return subprocess.run(call, capture_output=True, text=True, env=with_the_checkout())
+
+
+def test_the_commands_sampling_flags(small_folder):
+    flags = [small_folder, "5 6", "--tokens", "6", "--top-p", "0.9", "--seed", "3"]
+    expected = llama.Chat(str(small_folder)).answer("5 6", 6, temperature=1, top_p=0.9, seed=3)
+    assert command(*flags).stdout == "".join(expected) + "\n"
 
 
 def test_the_command(tmp_path):
