@@ -10,6 +10,7 @@ from benchmarks import (
     gated_activation,
     host,
     join_rows,
+    layer_norm,
     linear,
     llama,
     loading,
@@ -21,6 +22,8 @@ from benchmarks import (
     report,
     rms_norm,
     rotary,
+    sampling,
+    softmax,
 )
 from benchmarks.attention import tables as attention
 from benchmarks.measure import Result, Workload, measure
@@ -70,6 +73,10 @@ SECTIONS: dict[str, dict[str, Part]] = {
         "llama": table("Llama-3-8B's shape in NF4", llama.rows),
         "llama_formats": table("Llama-3-8B's shape in other formats", llama.format_rows),
         "linear": suite("linear", linear.workloads, chart=False),
+        "linear_bias": suite("linear with a bias", linear.biased_workloads, chart=False),
+        "embedding": suite("embedding", sampling.embedding_workloads, chart=False),
+        "sample": suite("sample", sampling.sample_workloads, chart=False),
+        "top_k": suite("top_k", sampling.top_k_workloads, chart=False),
         "rotary": suite("rotary", rotary.workloads, chart=False),
         "gated_activation": suite("gated_activation", gated_activation.workloads, chart=False),
         "join_rows": suite("join_rows", join_rows.workloads, chart=False),
@@ -77,6 +84,9 @@ SECTIONS: dict[str, dict[str, Part]] = {
     "measured": {
         "rms_norm": suite("rms_norm", rms_norm.plain),
         "add_rms_norm": suite("add_rms_norm", rms_norm.with_residual),
+        "layer_norm": suite("layer_norm", layer_norm.workloads),
+        "softmax": suite("softmax", softmax.workloads),
+        "activate": suite("activate", gated_activation.ungated_workloads),
         "patch_layout": suite("patch_layout", patch_layout.workloads),
         "patchify": suite("patchify", patchify.workloads),
         "resize": table("patchify with a resize", patchify.resize_rows),

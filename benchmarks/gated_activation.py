@@ -7,7 +7,8 @@ from liger_kernel.ops.swiglu import swiglu_fused_gate_up_forward
 from torch.nn import functional
 
 import cukern
-from benchmarks.measure import Call, Refused, Workload, compiled, near, random
+from benchmarks.layer_norm import LARGE
+from benchmarks.measure import Call, Refused, Workload, compiled, near, on_tensors, random
 
 COLUMNS = 14336
 IN_TORCH: dict[str, Callable[[Any], Any]] = {
@@ -21,6 +22,25 @@ def workloads() -> Iterator[Workload]:
     yield _workload(1, "silu")
     for activation in IN_TORCH:
         yield _workload(8192, activation)
+
+
+def ungated_workloads() -> Iterator[Workload]:
+    for rows, columns in LARGE:
+        yield _ungated(rows, columns, "gelu")
+    for activation in ("silu", "gelu_tanh", "relu"):
+        yield _ungated(32768, 4096, activation)
+
+
+def _ungated(rows: int, columns: int, activation: str) -> Workload:
+    eager = IN_TORCH.get(activation, functional.relu)
+    ours = functools.partial(cukern.activate, activation=activation)
+    peers = {"torch": eager, "torch.compile": compiled(lambda x: eager(x))}
+    return Workload(
+        f"{activation}, {rows} × {columns}",
+        4 * rows * columns,
+        lambda: on_tensors(ours, peers, [random(rows, columns)]),
+        check=near(4e-3),
+    )
 
 
 def _workload(rows: int, activation: str) -> Workload:

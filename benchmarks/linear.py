@@ -1,12 +1,13 @@
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
-import cupy
 import torch
 
 import cukern
-from benchmarks.measure import Call, Workload, near, random
+from benchmarks.measure import Call, Workload, near, on_tensors, random
 from benchmarks.read import time_read
+from cukern.values import Shape
 
 
 def workloads() -> Iterator[Workload]:
@@ -16,13 +17,20 @@ def workloads() -> Iterator[Workload]:
         yield _workload(*shape, tokens=1)
 
 
-def _workload(rows: int, columns: int, tokens: int) -> Workload:
-    def contenders() -> dict[str, Call]:
-        tensors = random(tokens, columns), random(rows, columns)
-        return {
-            "cukern": functools.partial(cukern.linear, *map(cupy.from_dlpack, tensors)),
-            "cuBLAS": functools.partial(torch.nn.functional.linear, *tensors),
-        }
+def biased_workloads() -> Iterator[Workload]:
+    for tokens, columns, rows in [(32768, 384, 1536), (32768, 1536, 384), (2048, 4096, 4096)]:
+        shapes = [(tokens, columns), (rows, columns), (rows,)]
+        nbytes = 2 * (sum(map(math.prod, shapes)) + tokens * rows)
+        title = f"{rows} × {columns}, {tokens} tokens"
+        yield Workload(title, nbytes, functools.partial(_contenders, shapes), check=near(4e-3))
 
+
+def _workload(rows: int, columns: int, tokens: int) -> Workload:
+    contenders = functools.partial(_contenders, [(tokens, columns), (rows, columns)])
     title = f"{rows} × {columns}, {tokens} token{'s' * (tokens > 1)}"
     return Workload(title, 2 * rows * columns, contenders, check=near(4e-3), yardstick=time_read)
+
+
+def _contenders(shapes: Sequence[Shape]) -> dict[str, Call]:
+    tensors = [random(*shape) for shape in shapes]
+    return on_tensors(cukern.linear, {"cuBLAS": torch.nn.functional.linear}, tensors)

@@ -58,6 +58,12 @@ def random(*shape: int, dtype: Any = torch.bfloat16) -> Any:
     return torch.randn(shape, dtype=dtype, device="cuda")
 
 
+def on_tensors(ours: Any, peers: Mapping[str, Any], tensors: Sequence[Any]) -> dict[str, Call]:
+    """The contenders that call functions on the same tensors, which cukern gets as CuPy arrays."""
+    calls: dict[str, Call] = {"cukern": functools.partial(ours, *map(cupy.from_dlpack, tensors))}
+    return calls | {name: functools.partial(peer, *tensors) for name, peer in peers.items()}
+
+
 def compiled(function: Callable[..., Any]) -> Any:
     """torch.compile's kernel for the one shape that it is about to see."""
     torch.compiler.reset()
@@ -68,9 +74,9 @@ def near(most: float) -> Callable[[Any, Any], None]:
     """A check on the norm of the difference, for results that are rounded in other places."""
 
     def check(theirs: Any, ours: Any) -> None:
-        theirs, ours = (torch.from_dlpack(each).float() for each in (theirs, ours))
-        error = float((theirs - ours).norm() / ours.norm())
-        assert error < most, f"the results are {error:.2%} apart"
+        for their, our in zip(_tensors(theirs), _tensors(ours), strict=True):
+            error = float((their.float() - our.float()).norm() / our.float().norm())
+            assert error < most, f"the results are {error:.2%} apart"
 
     return check
 

@@ -1,14 +1,13 @@
-import functools
 from collections.abc import Iterator
 from typing import Any
 
-import cupy
 import torch
 from liger_kernel.ops.fused_add_rms_norm import fused_add_rms_norm_forward
 from liger_kernel.ops.rms_norm import rms_norm_forward
 
 import cukern
-from benchmarks.measure import Call, Refused, Workload, compiled, random
+from benchmarks.layer_norm import NARROW
+from benchmarks.measure import Call, Refused, Workload, compiled, on_tensors, random
 
 EPS = 1e-6
 ONE_ULP = 2**-7
@@ -37,7 +36,7 @@ def liger_add_norm(x: Any, residual: Any, weight: Any) -> Any:
 def plain() -> Iterator[Workload]:
     small = [(1, 4096), (64, 4096), (2048, 4096)]
     large = [(32768, 4096), (1048576, 128), (262144, 576), (8192, 16384), (1024, 131072)]
-    for rows, columns in [*small, *large, (32768, 4099)]:
+    for rows, columns in [*small, *large, (32768, 4099), *NARROW]:
         yield _workload(rows, columns, 1, cukern.rms_norm, torch_norm, liger_norm)
 
 
@@ -51,10 +50,7 @@ def _workload(rows: int, columns: int, inputs: int, ours: Any, eager: Any, liger
 
     def contenders() -> dict[str, Call]:
         tensors = [*(random(rows, columns) for _ in range(inputs)), random(columns)]
-        calls: dict[str, Call] = {
-            "cukern": functools.partial(ours, *map(cupy.from_dlpack, tensors))
-        }
-        return calls | {name: functools.partial(peer, *tensors) for name, peer in peers.items()}
+        return on_tensors(ours, peers, tensors)
 
     nbytes = 2 * (2 * inputs * rows * columns + columns)
     # torch.compile normalises the sum before rounding it, which moves a result by one more ulp.
