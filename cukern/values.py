@@ -90,6 +90,13 @@ def finite(name: str, value: Any) -> float:
     return float(value) + 0.0  # -0.0 equals 0.0 as a cache key, so it must act like it too
 
 
+def between(name: str, value: Any, least: float, most: float) -> float:
+    """`value` as a Python float, if it is a number from `least` to `most`."""
+    if not least <= real(name, value) <= most:
+        raise wrong_value(name, f"a number from {least:g} to {most:g}", value)
+    return float(value)
+
+
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise wrong_value(name, "one of " + ", ".join(choices), repr(value))

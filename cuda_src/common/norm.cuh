@@ -33,8 +33,8 @@ class NormRow : public TeamRow<T, T, Form> {
   template <bool kCentred, class Normalize, class Epilogue>
   __device__ void write_normed(float variance, float eps, team::Reducer& reduce,
                                Normalize normalize, Epilogue epilogue) const {
-    const bool lost = this->width && !(variance >= 0x1p-100f && variance <= 0x1p127f);
-    if (!__any_sync(kWholeWarp, lost)) {
+    const bool out_of_range = this->width && !(variance >= 0x1p-100f && variance <= 0x1p127f);
+    if (!__any_sync(kWholeWarp, out_of_range)) {
       return this->write([&](const Vector<T>& x, auto place) {
         return epilogue([&](int i) { return normalize(x[i]); }, place);
       });
@@ -54,8 +54,8 @@ class NormRow : public TeamRow<T, T, Form> {
     const double squares = mean_of([=](double x) { return (x - mean) * (x - mean); });
     const double factor = rsqrt(squares + convert<double>(eps));
     for_each_element([&](T x, i64 at) {
-      const float normed = lost ? convert<float>((convert<double>(x) - mean) * factor)
-                                : normalize(convert<float>(x));
+      const float normed = out_of_range ? convert<float>((convert<double>(x) - mean) * factor)
+                                        : normalize(convert<float>(x));
       this->out[at] = convert<T>(epilogue([=](int) { return normed; }, OneColumn{at})[0]);
     });
   }

@@ -33,9 +33,7 @@ struct Pair {
   }
 
  private:
-  __device__ static __half2 native_of(f16);
-  __device__ static __nv_bfloat162 native_of(bf16);
-  using Native = decltype(native_of(T()));
+  using Native = NativePair<T>;
 
   __device__ Native native() const { return reinterpret_cast<const Native&>(bits); }
   __device__ static Pair from(Native pair) { return {reinterpret_cast<const u32&>(pair)}; }

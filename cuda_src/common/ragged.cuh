@@ -5,7 +5,8 @@
 #include "common/team.cuh"
 #include "common/vector.cuh"
 
-// Of L2 and memory. If a team's stores start on a sector, no two warps write parts of the same one.
+// A sector is the unit in which L2 moves data. If a team's stores start on a sector's boundary, no
+// two warps write parts of the same sector.
 constexpr int kSectorBytes = 32;
 
 // Reads a row N elements at a time, from the columns start, start + N and so on, whatever their
@@ -61,7 +62,7 @@ class RowReader {
   bool aligned_;
 };
 
-// The column, 0 or less, that is on the last sector's boundary up to a row's start.
+// The column, 0 or less, at which the sector that holds a row's first element starts.
 template <class T>
 __device__ int sector_start(const T* row) {
   return -int(reinterpret_cast<u64>(row) % kSectorBytes / sizeof(T));

@@ -110,7 +110,8 @@ class RowScanner {
 };
 
 // A value that at least k elements of the row reach, and in most rows not many more, from each
-// member's peak. Each block ranks the peaks of groups of its lanes, to vouch for its share of k.
+// member's peak. Each block ranks the peaks of groups of its lanes, and proposes a value that
+// k / blocks of them reach. The least of those proposals is the result.
 __device__ inline float floor_of_top(int k, float own_peak, team::Reducer& reduce) {
   constexpr int kGroupsForEach = 4;  // so that few of the largest elements share a group
   __shared__ __align__(kVectorBytes) float peaks[team::kMaxThreads];

@@ -26,16 +26,11 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
-template <bool kFirst, class First, class Second>
-struct Choice {
-  using Type = First;
-};
-template <class First, class Second>
-struct Choice<false, First, Second> {
-  using Type = Second;
-};
-template <bool kFirst, class First, class Second>
-using Choose = typename Choice<kFirst, First, Second>::Type;
+// CUDA's type for two f16 or two bf16, which its packed instructions take.
+__device__ __half2 native_pair_of(f16);
+__device__ __nv_bfloat162 native_pair_of(bf16);
+template <class T>
+using NativePair = decltype(native_pair_of(T()));
 
 constexpr int kWarpSize = 32;
 constexpr u32 kWholeWarp = 0xffffffff;

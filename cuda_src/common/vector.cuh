@@ -94,7 +94,7 @@ template <class T>
 __device__ float largest_number(const Vector<T>& x) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (sizeof(T) == 2) {
-    Choose<kSame<T, f16>, __half2, __nv_bfloat162> pairs[4];
+    NativePair<T> pairs[4];
     memcpy(pairs, &x, sizeof x);
     const auto top = __hmax2(__hmax2(pairs[0], pairs[1]), __hmax2(pairs[2], pairs[3]));
     return __hmax(top.x, top.y);

@@ -7,7 +7,7 @@ from cukern.errors import wrong_value
 from cukern.ops import norms
 from cukern.runtime.declaration import Launch
 from cukern.runtime.heads import steps_of
-from cukern.runtime.layout import Layout, Rows
+from cukern.runtime.layout import Layout, Rows, broadcasts
 from cukern.runtime.op import Op, Outputs, Scratch
 from cukern.runtime.operands import Operand
 from cukern.runtime.restride import plan_copy
@@ -81,16 +81,10 @@ def _check(
     if bias:
         require_dtype("bias", bias.dtype, *([weight.dtype] if weight else [x.dtype, FLOAT32]))
     for name, each in (("weight", weight), ("bias", bias)):
-        if each and not _broadcasts_over_rows(each.shape, x.shape):
+        if each and not (broadcasts(each.shape, x.shape) and each.shape[-1:] == x.shape[-1:]):
             expected = f"shape {x.shape[-1:]}, or such rows that broadcast to {x.shape}"
             raise wrong_value(name, expected, each.shape)
     return results
-
-
-def _broadcasts_over_rows(shape: Shape, whole: Shape) -> bool:
-    pairs = zip(shape[::-1], whole[::-1], strict=False)
-    fits = len(shape) <= len(whole) and all(own == 1 or own == other for own, other in pairs)
-    return fits and shape[-1:] == whole[-1:]
 
 
 def _plan(
@@ -108,7 +102,7 @@ def _plan(
     copies = []
 
     def for_each_row(parameter: _Parameter) -> Rows:
-        """In full, if two strides do not lead to its rows."""
+        """The parameter with a row for each of x: a view, or a copy if Rows cannot address it."""
         layout = parameter.broadcast(x.shape)
         if rows := layout.rows(-1, parameter.slot):
             return rows

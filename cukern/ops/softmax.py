@@ -1,19 +1,19 @@
 """The softmax of each row, and its logarithm."""
 
+import functools
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from cukern import reference
-from cukern.errors import wrong_value
 from cukern.runtime.declaration import Launch, combinations
 from cukern.runtime.layout import Layout, Rows
 from cukern.runtime.op import Op, Outputs
 from cukern.runtime.operands import Operand, result_dtype
 from cukern.runtime.target import Target
 from cukern.runtime.team_rows import RowKernel, require_rows
-from cukern.values import FLOATS, Array, DType, finite, flag, float_dtype_or_none
+from cukern.values import FLOATS, Array, DType, between, flag, float_dtype_or_none
 
 
 def softmax(
@@ -31,12 +31,6 @@ def softmax(
     `out` may be `x`.
     """
     return _OP.run([x, out], (scale, log, dtype), stream)[0]
-
-
-def _scale(name: str, value: Any) -> float:
-    if not 1e-30 <= finite(name, value) <= 1e30:
-        raise wrong_value(name, "a number from 1e-30 to 1e30", value)
-    return float(value)
 
 
 def _check(x: Layout, out: Layout | None, dtype: DType | None) -> Outputs:
@@ -66,7 +60,11 @@ _OP = Op(
     _KERNEL.declaration,
     [Operand("x", row_axis=-1, in_place=True)],
     [Operand("out", row_axis=-1)],
-    options={"scale": _scale, "log": flag, "dtype": float_dtype_or_none},
+    options={
+        "scale": functools.partial(between, least=1e-30, most=1e30),
+        "log": flag,
+        "dtype": float_dtype_or_none,
+    },
     check=_check,
     plan=_plan,
     reference=_reference,

@@ -1,5 +1,7 @@
 import numpy as np
 
+from cukern.reference.rms_norm import rounded_sum
+
 
 @np.errstate(all="ignore")
 def layer_norm(
@@ -35,5 +37,5 @@ def add_layer_norm(
     weight_shift: float = 0.0,
 ) -> tuple[np.ndarray, np.ndarray]:
     """(layer_norm(summed), summed), where summed is x + residual rounded to their dtype."""
-    summed = (x.astype(np.float32) + residual.astype(np.float32)).astype(x.dtype, order="C")
+    summed = rounded_sum(x, residual)
     return layer_norm(summed, weight, bias, eps=eps, weight_shift=weight_shift), summed

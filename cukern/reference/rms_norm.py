@@ -35,8 +35,12 @@ def add_rms_norm(
     cast_before_weight: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
     """(rms_norm(summed), summed), where summed is x + residual rounded to their dtype."""
-    summed = (x.astype(np.float32) + residual.astype(np.float32)).astype(x.dtype, order="C")
+    summed = rounded_sum(x, residual)
     normed = rms_norm(
         summed, weight, eps=eps, weight_shift=weight_shift, cast_before_weight=cast_before_weight
     )
     return normed, summed
+
+
+def rounded_sum(x: np.ndarray, residual: np.ndarray) -> np.ndarray:
+    return (x.astype(np.float32) + residual.astype(np.float32)).astype(x.dtype, order="C")

@@ -137,6 +137,12 @@ class Layout(NamedTuple):
         return False
 
 
+def broadcasts(shape: Shape, whole: Shape) -> bool:
+    """Whether `shape` broadcasts to `whole`. Unlike NumPy's test, it takes symbolic sizes."""
+    pairs = zip(shape[::-1], whole[::-1], strict=False)
+    return len(shape) <= len(whole) and all(size == wanted or size == 1 for size, wanted in pairs)
+
+
 def merge_axes(shape: Shape, *strides: Sequence[int]) -> list[tuple[int, ...]]:
     """The fewest axes that walk the arrays in the same order, each as (extent, *strides)."""
     merged: list[tuple[int, ...]] = []

@@ -14,9 +14,9 @@ from cukern.values import FLOATS, DType, require_dtype
 _STREAMED = dict(zip(INDEXES, ("Streamed<i32>", "Streamed<i64>"), strict=True))
 # Two vectors a thread has the lower latency, but keeps memory busy only where it fills its blocks.
 _ROWS_OF_TWO_EACH = (1, 2, 4, 8, 16, 32, 64, 256, 384, 512)
-_LEAST_ROW_OF_EIGHT_EACH = 8193
-_MOST_STAGED_VECTORS = 128
-_STAGED_EACH, _STREAMED_EACH = 8, 4
+_LEAST_ROW_OF_EIGHT_EACH = 8193  # vectors: more than eight blocks of 256 threads hold at four each
+_MOST_STAGED_VECTORS = 128  # in a row
+_STAGED_EACH, _STREAMED_EACH = 8, 4  # vectors for each thread, in those forms
 _MOST_STAGING_BYTES = 56 * 2**10  # for any GPU, beside the static shared memory
 _STAGING_SLACK_BYTES = 48  # kStagingSlackBytes
 
@@ -54,6 +54,7 @@ class RowKernel:
         geometry, shared_bytes = team.geometry(x.count), 0
         aligned = all(rows.aligned for rows in arguments.values() if isinstance(rows, Rows))
         if aligned and each in self._held:
+            # Formatting `each` itself would pin a traced plan to one width.
             form = next(f"Held<{count}>" for count in self._held if count == each)
         elif 0 < (needed := _staging_bytes(geometry["block"], arguments)) <= _MOST_STAGING_BYTES:
             form, shared_bytes = "Staged", needed

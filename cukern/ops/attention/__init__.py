@@ -19,10 +19,10 @@ from cukern.runtime.heads import (
     require_values,
     slots_of,
 )
-from cukern.runtime.layout import Layout
+from cukern.runtime.layout import Layout, broadcasts
 from cukern.runtime.op import Op, Outputs
 from cukern.runtime.operands import Operand
-from cukern.values import BOOL, FLOAT32, FLOATS, Array, Shape, flag, real, require_dtype
+from cukern.values import BOOL, FLOAT32, FLOATS, Array, Shape, between, flag, require_dtype
 
 
 def attention(
@@ -64,13 +64,7 @@ def attention(
 
 def _between(least: float, most: float) -> Callable[[str, Any], float | None]:
     """The check of an optional number."""
-
-    def check(name: str, value: Any) -> float | None:
-        if value is not None and not least <= real(name, value) <= most:
-            raise wrong_value(name, f"a number from {least:g} to {most:g}", value)
-        return None if value is None else float(value)
-
-    return check
+    return lambda name, value: None if value is None else between(name, value, least, most)
 
 
 def _window(name: str, value: Any) -> int | None:
@@ -115,8 +109,7 @@ def _check(
 
 
 def _require_broadcast(name: str, shape: Shape, whole: Shape) -> None:
-    pairs = zip(shape[::-1], whole[::-1], strict=False)
-    if len(shape) > len(whole) or any(size != wanted and size != 1 for size, wanted in pairs):
+    if not broadcasts(shape, whole):
         expected = f"a shape that broadcasts to (batch, heads, tokens, slots), here {whole}"
         raise wrong_value(name, expected, shape)
 
