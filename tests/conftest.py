@@ -1,5 +1,7 @@
 import functools
 import os
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from cukern.runtime.loader import AS_GPU, OLDER_GPUS
 from cukern.testing import gpu
 from cukern.toolchain.nvcc_search import find_nvcc
 from tests.support import Project, forbid_compiling
+from tests.support.variants import to_compile
 
 settings.register_profile(
     "quick",
@@ -141,11 +144,21 @@ def check(device, request):
 
 
 @pytest.fixture(scope="session")
-def ptx_only(tmp_path_factory):
-    """Every variant of cukern's kernels, for compute_75. pytest-xdist's workers share one build."""
+def bundled_variants(pytestconfig):
+    """Those in `ptx_only`. With a GPU that is all of them, since the ops then run from it."""
+    return to_compile(pytestconfig.getoption("--all-variants") or not why_no_gpu())
+
+
+@pytest.fixture(scope="session")
+def ptx_only(tmp_path_factory, bundled_variants):
+    """A bundle of cukern's kernels, for compute_75. pytest-xdist's workers share one build."""
+    declared = [
+        SimpleNamespace(source=replace(each.kernel.source, instances=(each.instance,)))
+        for each in bundled_variants
+    ]
     folder = tmp_path_factory.getbasetemp()
     folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
-    built = build(out=folder / "ptx_only", arch="none", ptx="compute_75")
+    built = build(declared, out=folder / "ptx_only", arch="none", ptx="compute_75")
     assert not built.warnings
     return built.bundle
 

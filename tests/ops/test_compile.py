@@ -4,7 +4,6 @@ Each file is compiled once for each architecture, with a covering sample of its 
 leaves out sm_80 and sm_100, whose code is that of sm_86 and sm_120. --all-variants has it all.
 """
 
-import collections
 import dataclasses
 import re
 
@@ -16,6 +15,7 @@ from cukern.toolchain.nvrtc import compile_program
 from cukern.toolchain.options import CUDA_SRC
 from cukern.toolchain.source import BUILT_IN
 from cukern.values import FLOAT32
+from tests.support.variants import to_compile
 
 NARROW = ("add_bias", "attention_general", "bicubic_weights", "resize_across", "patchify_elements")
 NARROW += ("join_groups", "split_rows", "attention_merge", "attention_segments")
@@ -38,26 +38,10 @@ beyond_the_sample = pytest.mark.skipif(
 every_file = pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 
 
-def covering_sample(variants):
-    """With every template argument, and every combination of those that are sizes or flags."""
-
-    def traits(variant):
-        sizes = tuple(value for value in variant.template.values() if isinstance(value, int))
-        return {sizes, *((name, str(value)) for name, value in variant.template.items())}
-
-    left = set().union(*map(traits, variants))
-    while left:
-        yield (best := max(variants, key=lambda variant: len(traits(variant) & left)))
-        left -= traits(best)
-
-
 @pytest.fixture
 def variants(file, pytestconfig):
-    choose = list if pytestconfig.getoption("--all-variants") else covering_sample
-    of_kernel = collections.defaultdict(list)  # over all the parts of the file
-    for kernel in (each for each in BUILT_IN if each.source.code == file):
-        of_kernel[kernel.name] += kernel.variants
-    return [variant for each in of_kernel.values() for variant in choose(each)]
+    chosen = to_compile(pytestconfig.getoption("--all-variants"))
+    return [variant for variant in chosen if variant.kernel.source.code == file]
 
 
 def compile_for(arch, variants):

@@ -129,13 +129,18 @@ def with_bundle(path, code):
     return run_python(code, env=os.environ | {"CUKERN_BUNDLE": str(path)})
 
 
-def test_every_variant_is_built(ptx_only):
+def test_a_build_takes_every_variant_by_default():
+    _, named = find_sources(BUILT_IN, (), ())
+    taken = {instance for source in named.values() for instance in source.instances}
+    assert taken == {variant.instance for kernel in BUILT_IN for variant in kernel.variants}
+
+
+def test_every_file_is_built(ptx_only, bundled_variants):
     files = {each.source for each in ptx_only.manifest().kernels.values()}
     assert files == {path.name for path in CUDA_SRC.rglob("*.cu")}
     assert {"rms_norm", "quantized_linear_mma_int4", "quantized_linear_mma_fp8"} < {*ptx_only}
-    for kernel in BUILT_IN:
-        symbols = ptx_only.select(ptx_only.name_of(kernel.snapshot), "sm_75").symbols
-        assert {variant.instance.expression for variant in kernel.variants} <= symbols.keys()
+    built = {symbol for name in ptx_only for symbol in ptx_only.select(name, "sm_75").symbols}
+    assert {variant.instance.expression for variant in bundled_variants} <= built
 
 
 def test_a_pattern_picks_their_files_by_name_and_not_by_folder():
@@ -144,11 +149,13 @@ def test_a_pattern_picks_their_files_by_name_and_not_by_folder():
     assert {path.stem for path in left_out} == {"attention", "linear", "patchify"}
 
 
-FIND = """
+def find_all_but(names=()):
+    """Code that looks for each kernel in CUKERN_BUNDLE, and prints the errors."""
+    return f"""
 import cukern
 from cukern.runtime.loader import find_in_bundle
 from cukern.toolchain.source import BUILT_IN
-for kernel in BUILT_IN:
+for kernel in (each for each in BUILT_IN if each.name not in {names!r}):
     try:
         find_in_bundle(kernel)
     except cukern.CukernError as error:
@@ -156,10 +163,11 @@ for kernel in BUILT_IN:
 """
 
 
-def test_a_bundle_from_other_sources_is_refused_by_name(ptx_only, tmp_path):
+def test_a_bundle_from_other_sources_is_refused_by_name(ptx_only, bundled_variants, tmp_path):
     for folder in ("cukern", "cuda_src"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    elsewhere = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{FIND}"
+    sampled = {each.name for each in BUILT_IN if not {*each.variants} <= {*bundled_variants}}
+    elsewhere = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\n{find_all_but(sampled)}"
     assert with_bundle(ptx_only.path, elsewhere) == ""
     with (tmp_path / "cuda_src" / "formats" / "codebook_encoder.cuh").open("a") as header:
         header.write("// edited\n")
@@ -170,8 +178,8 @@ def test_a_bundle_from_other_sources_is_refused_by_name(ptx_only, tmp_path):
 
 def test_a_bundle_of_something_else_is_refused(project):
     project.write("k.cu")
-    assert "does not have rms_norm.cu" in with_bundle(project.build().bundle.path, FIND)
-    assert "there is no manifest.json" in with_bundle(project.src, FIND)
+    assert "does not have rms_norm.cu" in with_bundle(project.build().bundle.path, find_all_but())
+    assert "there is no manifest.json" in with_bundle(project.src, find_all_but())
 
 
 def from_bundle(bundle, tmp_path):

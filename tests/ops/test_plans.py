@@ -1,5 +1,6 @@
 """Every op's launches, planned for every kind of GPU and held to its limits. This needs no GPU."""
 
+import collections
 import itertools
 
 import numpy as np
@@ -111,7 +112,9 @@ def call_patchify(dtype):
             cukern.patchify(np.empty(shape, UINT8), mean=0, std=1, **options)
 
 
-def test_every_kernel_is_planned_and_fits_with_its_static_shared_memory(planner, ptx_only):
+def test_every_kernel_is_planned_and_fits_with_its_static_shared_memory(
+    planner, ptx_only, bundled_variants
+):
     target = planner.target
     for dtype in FLOATS:
         call_row_ops(dtype)
@@ -126,6 +129,10 @@ def test_every_kernel_is_planned_and_fits_with_its_static_shared_memory(planner,
     assert planned == {kernel.name for kernel in BUILT_IN} - unused
 
     symbols = {n: s for f in ptx_only for n, s in ptx_only.select(f, "sm_75").symbols.items()}
+    static_bytes = collections.defaultdict(dict)
+    for variant in bundled_variants:
+        resources = symbols[variant.instance.expression].resources
+        static_bytes[variant.kernel.name][variant] = resources.shared_bytes
     for launch in planner.launches:
-        static_bytes = symbols[launch.variant.instance.expression].resources.shared_bytes
-        assert_fits(launch, target, static_bytes)
+        known = static_bytes[launch.variant.kernel.name]  # outside the sample, assume its most
+        assert_fits(launch, target, known.get(launch.variant, max(known.values())))
