@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(team::kMaxThreads, 2)
       ++own, slot = atomicAdd(team::in_block(counter, 0), 1);
       if (slot < capacity) team::in_block(keys, 0)[slot] = key.bits;
     });
-    const int count = reduce(own, [](u32 a, u32 b) { return a + b; });
+    const int count = reduce(own, Plus());
     team::sync();
     return count;
   };

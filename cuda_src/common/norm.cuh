@@ -47,7 +47,7 @@ class NormRow : public TeamRow<T, T, Form> {
     const auto mean_of = [&](auto term) {
       double sum = 0;
       for_each_element([&](T x, i64) { sum += term(convert<double>(x)); });
-      return reduce(sum, [](double a, double b) { return a + b; }) / double(this->width);
+      return reduce(sum, Plus()) / double(this->width);
     };
     team::sync();  // with kAdd, other members wrote the row
     const double mean = kCentred ? mean_of([](double x) { return x; }) : 0;

@@ -22,6 +22,11 @@ __device__ F warp_reduce(F value, int width, Combine combine) {
 
 struct Plus {
   __device__ float operator()(float a, float b) const { return add(a, b); }
+
+  template <class F>
+  __device__ F operator()(F a, F b) const {
+    return a + b;
+  }
 };
 
 struct Larger {

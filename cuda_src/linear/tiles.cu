@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kThreads)
   for (u32 at = lane * 32; at < layout.padded_columns(); at += kWarpSize * 32) {
     largest = max(largest, finite_bits(scale(at), factor_mask));
   }
-  const RowFactor factor(warp_reduce(largest, kWarpSize, [](u32 a, u32 b) { return max(a, b); }));
+  const RowFactor factor(warp_reduce(largest, kWarpSize, Larger()));
   if (lane == 0) factors[row] = !tiles.scale.mask ? scale(0) : factor_mask ? factor.value : 1;
 
   // A lane takes 32 columns at a time, and writes each entry that starts with them.

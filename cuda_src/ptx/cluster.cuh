@@ -30,17 +30,15 @@ __device__ inline void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-// cluster_sync() without its fence, which waits for all of global memory. Threads that have
-// exited are not awaited.
-__device__ inline void cluster_sync_relaxed() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
-
 // The two halves of cluster_sync_relaxed(), for a kernel that has work to do between them.
 __device__ inline void cluster_arrive_relaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// cluster_sync() without its fence, which waits for all of global memory. Threads that have
+// exited are not awaited.
+__device__ inline void cluster_sync_relaxed() { cluster_arrive_relaxed(), cluster_wait(); }
 
 // Stores to `slot` in block `rank`, and counts the bytes in on that block's `barrier`.
 __device__ inline void send(u32 rank, const void* slot, u32 word, const Barrier& barrier) {
