@@ -16,15 +16,22 @@ template <class T, int N = kPerVector<T>>
 class RowReader {
  public:
   __device__ RowReader(const T* row, int start)
-      : row_(row), skew_(phase(row + start) % kPerUnit), aligned_(phase(row + start) == 0) {}
+      : row_(row),
+        skew_(phase(row + start) % kPerUnit),
+        aligned_(phase(row + start) == 0),
+        units_(reinterpret_cast<const u8*>(row) - skew_ * sizeof(T)) {}
 
   // May touch up to N - 1 more elements on either side, so these must lie in the row too.
   template <class Index>
   __device__ Vector<T, N> operator()(Index at) const {
-    if (aligned_) return load<T, N>(row_ + at);
+    return aligned_ ? load<T, N>(unit_of(at)) : shifted(at);
+  }
 
+  // The same without the branch, for a row that is seldom aligned.
+  template <class Index>
+  __device__ Vector<T, N> shifted(Index at) const {
     constexpr int kWords = Vector<T, N>::kWords;
-    const uint2* const units = reinterpret_cast<const uint2*>(row_ - skew_ + at);
+    const uint2* const units = reinterpret_cast<const uint2*>(unit_of(at));
     u32 words[kWords + 2];
 #pragma unroll
     for (int w = 0; w <= kWords; w += 2) {
@@ -57,9 +64,15 @@ class RowReader {
  private:
   static constexpr int kPerUnit = sizeof(uint2) / sizeof(T);
 
+  template <class Index>
+  __device__ const T* unit_of(Index at) const {
+    return reinterpret_cast<const T*>(units_) + at;
+  }
+
   const T* row_;
   int skew_;
   bool aligned_;
+  const u8* units_;  // as a T*, the compiler would add up each address from the array's start
 };
 
 // The column, 0 or less, at which the sector that holds a row's first element starts.

@@ -183,7 +183,8 @@ class TeamRow<T, Out, Streamed<Index>> : public RowInMemory<T, Out, Index> {
  private:
   template <class To, class W>
   __device__ auto parameter_for(const To* target, const W* row) const {
-    return this->parameter_of(row, RowReader<W, N>(row, sector_start(target)));
+    const RowReader<W, N> reader(row, sector_start(target));
+    return this->parameter_of(row, [=](Index at) { return reader.shifted(at); });
   }
 
   template <class To, class Result>
