@@ -16,8 +16,7 @@ template <class T, int N = kPerVector<T>>
 class RowReader {
  public:
   __device__ RowReader(const T* row, int start)
-      : row_(row),
-        skew_(phase(row + start) % kPerUnit),
+      : skew_(phase(row + start) % kPerUnit),
         aligned_(phase(row + start) == 0),
         units_(reinterpret_cast<const u8*>(row) - skew_ * sizeof(T)) {}
 
@@ -56,7 +55,7 @@ class RowReader {
   template <class Index>
   __device__ Vector<T, N> clipped(Index at, Index width, T fill = {}) const {
     if (at >= skew_ && at <= width - N - (skew_ ? kPerUnit - skew_ : 0)) return (*this)(at);
-    const T* const first = row_ + at;
+    const T* const first = unit_of(at) + skew_;
     const Index left = width - at;
     return Vector<T, N>::of([&](int i) { return i < left ? first[i] : fill; });
   }
@@ -69,7 +68,6 @@ class RowReader {
     return reinterpret_cast<const T*>(units_) + at;
   }
 
-  const T* row_;
   int skew_;
   bool aligned_;
   const u8* units_;  // as a T*, the compiler would add up each address from the array's start

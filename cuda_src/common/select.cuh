@@ -61,6 +61,8 @@ class RowScanner {
         if (at < aligned_end) visit(at, vectors[i]), at += step;
       }
     }
+    if (at >= width_) return;
+
     // Any others are loaded one step ahead of their visit.
     const RowReader reader(row_, 0);
     Vector<T> next = {};
