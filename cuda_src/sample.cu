@@ -114,7 +114,7 @@ struct Distribution {
 
 template <class T>
 __global__ void __launch_bounds__(team::kMaxThreads, 2)
-    sample(Rows<const T> logits, i64* ids, Indexes seeds, Setting<float> temperatures,
+    sample(Rows<const T> logits, Rows<i64> ids, Indexes seeds, Setting<float> temperatures,
            Setting<i64> top_ks, Setting<float> top_ps, Setting<float> min_ps) {
   const i64 index = blockIdx.x;
   const int width = logits.columns.value;
@@ -155,5 +155,5 @@ __global__ void __launch_bounds__(team::kMaxThreads, 2)
     }
   };
   const int id = choose();
-  if (team::rank() == 0) ids[index] = id;
+  if (team::rank() == 0) *ids.row(index) = id;
 }

@@ -78,6 +78,11 @@ def _check(logits: Layout, seeds: Layout, per_row: Mapping[str, Layout | None]) 
     return [(logits.shape[:-1], INT64)]
 
 
+def _one_to_a_row(ids: Layout, slot: int) -> Rows | None:
+    """So that `out` may be strided, as a column of a batch of sequences is."""
+    return ids.rows(len(ids.shape), slot)
+
+
 def _plan(
     target: Target,
     logits: Rows,
@@ -116,7 +121,7 @@ declare_struct("Setting<F>", "F common; Indexes of_row")
 _KERNEL = built_in(
     "sample.cu",
     "sample",
-    """Rows<const T> logits; i64* ids; Indexes seeds; Setting<float> temperatures;
+    """Rows<const T> logits; Rows<i64> ids; Indexes seeds; Setting<float> temperatures;
     Setting<i64> top_ks; Setting<float> top_ps, min_ps""",
     combinations(T=FLOATS),
 )
@@ -127,7 +132,7 @@ _OP = Op(
         Operand("seeds", view=Indexes.flat),
         *(Operand(n, optional=True, view=Indexes.flat, part_of=("per_row", n)) for n in _SETTINGS),
     ],
-    [Operand("out")],
+    [Operand("out", view=_one_to_a_row)],
     scalars={name: setting.kind for name, setting in _SETTINGS.items()},
     check=_check,
     plan=_plan,
