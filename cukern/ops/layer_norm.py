@@ -148,6 +148,7 @@ _KERNEL = RowKernel(
     Rows<const W> weight, bias""",
     norms.CHOICES,
     held=(4,),  # with two, a thread needs nearly as many registers, and too few loads are in flight
+    streamed=9,  # not 8, at which a row just over a power of two takes a further, idle warp
     optional=("residual", "summed", "weight", "bias"),
 )
 _LAYER_NORM = _op(add=False)

@@ -16,7 +16,7 @@ _STREAMED = dict(zip(INDEXES, ("Streamed<i32>", "Streamed<i64>"), strict=True))
 _ROWS_OF_TWO_EACH = (1, 2, 4, 8, 16, 32, 64, 256, 384, 512)
 _LEAST_ROW_OF_EIGHT_EACH = 8193  # vectors: more than eight blocks of 256 threads hold at four each
 _MOST_STAGED_VECTORS = 128  # in a row
-_STAGED_EACH, _STREAMED_EACH = 8, 4  # vectors for each thread, in those forms
+_STAGED_EACH = 8  # vectors for each thread
 _MOST_STAGING_BYTES = 56 * 2**10  # for any GPU, beside the static shared memory
 _STAGING_SLACK_BYTES = 48  # kStagingSlackBytes
 
@@ -31,7 +31,8 @@ class RowKernel:
     """A kernel whose last template parameter is the `Form` of a TeamRow.
 
     It takes the Rows `x` and `out`, and may take `residual` and `summed`. `held` lists the numbers
-    of vectors that a thread has the registers to hold.
+    of vectors that a thread has the registers to hold. `streamed` is how many it takes of a wide
+    row that is not whole vectors: more of them save instructions, but leave fewer loads in flight.
     """
 
     def __init__(
@@ -41,9 +42,10 @@ class RowKernel:
         parameters: str,
         choices: Iterable[Mapping[str, Any]],
         held: tuple[int, ...] = (2, 4),
+        streamed: int = 4,
         **more: Any,
     ) -> None:
-        self._held = held
+        self._held, self._streamed = held, streamed
         forms = [*(f"Held<{count}>" for count in held), *_STREAMED.values(), "Staged"]
         variants = [{**choice, "Form": form} for choice in choices for form in forms]
         self.declaration: Declaration = built_in(file, name, parameters, variants, **more)
@@ -70,7 +72,7 @@ class RowKernel:
         """
         vectors = ceil_div(columns, per_vector(dtype))
         if columns % per_vector(dtype):  # never held, so any number will do
-            each = _STAGED_EACH if vectors <= _MOST_STAGED_VECTORS else _STREAMED_EACH
+            each = _STAGED_EACH if vectors <= _MOST_STAGED_VECTORS else self._streamed
         elif vectors >= _LEAST_ROW_OF_EIGHT_EACH and 8 in self._held:
             each = 8
         else:
@@ -83,7 +85,8 @@ def _staging_bytes(block: tuple[int, int], arguments: Mapping[str, Rows | None])
     """The dynamic shared memory for the Staged form, or 0 if that cannot take these rows."""
     moved = [rows for name in ("x", "out", "residual", "summed") if (rows := arguments.get(name))]
     x, (threads, teams) = moved[0], block
-    if x.columns > _MOST_STAGED_VECTORS * per_vector(x.dtype) or not all(e.dense for e in moved):
+    narrow = threads <= WARP and x.columns <= _MOST_STAGED_VECTORS * per_vector(x.dtype)
+    if not narrow or not all(rows.dense for rows in moved):
         return 0
     in_warp = WARP // threads * x.columns * max(rows.dtype.itemsize for rows in moved)
     buffers = (3 if arguments.get("residual") else 2) * threads * teams // WARP
