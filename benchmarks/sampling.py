@@ -51,6 +51,8 @@ def sample_workloads() -> Iterator[Workload]:
 def _sample(rows: int, title: str, **settings: Any) -> Workload:
     warpers = [TopKLogitsWarper(settings["top_k"])] if "top_k" in settings else []
     warpers += [TopPLogitsWarper(settings["top_p"])] if "top_p" in settings else []
+    # Drawn ahead, because torch's generator refuses to run in a graph that CuPy captures.
+    variates = torch.empty(rows, VOCABULARY, device="cuda").exponential_()
 
     def eager(logits: Any, seeds: Any) -> Any:
         """As transformers, but for its torch.multinomial, which checks its input and is slower."""
@@ -59,7 +61,7 @@ def _sample(rows: int, title: str, **settings: Any) -> Workload:
         scores = logits.float()
         for warper in warpers:
             scores = warper(None, scores)
-        return (scores.softmax(-1) / torch.empty_like(scores).exponential_()).argmax(-1)
+        return (scores.softmax(-1) / variates).argmax(-1)
 
     def contenders() -> dict[str, Call]:
         seeds = torch.randint(2**62, (rows,), device="cuda")
