@@ -26,7 +26,7 @@ class RowReader {
     return aligned_ ? load<T, N>(unit_of(at)) : shifted(at);
   }
 
-  // The same without the branch, for a row that is seldom aligned.
+  // operator() without its branch to one aligned load, for a row that is seldom aligned.
   template <class Index>
   __device__ Vector<T, N> shifted(Index at) const {
     constexpr int kWords = Vector<T, N>::kWords;
@@ -70,7 +70,9 @@ class RowReader {
 
   int skew_;
   bool aligned_;
-  const u8* units_;  // as a T*, the compiler would add up each address from the array's start
+  // The row's address less the skew. If this were a T*, the compiler would not keep it in
+  // registers, but would recompute each load's address from the array's base pointer.
+  const u8* units_;
 };
 
 // The column, 0 or less, at which the sector that holds a row's first element starts.

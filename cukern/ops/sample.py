@@ -78,8 +78,8 @@ def _check(logits: Layout, seeds: Layout, per_row: Mapping[str, Layout | None]) 
     return [(logits.shape[:-1], INT64)]
 
 
-def _one_to_a_row(ids: Layout, slot: int) -> Rows | None:
-    """So that `out` may be strided, as a column of a batch of sequences is."""
+def _as_column(ids: Layout, slot: int) -> Rows | None:
+    """Rows of one id each, so that a strided `out`, such as `tokens[:, step]`, needs no copy."""
     return ids.rows(len(ids.shape), slot)
 
 
@@ -132,7 +132,7 @@ _OP = Op(
         Operand("seeds", view=Indexes.flat),
         *(Operand(n, optional=True, view=Indexes.flat, part_of=("per_row", n)) for n in _SETTINGS),
     ],
-    [Operand("out", view=_one_to_a_row)],
+    [Operand("out", view=_as_column)],
     scalars={name: setting.kind for name, setting in _SETTINGS.items()},
     check=_check,
     plan=_plan,

@@ -134,5 +134,6 @@ def test_every_kernel_is_planned_and_fits_with_its_static_shared_memory(
         resources = symbols[variant.instance.expression].resources
         static_bytes[variant.kernel.name][variant] = resources.shared_bytes
     for launch in planner.launches:
-        known = static_bytes[launch.variant.kernel.name]  # outside the sample, assume its most
+        # A variant that was not compiled counts as the largest of its kernel's that were.
+        known = static_bytes[launch.variant.kernel.name]
         assert_fits(launch, target, known.get(launch.variant, max(known.values())))
