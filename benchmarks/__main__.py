@@ -39,7 +39,7 @@ charted: dict[str, list[Result]] = {}
 linear_results: dict[str, list[linear_suites.Result]] = {}
 
 
-def suite(title: str, workloads: Callable[[], Iterable[Workload]], chart: bool = True) -> Part:
+def suite(title: str, workloads: Callable[[], Iterable[Workload]], chart: bool = False) -> Part:
     def run() -> list[str]:
         results = [measure(each) for each in workloads()]
         if chart:
@@ -72,28 +72,28 @@ SECTIONS: dict[str, dict[str, Part]] = {
     "measured decoder": {
         "llama": table("Llama-3-8B's shape in NF4", llama.rows),
         "llama_formats": table("Llama-3-8B's shape in other formats", llama.format_rows),
-        "linear": suite("linear", linear.workloads, chart=False),
-        "rotary": suite("rotary", rotary.workloads, chart=False),
-        "join_rows": suite("join_rows", join_rows.workloads, chart=False),
+        "linear": suite("linear", linear.workloads),
+        "rotary": suite("rotary", rotary.workloads),
+        "join_rows": suite("join_rows", join_rows.workloads),
     },
     "measured rows": {
-        "rms_norm": suite("rms_norm", rms_norm.plain, chart=False),
-        "add_rms_norm": suite("add_rms_norm", rms_norm.with_residual, chart=False),
-        "layer_norm": suite("layer_norm", layer_norm.workloads, chart=False),
-        "softmax": suite("softmax", softmax.workloads, chart=False),
-        "activate": suite("activate", gated_activation.ungated_workloads, chart=False),
-        "gated_activation": suite("gated_activation", gated_activation.workloads, chart=False),
-        "embedding": suite("embedding", sampling.embedding_workloads, chart=False),
-        "top_k": suite("top_k", sampling.top_k_workloads, chart=False),
-        "sample": suite("sample", sampling.sample_workloads, chart=False),
-        "linear_bias": suite("linear with a bias", linear.biased_workloads, chart=False),
+        "rms_norm": suite("rms_norm", rms_norm.plain),
+        "add_rms_norm": suite("add_rms_norm", rms_norm.with_residual),
+        "layer_norm": suite("layer_norm", layer_norm.workloads),
+        "softmax": suite("softmax", softmax.workloads),
+        "activate": suite("activate", gated_activation.ungated_workloads),
+        "gated_activation": suite("gated_activation", gated_activation.workloads),
+        "embedding": suite("embedding", sampling.embedding_workloads),
+        "top_k": suite("top_k", sampling.top_k_workloads),
+        "sample": suite("sample", sampling.sample_workloads),
+        "linear_bias": suite("linear with a bias", linear.biased_workloads),
     },
     "measured": {
-        "patch_layout": suite("patch_layout", patch_layout.workloads),
-        "patchify": suite("patchify", patchify.workloads),
+        "patch_layout": suite("patch_layout", patch_layout.workloads, chart=True),
+        "patchify": suite("patchify", patchify.workloads, chart=True),
         "resize": table("patchify with a resize", patchify.resize_rows),
-        "quantize": suite("quantize", quantize.workloads),
-        "dequantize": suite("dequantize", dequantize.workloads),
+        "quantize": suite("quantize", quantize.workloads, chart=True),
+        "dequantize": suite("dequantize", dequantize.workloads, chart=True),
         "formats": table("dequantize, the formats that cukern only reads", formats.rows),
         "loading": table("load_checkpoint", loading.rows),
         "loading_formats": table("load_checkpoint, by format", formats.loading_rows),
