@@ -26,6 +26,7 @@ from benchmarks import (
     softmax,
 )
 from benchmarks.attention import tables as attention
+from benchmarks.experts import tables as experts
 from benchmarks.measure import Result, Workload, measure
 from benchmarks.quantized_linear import formats as linear_formats
 from benchmarks.quantized_linear import report as linear_report
@@ -64,6 +65,7 @@ def quantized_layers(suites: Iterable[linear_suites.Suite]) -> Part:
 SECTIONS: dict[str, dict[str, Part]] = {
     "measured linear": {"quantized_linear": quantized_layers(linear_suites.OWN_CODE)},
     "measured formats": {"linear_formats": table("Each format", linear_formats.rows)},
+    "measured experts": {"experts": experts.own_code},
     "measured attention": {
         "decoding": table("attention, one token", attention.decoding),
         "prompts": table("attention, prompts", attention.prompts),
@@ -106,7 +108,10 @@ SECTIONS: dict[str, dict[str, Part]] = {
     },
 }
 AS_OLDER_GPUS: dict[str, dict[str, Part]] = {
-    "sm_80": {"prompts": table("attention as sm_80", attention.prompts_by_mma)},
+    "sm_80": {
+        "prompts": table("attention as sm_80", attention.prompts_by_mma),
+        "experts": experts.as_sm_80,
+    },
     "sm_86": {
         "quantized_linear": quantized_layers(linear_suites.AS_SM_86),
         "linear_formats": table("Other formats as sm_86", linear_formats.rows_as_sm_86),

@@ -17,3 +17,11 @@ def ops(namespace: str, library: str) -> Any:
         )
     torch.ops.load_library(Path(spec.submodule_search_locations[0], library))
     return getattr(torch.ops, namespace)
+
+
+def main_ops() -> Any:
+    return ops("_C", "_C_stable_libtorch.abi3.so")
+
+
+def moe_ops() -> Any:
+    return ops("_moe_C", "_moe_C_stable_libtorch.abi3.so")

@@ -7,6 +7,7 @@ from cukern.errors import CukernError
 from cukern.ops.attention import attention
 from cukern.ops.dequantize import dequantize
 from cukern.ops.embedding import embedding
+from cukern.ops.experts import Experts
 from cukern.ops.gated_activation import activate, gated_activation
 from cukern.ops.join_rows import join_rows
 from cukern.ops.layer_norm import add_layer_norm, layer_norm
@@ -17,6 +18,7 @@ from cukern.ops.quantize import quantize
 from cukern.ops.quantized_linear import QuantizedLinear
 from cukern.ops.rms_norm import add_rms_norm, rms_norm
 from cukern.ops.rotary import rotary, rotary_append
+from cukern.ops.route import route
 from cukern.ops.sample import sample
 from cukern.ops.softmax import softmax
 from cukern.ops.top_k import top_k
@@ -30,6 +32,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Bundle",
     "CukernError",
+    "Experts",
     "Kernel",
     "QuantizedArray",
     "QuantizedLinear",
@@ -55,6 +58,7 @@ __all__ = [
     "rms_norm",
     "rotary",
     "rotary_append",
+    "route",
     "sample",
     "save_checkpoint",
     "softmax",

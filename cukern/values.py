@@ -29,6 +29,7 @@ INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 UINT8: DType = np.dtype(np.uint8)
 UINT16: DType = np.dtype(np.uint16)
+UINT32: DType = np.dtype(np.uint32)
 FLOATS = (BFLOAT16, FLOAT16, FLOAT32)
 FLOAT8S: dict[str, DType] = {
     kind: np.dtype(getattr(ml_dtypes, f"float8_{name}"))

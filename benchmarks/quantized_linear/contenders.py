@@ -65,7 +65,7 @@ def loaded(format: str, shuffled: bool = False) -> Maker:
 
 def humming(weight: Any, config: Mapping[str, object]) -> Contender:
     """With its own choice of tiles, without dependent launch and with it."""
-    layer = _humming_layer(weight, config)
+    layer = humming_layer(weight, config)
 
     def tuned(overlaps: bool, x: Any) -> Any:
         tiles = get_heuristics_config(layer.humming_config, len(x))
@@ -75,9 +75,11 @@ def humming(weight: Any, config: Mapping[str, object]) -> Contender:
     return Contender(settings, weight.float, most_error=0.15)
 
 
-def _humming_layer(weight: Any, config: Mapping[str, object]) -> Any:
+def humming_layer(weight: Any, config: Mapping[str, object]) -> Any:
     """It quantizes for itself, so its error is that of the quantization."""
-    layer = HummingLayer(*weight.shape, weight_config={**config}, torch_dtype=weight.dtype).cuda()
+    *experts, rows, columns = weight.shape
+    options = {"torch_dtype": weight.dtype, "num_experts": experts[0] if experts else None}
+    layer = HummingLayer(rows, columns, weight_config={**config}, **options).cuda()
     layer.load_from_unquantized(weight)
     layer.transform()
     return layer
@@ -91,19 +93,26 @@ class Integers:
     has_zeros: bool = False
 
     def cukern(self, weight: Any) -> Contender:
-        words, scales = (each.T.contiguous().flatten() for each in self._as_gptq(weight))
+        return _cukern(self.quantized(weight))
+
+    def quantized(self, weight: Any) -> Any:
+        words, scales = (each.T.contiguous().flatten() for each in self.as_gptq(weight))
         parts = {"codes": words.view(torch.uint8), "scales": scales}
         if self.has_zeros:
             parts["zeros"] = torch.full_like(scales, self._zero, dtype=torch.uint8)
         spec = INT4_GROUPED.spec((*weight.shape,), self.group_size)
         arrays = {name: cupy.from_dlpack(part) for name, part in parts.items()}
-        return _cukern(cukern.QuantizedArray.assemble(spec, arrays["scales"].dtype, arrays))
+        return cukern.QuantizedArray.assemble(spec, arrays["scales"].dtype, arrays)
+
+    def rounded(self, weight: Any) -> Any:
+        """The values that all but Humming hold, in float32."""
+        return _SCALE * self._levels(weight)
 
     def humming(self, weight: Any) -> Contender:
-        return humming(weight, self._config)
+        return humming(weight, self.humming_config)
 
     def humming_for_ampere(self, weight: Any) -> Contender:
-        layer = _humming_layer(weight, self._config)
+        layer = humming_layer(weight, self.humming_config)
 
         def by_mma(x: Any) -> Any:
             tiles = Sm80Heuristics.get_config(layer.humming_config, len(x))
@@ -114,8 +123,10 @@ class Integers:
     def marlin(self, weight: Any) -> Contender:
         """With its split-K reduced in float32, which is vLLM's default, and in 16 bits."""
         rows, columns = weight.shape
-        packed, scales = self._as_gptq(weight)
-        packed = _vllm().gptq_marlin_repack(packed, packed.new_empty(0), columns, rows, 4, False)
+        packed, scales = self.as_gptq(weight)
+        packed = vllm.main_ops().gptq_marlin_repack(
+            packed, packed.new_empty(0), columns, rows, 4, False
+        )
         locks = packed.new_zeros(torch.cuda.get_device_properties().multi_processor_count)
         zeros = None
         if self.has_zeros:
@@ -124,47 +135,49 @@ class Integers:
         def layer(in_float32: bool, x: Any) -> Any:
             arrays = (x, None, packed, None, scales, None, None, zeros, None, None, locks)
             sizes = (len(x), rows, columns)
-            return _vllm().marlin_gemm(*arrays, self._type, *sizes, True, False, in_float32, False)
+            return vllm.main_ops().marlin_gemm(
+                *arrays, self.vllm_type, *sizes, True, False, in_float32, False
+            )
 
         settings = [functools.partial(layer, in_float32) for in_float32 in (True, False)]
-        return Contender(settings, lambda: _SCALE * self._levels(weight), most_error=6e-3)
+        return Contender(settings, lambda: self.rounded(weight), most_error=6e-3)
 
     def machete(self, weight: Any) -> Contender:
-        packed, scales = self._as_gptq(weight)
+        packed, scales = self.as_gptq(weight)
         dtype, offsets = weight.dtype, -self._zero * scales if self.has_zeros else None
-        packed = _vllm().machete_prepack_B(packed.T.contiguous().T, dtype, self._type, dtype)
+        packed = vllm.main_ops().machete_prepack_B(
+            packed.T.contiguous().T, dtype, self.vllm_type, dtype
+        )
 
         def layer(x: Any) -> Any:
             groups = (scales, offsets, self.group_size)
-            return _vllm().machete_mm(x, packed, self._type, None, *groups, None, None, None)
+            return vllm.main_ops().machete_mm(
+                x, packed, self.vllm_type, None, *groups, None, None, None
+            )
 
-        return Contender([layer], lambda: _SCALE * self._levels(weight))
+        return Contender([layer], lambda: self.rounded(weight))
 
     @property
     def _zero(self) -> int:
         return 7 if self.has_zeros else 8
 
     @property
-    def _type(self) -> int:
+    def vllm_type(self) -> int:
         return _U4 if self.has_zeros else _U4B8
 
     @property
-    def _config(self) -> dict[str, object]:
+    def humming_config(self) -> dict[str, object]:
         return {"dtype": "int4", "group_size": self.group_size, "has_zero_point": self.has_zeros}
 
     def _levels(self, weight: Any) -> Any:
         return (weight.float() / _SCALE).round().clamp(-self._zero, 15 - self._zero)
 
-    def _as_gptq(self, weight: Any) -> tuple[Any, Any]:
+    def as_gptq(self, weight: Any) -> tuple[Any, Any]:
         """Words of eight codes, (K / 8, N), and their scales."""
         rows, columns = weight.shape
         codes = (self._levels(weight) + self._zero).to(torch.uint8)
         packed = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32).T.contiguous()
         return packed, weight.new_full((columns // self.group_size, rows), _SCALE)
-
-
-def _vllm() -> Any:
-    return vllm.ops("_C", "_C_stable_libtorch.abi3.so")
 
 
 _LIKE_NF4 = Integers(BLOCK_SIZE)

@@ -62,3 +62,17 @@ struct ClampedSwiglu {
     return QuickGelu::gated(gate > kLimit ? kLimit : gate, add(clamped_up, 1));
   }
 };
+
+// Calls work(function) with the activation that has this number, from 1 on, in the order of
+// GATED_ACTIVATIONS in cukern/ops/gated_activation.py.
+template <class Work>
+__device__ void with_activation(u32 number, Work work) {
+  switch (number) {
+    case 1: return work(Silu());
+    case 2: return work(Gelu());
+    case 3: return work(GeluTanh());
+    case 4: return work(QuickGelu());
+    case 5: return work(Relu());
+    default: return work(ClampedSwiglu());
+  }
+}

@@ -56,6 +56,12 @@ struct Indexes {
   __device__ int peek(i64 inner) const {
     return load_relaxed(static_cast<const u8*>(data) + inner * inner_stride);
   }
+
+  // The whole index, by loads that bypass L1.
+  __device__ i64 read_relaxed(i64 inner) const {
+    const u8* at = static_cast<const u8*>(data) + inner * inner_stride;
+    return wide ? i64(u64(load_relaxed(at + 4)) << 32 | u32(load_relaxed(at))) : load_relaxed(at);
+  }
 };
 
 // Where a sequence's slots lie in a cache. A paged one is (pages, page_size, heads, width). Without

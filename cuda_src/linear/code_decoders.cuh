@@ -123,3 +123,24 @@ struct E4m3Codes : CodeLoader<8> {
     return from_e4m3_bytes<T>(bytes_of(words, fragment, i), i % 2);
   }
 };
+
+// Plain 16-bit weights, which are their own levels. A tile has each Fragment in turn, 16 bytes a
+// lane.
+template <class T>
+struct PlainCodes : CodeLoader<16> {
+  using CodeLoader::CodeLoader;
+
+  struct Words {
+    Fragment fragments[4];
+  };
+
+  template <class Source>
+  __device__ void load(Source source, Words& words) const {
+#pragma unroll
+    for (int f = 0; f < 4; ++f) source.read(f * kCodeBytes<4> + low_offset, words.fragments[f]);
+  }
+
+  __device__ Pair<T> levels(const Words& words, int fragment, int i) const {
+    return {words.fragments[fragment][i]};
+  }
+};

@@ -87,3 +87,5 @@ template <class T>
 using Affine8Decoder = Composed<T, AffineScales, IntegerCodes<Operand<T>, 8>>;
 template <class T>
 using Fp8Decoder = Composed<T, OneScale, E4m3Codes<Operand<T>>>;
+template <class T>
+using PlainDecoder = Composed<T, NoScales, PlainCodes<Operand<T>>>;

@@ -7,8 +7,7 @@
 
 template <class T, class B>
 __device__ void multiply_by_fmas(const Rows<const T>& weight, const Rows<const T>& x, const B* bias,
-                                 const Rows<T>& out) {
-  const Strip<T, FmaAccumulator::kTokens> strip{out};
+                                 const Strip<T, FmaAccumulator::kTokens>& strip) {
   const T* const rows[] = {weight.row(strip.row(0)), weight.row(strip.row(1))};
   const i64 columns = x.columns.value;
   await_earlier_kernels();
@@ -31,11 +30,10 @@ __device__ void multiply_by_fmas(const Rows<const T>& weight, const Rows<const T
 // `rows` are the lane's two of the weight, and then one of x for every eight tokens.
 template <int kTokens, bool kAligned, class T, class B>
 __device__ void multiply_by_mmas(const Rows<const T>& weight, const Rows<const T>& x, const B* bias,
-                                 const Rows<T>& out) {
+                                 const Strip<T, kTokens>& strip) {
   // With 16 tokens, eight steps in flight would spill on sm_86, which also runs sm_80's PTX.
   constexpr int kDepth = !kAligned ? 1 : kTokens > 8 && __CUDA_ARCH__ < 900 ? 4 : 8;
   constexpr int kChunk = 8 * kStep;
-  const Strip<T, kTokens> strip{out};
   const i64 columns = x.columns.value;
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int sweep = blockDim.x / kWarpSize * kChunk;
@@ -85,14 +83,24 @@ __device__ void multiply_by_mmas(const Rows<const T>& weight, const Rows<const T
 template <class T, class B, int kTokens, bool kAligned>
 __global__ void __launch_bounds__(kThreads, 2)
     linear(Rows<const T> weight, Rows<const T> x, const B* bias, Rows<T> out) {
+  const Grouping one_matrix = {};
 #if __CUDA_ARCH__ >= 800
   if constexpr (!kSame<T, float>) {
-    multiply_by_mmas<kTokens, kAligned>(weight, x, bias, out);
+    multiply_by_mmas<kTokens, kAligned>(weight, x, bias, {out, one_matrix});
   } else
 #endif
   {
-    multiply_by_fmas(weight, x, bias, out);
+    multiply_by_fmas(weight, x, bias, {out, one_matrix});
   }
+}
+
+// For plain experts that are not in tiles.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 2)
+    grouped_linear(Rows<const T> weight, Rows<const T> x, const float* bias, Rows<T> out,
+                   Grouping grouping) {
+  Strip<T, FmaAccumulator::kTokens> strip{out, grouping};
+  if (strip.take_token_block()) multiply_by_fmas(weight, x, bias, strip);
 }
 
 // After cuBLAS, which cannot add a float32 bias to sums that it rounds to T. A block takes a row.

@@ -1,4 +1,5 @@
 // out = x @ W.T + bias for any GPU, shape, dtype and format, from a weight as it is stored.
+// W may be a stack of experts: see grouping.cuh.
 //
 // A block takes a strip (strip.cuh) and 8 or 32 tokens. Its lanes decode their runs exactly as
 // dequantize does. For 16-bit x they then go through the tensor cores as TF32, which has float16's
@@ -48,15 +49,15 @@ struct GatheredRun {
   int in_first;  // how many of its elements surely have the first scale
 
   template <class Weight>
-  __device__ GatheredRun(const Weight& weight, Tiles tiles, i64 row, u32 column, u32 columns) {
+  __device__ GatheredRun(const Weight& weight, Tiles tiles, i64 tiled_row, i64 row, u32 column, u32 columns) {
     constexpr int kBits = Weight::kTileBits;
     const auto* tiled = reinterpret_cast<const u8*>(weight.codes);
     tiles.bits = kBits, tiles.for_table = kBits == 4;  // as they were, but now constants
     column = min(column, (columns - 1) / kRun * kRun);
-    tiled += tiles.tile(row, column);
+    tiled += tiles.tile(tiled_row, column);
 #pragma unroll
     for (int i = 0; i < kBits; ++i) {
-      codes |= u64(tiled[tiles.low(row, column + i * 8 / kBits).byte]) << 8 * i;
+      codes |= u64(tiled[tiles.low(tiled_row, column + i * 8 / kBits).byte]) << 8 * i;
     }
     const i64 first = row * columns + column;
     const int count = min(columns - column, kRun);
@@ -73,9 +74,10 @@ struct GatheredRun {
 template <class T, class Weight>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits != 4 ? 2 : 0)
     quantized_linear_general(Weight weight, Tiles tiles, bool in_runs, Rows<const T> x,
-                             const float* bias, Rows<T> out) {
+                             const float* bias, Rows<T> out, const __grid_constant__ Grouping grouping) {
   constexpr int kTokens = AccumulatorFor<T>::kTokens;
-  const Strip<T, kTokens> strip{out};
+  Strip<T, kTokens> strip{out, grouping};
+  if (grouping.matrix_rows && !strip.take_token_block()) return;
   const i64 columns = x.columns.value;
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
 
@@ -87,9 +89,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
   const auto decode = weight.decoder();
   __syncthreads();
 
+  const i64 rows[] = {strip.row(0), strip.row(1)};
   // Past the end, a lane reads the last run again. x is zero there.
   const auto run_start = [&](int r, i64 column) {
-    return strip.row(r) * columns + min(column, columns - kRun);
+    return rows[r] * columns + min(column, columns - kRun);
   };
 
   AccumulatorFor<T> accumulator;
@@ -112,8 +115,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
       static_assert(kDepth == 1);
       if (tiles.per_strip) {
         const u32 column = start + offset;
-        const GatheredRun runs[2] = {GatheredRun(weight, tiles, strip.row(0), column, columns),
-                                     GatheredRun(weight, tiles, strip.row(1), column, columns)};
+        const auto run = [&](int r) {
+          return GatheredRun(weight, tiles, strip.tiled_row(r), rows[r], column, columns);
+        };
+        const GatheredRun runs[2] = {run(0), run(1)};
         add(start + offset, [&](int r, int i) { return decode(runs[r].group_of(i), i); });
         continue;
       }
@@ -142,7 +147,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
       for (int step = 0; step < steps; ++step) {
         const i64 column = start + step * kStep + offset;
         add(column, [&](int r, int i) {
-          return column + i < columns ? weight.value(strip.row(r) * columns + column + i) : 0.0f;
+          return column + i < columns ? weight.value(rows[r] * columns + column + i) : 0.0f;
         });
       }
     }

@@ -1,4 +1,5 @@
-// out = x @ W.T + bias on Hopper, for a weight in tiles (tiles.cuh) and 16-bit x.
+// out = x @ W.T + bias on Hopper, for a weight in tiles (tiles.cuh) and 16-bit x. W may be a stack
+// of experts: see products.cuh.
 //
 // The product is taken transposed. Decoded weights are wgmma's A operand, which can stay in
 // registers, and the tokens are its columns, which can be as few as 8. A job (jobs.cuh) has
@@ -20,8 +21,7 @@
 // Those are whole spans of the decoder.
 #include "common/pipeline.cuh"
 #include "linear/decoders.cuh"
-#include "linear/epilogue.cuh"
-#include "linear/jobs.cuh"
+#include "linear/products.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/tma.cuh"
@@ -75,19 +75,20 @@ struct Barriers {
   Barrier full[kMaxStages], empty[kMaxStages], delivered;
 };
 
-template <class T, class Decoder, int kTokens, int kSteps>
+template <class T, class Decoder, class Product, int kTokens, int kSteps>
 struct Block {
   static constexpr int kLineBytes = kTileColumns * sizeof(T);  // of one token, beside one tile
   static constexpr int kXBytes = kTokens * kLineBytes;
 
   u8* shared;  // split-K's partial sums overwrite it at the end
   Barriers& barriers;
+  const Product& product;
   const HopperSchedule& schedule;
   u32 tile_bytes;
   // The blocks of a cluster lie along x, and each takes these stages of every job.
   u32 begin = schedule.k_blocks * blockIdx.x / gridDim.x;
   u32 end = schedule.k_blocks * (blockIdx.x + 1) / gridDim.x;
-  u32 jobs = schedule.jobs.row_blocks * schedule.jobs.token_blocks, strips = schedule.jobs.strips;
+  u32 most_jobs = schedule.jobs.row_blocks * schedule.jobs.token_blocks, strips = schedule.jobs.strips;
   u32 tiles_deep = schedule.warp_splits * kSteps;
 
   __device__ u8* x_of(u32 stage) const {
@@ -96,15 +97,23 @@ struct Block {
 
   __device__ u8* tiles_of(u32 stage) const { return x_of(stage) + tiles_deep * kXBytes; }
 
-  __device__ Job job(u32 index) const { return job_at<kTokens>(schedule.jobs, index); }
+  __device__ u32 job_count() const {
+    return Product::kGrouped ? product.job_count(schedule.jobs) : most_jobs;
+  }
+
+  __device__ auto job(u32 index) const { return product.template job<kTokens>(schedule.jobs, index); }
 
   __device__ void produce(const TensorMap& tiles, const TensorMap& x) const {
-    const u64 policy = l2_policy(schedule.jobs.token_blocks == 1);
+    if (Product::kGrouped) tiles.prefetch_descriptor();
+    product.await_jobs();
+    const u32 jobs = job_count();
+    const u64 policy = l2_policy(product.reads_once(schedule.jobs));
     const u32 bytes = tiles_deep * (kXBytes + strips * tile_bytes);
-    Job now = job(blockIdx.y);
+    auto now = job(blockIdx.y);
+    if (Product::kGrouped && blockIdx.y >= jobs) return;
     const auto fetch_tiles = [&](u32 stage, u32 k) {
       barriers.full[stage].arrive_expecting(bytes);
-      tiles.copy(tiles_of(stage), 0, k * tiles_deep, now.strip, barriers.full[stage], policy);
+      tiles.copy(tiles_of(stage), 0, k * tiles_deep, product.first_tiled_strip(now), barriers.full[stage], policy);
     };
     const auto fetch_x = [&](u32 stage, u32 k) {
       Barrier& full = barriers.full[stage];
@@ -135,7 +144,7 @@ struct Block {
     u32 k = begin + early;
 #pragma unroll 1
     for (u32 later = k; later < min(end, k + schedule.prefetch_stages); ++later) {
-      tiles.prefetch_to_l2(0, later * tiles_deep, now.strip);
+      tiles.prefetch_to_l2(0, later * tiles_deep, product.first_tiled_strip(now));
     }
 
     for (u32 index = blockIdx.y; index < jobs; index += gridDim.y, k = begin) {
@@ -153,8 +162,9 @@ struct Block {
 
   // A warp's part of one job. Fragments are double-buffered: one batch is decoded while the other
   // is multiplied. A batch is a whole tile, or half of one beside a large accumulator.
+  template <int kWidth>
   __device__ void mainloop_by_wgmma(const Decoder& decoder, WarpTile warp, u32 strip,
-                                    PipelineState& state, Accumulator<kTokens>& acc) const {
+                                    PipelineState& state, Accumulator<kWidth>& acc) const {
     constexpr int kBatch = kTokens <= 32 && kSteps > 1 ? 4 : 2;
     const u32 first_tile = warp.split * kSteps;
     const u32 tiles_offset = (warp.row * tiles_deep + first_tile) * tile_bytes;
@@ -192,7 +202,7 @@ struct Block {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
           const int offset = step * kXBytes + (first + i) * 16 * sizeof(T);
-          wgmma<T, kTokens>(acc, weights[i], x + offset / 16);
+          wgmma<T, kWidth>(acc, weights[i], x + offset / 16);
         }
         wgmma_commit();
         wgmma_wait<1>();
@@ -276,38 +286,41 @@ struct Block {
     return true;
   }
 
-  __device__ void consume(const Decoder& decoder, WarpTile warp,
-                          const Epilogue<T>& epilogue) const {
+  __device__ void consume(const Decoder& decoder, WarpTile warp) const {
+    const u32 jobs = job_count();
     PipelineState state;
     for (u32 index = blockIdx.y; index < jobs; index += gridDim.y) {
-      const Job now = job(index);
-      const u32 strip = now.strip + warp.row, row = first_row_in(strip);
-      const RowTerms terms = epilogue.load(row);
+      const auto now = Product::in_uniform_registers(job(index));
+      const u32 strip = now.strip + warp.row;
+      const RowTerms terms = product.load_terms(now, strip);
       Accumulator<kTokens> acc = {};
       if constexpr (kByMma<Decoder, kTokens>) {
         mainloop_by_mma(decoder, warp, uniform(strip), state, acc);
+      } else if (constexpr int kHalf = kTokens == 96 ? 32 : kTokens / 2; kTokens > 16 && product.is_narrow(now, kHalf)) {
+        auto& first_half = reinterpret_cast<Accumulator<kHalf>&>(acc);
+        mainloop_by_wgmma<kHalf>(decoder, warp, uniform(strip), state, first_half);
       } else {
-        mainloop_by_wgmma(decoder, warp, uniform(strip), state, acc);
+        mainloop_by_wgmma<kTokens>(decoder, warp, uniform(strip), state, acc);
       }
       if (!reduce_split_k(warp, acc)) return;
-      epilogue.template store<kTokens>(acc, terms, row, now.token);
+      product.template store<kTokens>(acc, terms, now, strip);
     }
   }
 };
 #endif
 
-template <class T, class Decoder, int kTokens, int kSteps>
+template <class T, class Decoder, class Product, int kTokens, int kSteps>
 __global__ void __launch_bounds__(most_threads(kTokens, kSteps), 1)
     quantized_linear_hopper(const __grid_constant__ TensorMap tiles,
                             const __grid_constant__ TensorMap x,
-                            const __grid_constant__ DecoderParams params, Epilogue<T> epilogue,
+                            const __grid_constant__ DecoderParams params, Product product,
                             HopperSchedule schedule) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // 128 accumulators a thread fit only with the registers that a producer warpgroup gives up.
   constexpr bool kBorrows = kTokens == 256;
   extern __shared__ __align__(1024) u8 shared[];  // the swizzle repeats every 1024 bytes
   __shared__ Barriers barriers;
-  const Block<T, Decoder, kTokens, kSteps> block{shared, *uniform(&barriers), schedule,
+  const Block<T, Decoder, Product, kTokens, kSteps> block{shared, *uniform(&barriers), product, schedule,
                                                  Decoder::tile_bytes(params)};
   const u32 warp = uniform(threadIdx.x / kWarpSize);
   const u32 consumers = block.strips * schedule.warp_splits;
@@ -331,7 +344,7 @@ __global__ void __launch_bounds__(most_threads(kTokens, kSteps), 1)
     const u32 split = uniform(warp / block.strips);
     named_barrier_sync(kPrologueDone, consumers + 1);
     await_earlier_kernels<false>();
-    block.consume(decoder, {warp - split * block.strips, split}, epilogue);
+    block.consume(decoder, {warp - split * block.strips, split});
   }
 #else
   await_earlier_kernels();

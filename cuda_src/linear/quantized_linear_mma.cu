@@ -1,5 +1,5 @@
 // out = x @ W.T + bias by mma.sync, for a weight in tiles (tiles.cuh) and 16-bit x. It is for every
-// GPU but Hopper, from Turing on.
+// GPU but Hopper, from Turing on. W may be a stack of experts: see products.cuh.
 //
 // The product is taken transposed: decoded weights are the A operand, and the tokens are B's
 // columns, which can be as few as 8. A block takes one job (jobs.cuh), and each of its warps takes
@@ -17,8 +17,7 @@
 //   registers      | W in flight: [kSteps][kStrips] tiles | W in use | accumulators |
 #include "common/pipeline.cuh"
 #include "linear/decoders.cuh"
-#include "linear/epilogue.cuh"
-#include "linear/jobs.cuh"
+#include "linear/products.cuh"
 #include "ptx/dependent_launch.cuh"
 
 // The tiles along K in a pipeline stage. Turing has half the room for x, so it takes one span.
@@ -129,11 +128,11 @@ struct XPipeline {
     return line * kLineBytes + (vector ^ line % 8) * kVectorBytes;
   }
 
-  __device__ XPipeline(u32 stages, const Rows<const T>& x, u32 first_token, u32 first_tile) {
+  __device__ XPipeline(u32 stages, const Rows<const T>& x, u32 first_token, u32 tokens, u32 first_tile) {
     const u32 lane = threadIdx.x, line = threadIdx.y * 16 + lane / 8;
     const u32 column = first_tile * kTileColumns + lane % 8 * kPerVector<T>;
     from = x.data + (first_token + line) * x.stride + column, stride = x.stride;
-    lines_left = min(u32(x.count) - first_token, u32(kTokens)) - line;
+    lines_left = tokens - line;
     columns_left = u32(x.columns.value) - column;
     write_address = stages + offset_of(line, lane % 8);
     read_address = pinned(stages + offset_of(lane / 16 * 8 + lane % 8, lane / 8 % 2));
@@ -193,14 +192,14 @@ __device__ void multiply_tokens(const Fragment (&a)[kStrips], u32 matrix_row, in
 
 // What the calling warp takes of its block's job. Since the compiler does not merge shuffles,
 // making one anew after the main loop spares the registers that would hold the first throughout.
-template <int kTokens, int kStrips>
-struct WarpJob {
+template <class Product, int kTokens, int kStrips>
+struct WarpJob : Product::Job {
   WarpTile warp{uniform(threadIdx.y), uniform(threadIdx.z)};
-  u32 strip, token;  // the first of each
 
-  __device__ explicit WarpJob(const Jobs& jobs) {
-    const Job job = job_at<kTokens>(jobs, uniform(blockIdx.x));
-    strip = job.strip + warp.row * kStrips, token = job.token;
+  __device__ WarpJob(const Product& product, const Jobs& jobs) {
+    typename Product::Job& job = *this;
+    job = product.template job<kTokens>(jobs, uniform(blockIdx.x));
+    job.strip += warp.row * kStrips;
   }
 };
 
@@ -211,10 +210,10 @@ __host__ __device__ constexpr int most_threads(int tokens, int strips) {
 
 // The rows of x are whole vectors. With `token_factors`, which only Turing has, x holds what
 // pad_rows made of bfloat16.
-template <class T, class Decoder, int kTokens, int kStrips>
+template <class T, class Decoder, class Product, int kTokens, int kStrips>
 __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
     quantized_linear_mma(const void* tiles, Rows<const T> x, const float* token_factors,
-                         const __grid_constant__ DecoderParams params, Epilogue<T> epilogue,
+                         const __grid_constant__ DecoderParams params, Product product,
                          Jobs jobs) {
   using W = TilePipeline<Decoder, kStrips>;
   constexpr int kSteps = W::kSteps;
@@ -222,15 +221,17 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
   extern __shared__ __align__(1024) u8 shared[];
 
   const u32 team_warps = blockDim.y, teams = blockDim.z;
-  WarpJob<kTokens, kStrips> job(jobs);
+  product.await_jobs();
+  WarpJob<Product, kTokens, kStrips> job(product, jobs);
+  if (Product::kGrouped && blockIdx.x >= product.job_count(jobs)) return await_earlier_kernels();
   const u32 first_tile = job.warp.split * kSteps;
-  const u32 strips = (u32(epilogue.out.columns.value) + kStripRows - 1) / kStripRows;
+  const u32 strips = (product.matrix_rows() + kStripRows - 1) / kStripRows;
   const u32 per_strip = (params.columns + kTileColumns - 1) / kTileColumns, turn = teams * kSteps;
 
   // The tiles are the layer's own, and were complete when it was made. So unlike all else, they
   // may be read while the kernel before this one still runs.
   const Decoder decoder(shared, params);
-  const u64 first = u64(job.strip) * per_strip + first_tile;
+  const u64 first = u64(product.first_tiled_strip(job)) * per_strip + first_tile;
   const u32 tile_bytes = Decoder::tile_bytes(params);
   W w{static_cast<const u8*>(tiles) + first * tile_bytes, tile_bytes, per_strip,
       int(strips - job.strip), int(per_strip - first_tile)};
@@ -242,14 +243,14 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
     Decoder::prepare(shared, params, thread, teams * team_warps * kWarpSize);
   };
   const u32 stages = shared_address(shared) + Decoder::kSharedBytes + job.warp.split * X::kBytes;
-  X xs(stages, x, job.token, first_tile);
+  X xs(stages, x, job.token, product.template tokens<kTokens>(job, x), first_tile);
   if (kDependentLaunch) prepare_decoder();
   await_earlier_kernels();
   xs.start();
   RowTerms terms[kStrips];
   const auto load_terms = [&] {
 #pragma unroll
-    for (int s = 0; s < kStrips; ++s) terms[s] = epilogue.load(first_row_in(job.strip + s));
+    for (int s = 0; s < kStrips; ++s) terms[s] = product.load_terms(job, job.strip + s);
   };
   constexpr bool kSpareRegisters = kTokens <= 64;
   if (kSpareRegisters) load_terms();
@@ -296,21 +297,21 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
   }
   cp_async_wait_all();  // a last stage of zeros is in flight, where the partial sums may go
 
-  job = WarpJob<kTokens, kStrips>(jobs);
+  job = WarpJob<Product, kTokens, kStrips>(product, jobs);
   if (!kSpareRegisters) load_terms();
   auto* partials = reinterpret_cast<Partials<kStrips * kTokens>*>(shared);
   if (!reduce_among_warps(partials, job.warp, team_warps, teams, acc)) return;
   if constexpr (!kSame<Operand<T>, T>) {
+    float& gain = product.epilogue.gain;
 #pragma unroll
     for (int i = 0; i < kStrips * kTokens / 2; ++i) {
       const u32 token = job.token + i % (kTokens / 2) / 4 * 8 + threadIdx.x % kQuad * 2 + i % 2;
-      acc[i] = multiply(acc[i] * epilogue.gain, token_factors[min(token, u32(x.count) - 1)]);
+      acc[i] = multiply(acc[i] * gain, token_factors[min(token, u32(x.count) - 1)]);
     }
-    epilogue.gain = 1;  // it went first, or the product could overflow
+    gain = 1;  // it went first, or the product could overflow
   }
 #pragma unroll
   for (int s = 0; s < kStrips; ++s) {
-    const u32 row = first_row_in(job.strip + s);
-    epilogue.template store<kTokens>(acc + s * kTokens / 2, terms[s], row, job.token);
+    product.template store<kTokens>(acc + s * kTokens / 2, terms[s], job, job.strip + s);
   }
 }

@@ -3,8 +3,10 @@
 // run of 8 neighbouring columns each, in two neighbouring rows.
 #pragma once
 
+#include "common/activations.cuh"
 #include "common/rows.cuh"
 #include "common/vector.cuh"
+#include "linear/grouping.cuh"
 #include "linear/tiles.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/mma.cuh"
@@ -71,36 +73,63 @@ struct MmaAccumulator {
   }
 };
 
-// A block's part of `out`.
+// A block's part of `out`, in a product with one matrix or in a grouped one (grouping.cuh).
 template <class T, int kTokens>
 struct Strip {
   const Rows<T>& out;
-  u32 strips = (out.columns.value + kStripRows - 1) / kStripRows;
-  i64 first_row = i64(blockIdx.x % strips) * kStripRows;
-  i64 first_token = i64(blockIdx.x / strips) * kTokens;
+  const Grouping& grouping;
+  i64 matrix_rows = grouping.matrix_rows ? grouping.matrix_rows : out.columns.value;
+  u32 strips = (matrix_rows + kStripRows - 1) / kStripRows;
+  i64 first_row = i64(blockIdx.x % strips) * kStripRows;  // within the matrix
+  i64 first_token = i64(blockIdx.x / strips) * kTokens;   // of x
+  i64 first_result = first_token, earlier_rows = 0;       // of `out`; of the matrices before
   int tokens = min(out.count - first_token, i64(kTokens));
 
-  // One of the lane's two rows. Past the edge, it reads the last one again.
-  __device__ i64 row(int r) const {
-    return min(first_row + threadIdx.x % kWarpSize / kQuad * 2 + r, out.columns.value - 1);
+  // For a grouped product, before all else. False if the block has nothing to do.
+  __device__ bool take_token_block() {
+    await_earlier_kernels<false>();
+    if (blockIdx.x / strips >= grouping.routing.token_block_count()) return false;
+    const TokenBlock block = grouping.routing.token_block(blockIdx.x / strips);
+    first_token = grouping.first_row_of_x(block), first_result = block.first, tokens = block.count;
+    earlier_rows = block.expert * matrix_rows;
+    return tokens > 0;
   }
 
-  // Reduces the warps' accumulators, adds the bias, and stores.
+  // One of the lane's two rows, as tiles number them. Past the edge, it reads the last one again.
+  __device__ i64 tiled_row(int r) const {
+    return earlier_rows + min(first_row + threadIdx.x % kWarpSize / kQuad * 2 + r, matrix_rows - 1);
+  }
+
+  // The same row in the weight as it is stored.
+  __device__ i64 row(int r) const {
+    if (!grouping.gate_first) return tiled_row(r);
+    return earlier_rows + gate_first_row(tiled_row(r) - earlier_rows, matrix_rows / 2);
+  }
+
+  // Reduces the warps' accumulators, adds the bias, applies any gate, and stores.
   template <class WarpAccumulator, class B>
   __device__ void epilogue(const WarpAccumulator& accumulator, const B* bias) const {
     __shared__ float totals[kWarps][kTokens][kStripRows];
     accumulator.write(totals[threadIdx.x / kWarpSize], threadIdx.x % kWarpSize);
     __syncthreads();
-    const int r = threadIdx.x % kStripRows;
-    if (first_row + r >= out.columns.value) return;
-    for (int token = threadIdx.x / kStripRows; token < tokens; token += blockDim.x / kStripRows) {
+    const auto total = [&](int token, int r) {
       float sum = 0;
 #pragma unroll
       for (int w = 0; w < kWarps; ++w) {
         if (w * kWarpSize < blockDim.x) sum += totals[w][token][r];
       }
-      if (bias) sum += convert<float>(bias[first_row + r]);
-      out.row(first_token + token)[first_row + r] = convert<T>(sum);
+      if (bias) sum += convert<float>(bias[earlier_rows + first_row + r]);
+      return sum;
+    };
+    const int r = threadIdx.x % kStripRows;
+    if (first_row + r >= matrix_rows || (grouping.gate && r % 2)) return;
+    for (int token = threadIdx.x / kStripRows; token < tokens; token += blockDim.x / kStripRows) {
+      float value = total(token, r);
+      if (grouping.gate) {
+        const float up = total(token, r + 1);
+        with_activation(grouping.gate, [&](auto function) { value = function.gated(value, up); });
+      }
+      out.row(first_result + token)[(first_row + r) >> bool(grouping.gate)] = convert<T>(value);
     }
   }
 };

@@ -14,6 +14,14 @@ struct TiledWeight {
   i64 rows;
   u32 columns;
   u32 header_bytes, header_columns;  // of a block
+  u32 gate_rows;  // if not 0, the weight is a stack of matrices that have so many gate rows first
+
+  // The weight's row for one of the tiles'.
+  __device__ i64 stored_row(u32 row) const {
+    if (!gate_rows) return row;
+    const u32 within = row % (2 * gate_rows);
+    return row - within + gate_first_row(within, gate_rows);
+  }
 
   __device__ u32 padded_columns() const { return tiles.per_strip * kTileColumns; }
 
@@ -44,7 +52,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
   for (u32 r = threadIdx.x / kTileColumns; r < kStripRows; r += kThreads / kTileColumns) {
     if (first_row + r >= layout.rows) break;
-    const u32 code = weight.code({first_row + r, column, layout.columns});
+    const u32 code = weight.code({layout.stored_row(first_row + r), column, layout.columns});
     if (code >> tiles.bits) *misfit = true;
     put(tiles.low(r, column), tiles.has_plane() ? code % 16 : code);
     if (tiles.has_plane()) put(tiles.high(r, column), code / 16);
@@ -71,9 +79,10 @@ __global__ void __launch_bounds__(kThreads)
   const i64 row = own_row();
   const u32 lane = threadIdx.x % kWarpSize;
   if (row >= layout.rows) return;
+  const i64 stored_row = layout.stored_row(row);
   // Padding repeats the last column's.
   const auto terms = [&](u32 at) {
-    return weight.terms({row, min(at, layout.columns - 1), layout.columns});
+    return weight.terms({stored_row, min(at, layout.columns - 1), layout.columns});
   };
 
   // The second set of a tile has its last column's scale, for StraddlingScales.
@@ -125,14 +134,14 @@ __global__ void __launch_bounds__(kThreads)
 struct TiledRow {
   const TiledWeight& layout;
   const u8* tiled;
-  i64 index;
+  i64 tiled_row, index;  // the second is the weight's
   u32 columns;
 
   // Each lane of a quad has two of the eight, in one word.
   __device__ u64 codes(u32 column) const {
     const Tiles& tiles = layout.tiles;
     column = min(column, layout.padded_columns() - 8);
-    const u8* const tile = tiled + tiles.tile(index, column);
+    const u8* const tile = tiled + tiles.tile(tiled_row, column);
     const auto gather = [&](BitPlace even, BitPlace odd, u32 lane_bytes, u32 bits) {
       const auto of = [&](u32 word, BitPlace place) {
         return word >> (place.byte % 4 * 8 + place.shift) & (1 << bits) - 1;
@@ -145,7 +154,7 @@ struct TiledRow {
       }
       return eight;
     };
-    const u32 high_bits = tiles.bits % 4, row = index;
+    const u32 high_bits = tiles.bits % 4, row = tiled_row;
     const u64 low =
         gather(tiles.low(row, column), tiles.low(row, column + 1), 16, tiles.bits - high_bits);
     if (!high_bits) return low;
@@ -159,7 +168,7 @@ struct TiledRow {
     const auto read = [&](Field field, auto entry) {
       if (field.mask) {
         entry = *reinterpret_cast<const decltype(entry)*>(
-            tiled + tiles.entry(field, sizeof entry, index, column));
+            tiled + tiles.entry(field, sizeof entry, tiled_row, column));
       }
       return entry;
     };
@@ -173,18 +182,20 @@ struct TiledRow {
       terms.sub_scale = u8(read(tiles.sub_scale, u16{}) >> column / 16 % 2 * 8);
     }
     for (u32 i = 0; i < layout.header_bytes; ++i) {
-      terms.header |= u64(tiled[layout.header(index, column) + i]) << 8 * i;
+      terms.header |= u64(tiled[layout.header(tiled_row, column) + i]) << 8 * i;
     }
     return terms;
   }
 };
 
-// `weight` has new arrays for the parts that the tiles replaced.
+// `weight` has new arrays for the parts that the tiles replaced. With `counts`, it is a stack of
+// matrices of `matrix_rows` rows, and those whose count is 0 are left out.
 template <class Weight>
 __global__ void __launch_bounds__(kThreads)
-    untile(Weight weight, const __grid_constant__ TiledWeight layout, const u8* tiled) {
+    untile(Weight weight, const __grid_constant__ TiledWeight layout, const u8* tiled, const u32* counts, u32 matrix_rows) {
   const i64 row = own_row();
-  if (row < layout.rows) weight.restore(TiledRow{layout, tiled, row, layout.columns});
+  if (row >= layout.rows || (counts && !counts[u32(row) / matrix_rows])) return;
+  weight.restore(TiledRow{layout, tiled, row, layout.stored_row(row), layout.columns});
 }
 
 // Column k of `out` gets the code in column order[k] of `codes`. Codes have 4 or 8 bits, with the

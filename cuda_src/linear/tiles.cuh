@@ -38,6 +38,12 @@ __device__ inline u32 first_row_in(u32 strip) {
   return strip * kStripRows + threadIdx.x % kWarpSize / 4 * 2;
 }
 
+// A gated product takes gate and up rows in turn, so that a lane has one of each. This is where row
+// `row` of those lies in a matrix that has its `gate_rows` gate rows first.
+__device__ inline u32 gate_first_row(u32 row, u32 gate_rows) {
+  return row / 2 + row % 2 * gate_rows;
+}
+
 constexpr u32 kExponentBits = 0x7f800000;
 
 // The bits of a value that are in `mask`; or none, for an infinity or a NaN.

@@ -87,3 +87,9 @@ __device__ inline u32 pack_saturated(int low, int high, u32 before) {
   asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %3;" : "=r"(packed) : "r"(high), "r"(low), "r"(before));
   return packed;
 }
+
+// From sm_80 on: the largest value in a whole warp. Shuffles would take five rounds.
+__device__ inline u32 redux_max(u32 value) {
+  asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
+}

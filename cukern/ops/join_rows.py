@@ -27,7 +27,7 @@ def join_rows(arrays: Sequence[QuantizedArray], *, stream: Any = None) -> Quanti
     They must agree in format, dtype and other axes, and in any table or shuffled groups. Nested
     scales are written out in full.
     """
-    if (device := _check(arrays)) is not None:
+    if (device := check_joinable("arrays", arrays)) is not None:
         return run_on(device, stream, lambda _: join_by_kernel(arrays, import_extra("cupy").empty))
     if stream is not None:
         raise wrong_type("stream", "None with NumPy arrays", repr(stream))
@@ -40,13 +40,13 @@ def join_rows(arrays: Sequence[QuantizedArray], *, stream: Any = None) -> Quanti
     return reference.join_rows(arrays)
 
 
-def _check(arrays: Sequence[QuantizedArray]) -> int | None:
+def check_joinable(label: str, arrays: Sequence[QuantizedArray]) -> int | None:
     """Gives the number of their GPU, or None for the host."""
     if not isinstance(arrays, list | tuple):
-        raise wrong_type("arrays", "a list of QuantizedArrays", type_name(arrays))
+        raise wrong_type(label, "a list of QuantizedArrays", type_name(arrays))
     if not arrays:
-        raise wrong_value("arrays", "at least one", "an empty list")
-    named, first = {f"arrays[{i}]": q for i, q in enumerate(arrays)}, arrays[0]
+        raise wrong_value(label, "at least one", "an empty list")
+    named, first = {f"{label}[{i}]": q for i, q in enumerate(arrays)}, arrays[0]
     for name, q in named.items():
         if not isinstance(q, QuantizedArray):
             raise wrong_type(name, "a QuantizedArray", type_name(q))

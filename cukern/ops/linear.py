@@ -7,6 +7,7 @@ from cukern.errors import wrong_value
 from cukern.geometry import ceil_div, require
 from cukern.runtime import cublas
 from cukern.runtime.declaration import Launch, built_in, combinations
+from cukern.runtime.grouping import Grouping
 from cukern.runtime.layout import Layout, Rows
 from cukern.runtime.op import Op, Outputs, Scratch, Step
 from cukern.runtime.operands import Operand
@@ -18,6 +19,7 @@ from cukern.values import BFLOAT16, FLOAT16, FLOAT32, FLOATS, UINT8, Array, requ
 MOST_TOKENS = 16
 """Above this many, cuBLAS is quicker."""
 STRIP_ROWS = 16  # kStripRows
+GROUPED_TOKENS = 8  # FmaAccumulator::kTokens
 
 
 def linear(
@@ -64,12 +66,25 @@ def _plan(
     types = {"T": x.dtype, "B": bias.dtype if bias else x.dtype}
     return _LINEAR.variant(**types, kTokens=tokens, kAligned=aligned).launch(
         grid=strips * ceil_div(out.count, tokens),
-        block=min(WARP * max(ceil_div(x.columns, _WARP_COLUMNS), 1), _THREADS),
+        block=_threads(x),
         weight=weight,
         x=x,
         bias=bias,
         out=out,
     )
+
+
+def launch_grouped(
+    weight: Rows, x: Rows, bias: Rows | None, out: Rows, jobs: int, grouping: Grouping
+) -> Launch:
+    """For a stack of plain experts. A token block has at most GROUPED_TOKENS."""
+    return _GROUPED.variant(T=x.dtype).launch(
+        grid=jobs, block=_threads(x), weight=weight, x=x, bias=bias, out=out, grouping=grouping
+    )
+
+
+def _threads(x: Rows) -> int:
+    return min(WARP * max(ceil_div(x.columns, _WARP_COLUMNS), 1), _THREADS)
 
 
 def plan_by_cublas(
@@ -122,6 +137,13 @@ _LINEAR = built_in(
         for more in combinations(kTokens=(8, 16), kAligned=(False, True))
         if types["T"] != FLOAT32 or more == {"kTokens": 8, "kAligned": False}
     ],
+    optional=("bias",),
+)
+_GROUPED = built_in(
+    _FILE,
+    "grouped_linear",
+    "Rows<const T> weight, x; const float* bias; Rows<T> out; Grouping grouping",
+    combinations(T=FLOATS),
     optional=("bias",),
 )
 _ADD_BIAS = built_in(

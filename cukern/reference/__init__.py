@@ -7,6 +7,7 @@ NumPy arrays, checks its arguments and then runs its reference.
 from cukern.reference.attention import attention
 from cukern.reference.dequantize import dequantize
 from cukern.reference.embedding import embedding
+from cukern.reference.experts import Experts
 from cukern.reference.gated_activation import activate, gated_activation
 from cukern.reference.join_rows import join_rows
 from cukern.reference.layer_norm import add_layer_norm, layer_norm
@@ -17,11 +18,13 @@ from cukern.reference.quantize import quantize
 from cukern.reference.quantized_linear import QuantizedLinear
 from cukern.reference.rms_norm import add_rms_norm, rms_norm
 from cukern.reference.rotary import rotary, rotary_append
+from cukern.reference.route import route
 from cukern.reference.sample import sample
 from cukern.reference.softmax import softmax
 from cukern.reference.top_k import top_k
 
 __all__ = [
+    "Experts",
     "QuantizedLinear",
     "activate",
     "add_layer_norm",
@@ -39,6 +42,7 @@ __all__ = [
     "rms_norm",
     "rotary",
     "rotary_append",
+    "route",
     "sample",
     "softmax",
     "top_k",

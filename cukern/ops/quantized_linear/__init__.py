@@ -94,7 +94,7 @@ class QuantizedLinear:
     ) -> None:
         if stream.is_capturing():
             raise wrong_value("QuantizedLinear", "to be made before a capture", "a capture")
-        self._bias = None if bias is None else with_native("bias", bias, None, _as_float32)
+        self._bias = None if bias is None else with_native("bias", bias, None, as_float32)
         op = tiled_op(device)
         self._tile(weight, op, target_of(op.kernel, device))
         stream.synchronize()  # any stream may call the layer, and reads its tiles early
@@ -134,6 +134,6 @@ def _check(weight: QuantizedArray, bias: Array | None) -> int | None:
     return device
 
 
-def _as_float32(vector: Array) -> Array:
+def as_float32(vector: Array) -> Array:
     """A dense copy. CuPy's own cast would need a compiler, which a machine with a bundle lacks."""
     return patch_layout(vector[None, None, None], dtype=FLOAT32).reshape(-1)

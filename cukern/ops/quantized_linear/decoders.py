@@ -58,3 +58,5 @@ DECODERS = {  # the quickest first
         Decoder("Fp8", "e4m3", 8, 92, scale=(64,)),
     )
 }
+PLAIN = Decoder("Plain", "plain", 16, 30)
+"""For plain experts, which are no format's."""

@@ -32,6 +32,9 @@ class Decoding:
 
     tiles: Tiles
     tiling: Tiling
+    gate_rows: int = 0
+    """If not 0, the weight is a stack of matrices that have so many gate rows, and then as many up
+    rows. The tiles have the two kinds in turn."""
 
     @property
     def factor_mask(self) -> int:

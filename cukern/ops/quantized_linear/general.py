@@ -14,11 +14,13 @@ from cukern.ops.weight import Parts, WeightKernel, part_operands
 from cukern.quantized import QuantizedArray
 from cukern.quantized.formats.format import Format, Spec
 from cukern.runtime import cublas
+from cukern.runtime.declaration import Launch
+from cukern.runtime.grouping import Grouping
 from cukern.runtime.layout import Rows
 from cukern.runtime.op import Op, Scratch, Step, unchecked
 from cukern.runtime.operands import Operand
 from cukern.runtime.target import Target
-from cukern.values import FLOAT32, FLOATS, Array
+from cukern.values import FLOAT32, FLOATS, Array, DType
 
 MOST_TOKENS = 64
 """Above this many, it is quicker to dequantize the weight and call cuBLAS."""
@@ -63,42 +65,55 @@ def _plan(
         copies, padded = plan_padding(x, order, scratch)
         steps, x = [*copies], padded._replace(shape=x.shape, columns=x.columns)
 
-    tiles = None
-    if decoding and spec.format.read_from_tiles and not by_cublas:
-        as_codes = weight["codes"]._replace(dtype=spec.parts["codes"].dtypes[0])
-        tiles, weight = decoding.tiles, {**weight, "codes": as_codes}
-    elif decoding:
-        parts = {name: spec.parts[name] for name in decoding.tiling.replaced}
-        new = {name: scratch((part.size,), part.dtypes[0]) for name, part in parts.items()}
-        steps.append(plan_untile(weight, new, spec, decoding))
-        weight = {**weight, **new}
-
+    if decoding and (by_cublas or not spec.format.read_from_tiles):
+        untile, weight = plan_untile(weight, spec, decoding, scratch)
+        steps, decoding = [*steps, untile], None
     if by_cublas:
         steps.append(dequantize.plan(weight, dense := scratch(spec.shape, x.dtype), spec))
         return steps + plan_by_cublas(x, dense, bias, out, scratch)
+    jobs = ceil_div(out.columns, STRIP_ROWS) * ceil_div(out.count, job_tokens(target, x.dtype))
+    return [*steps, launch(weight, spec, decoding, x, bias, out, jobs)]
 
-    tokens = 32 if target.has_mma and x.dtype != FLOAT32 else 8  # AccumulatorFor<T>::kTokens
+
+def job_tokens(target: Target, dtype: DType) -> int:
+    """AccumulatorFor<T>::kTokens: those that a block takes."""
+    return 32 if target.has_mma and dtype != FLOAT32 else 8
+
+
+def launch(
+    weight: Parts,
+    spec: Spec,
+    decoding: Decoding | None,
+    x: Rows,
+    bias: Rows | None,
+    out: Rows,
+    jobs: int,
+    grouping: Grouping | None = None,
+) -> Launch:
+    """With a `decoding`, the weight's codes are its tiles."""
+    if decoding:
+        weight = {**weight, "codes": weight["codes"]._replace(dtype=spec.parts["codes"].dtypes[0])}
     whole_runs = x.columns > 0 and x.columns % _RUN == 0
-    product = _KERNEL.launch(
+    return _KERNEL.launch(
         spec,
         weight,
         T=x.dtype,
-        grid=ceil_div(out.columns, STRIP_ROWS) * ceil_div(out.count, tokens),
+        grid=jobs,
         block=_THREADS,
-        tiles=tiles,
+        tiles=decoding.tiles if decoding else None,
         in_runs=whole_runs and spec.format.can_fetch(spec, weight, _RUN),
         x=x,
         bias=bias,
         out=out,
+        grouping=grouping,
     )
-    return [*steps, product]
 
 
 _THREADS, _RUN = 256, 8  # kThreads, kRun
 _KERNEL = WeightKernel(
     "linear/quantized_linear_general.cu",
     "quantized_linear_general",
-    "Tiles tiles; bool in_runs; Rows<const T> x; const float* bias; Rows<T> out",
+    "Tiles tiles; bool in_runs; Rows<const T> x; const float* bias; Rows<T> out; Grouping grouping",
     {"T": FLOATS},
-    optional=("tiles", "bias"),
+    optional=("tiles", "bias", "grouping"),
 )

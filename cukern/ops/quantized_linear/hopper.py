@@ -3,7 +3,13 @@
 from cukern.geometry import integer
 from cukern.ops.quantized_linear import tiled
 from cukern.ops.quantized_linear.decoding import Decoding
-from cukern.ops.quantized_linear.hopper_schedule import WIDTHS, blocks_for, choose
+from cukern.ops.quantized_linear.hopper_schedule import (
+    WIDTHS,
+    Schedule,
+    blocks_for,
+    choose,
+    grouped_sizes,
+)
 from cukern.ops.quantized_linear.tiles import LINE_BYTES, MAX_EXTENT, TILE_COLUMNS
 from cukern.runtime.declaration import Launch
 from cukern.runtime.layout import Rows, whole_vectors
@@ -29,15 +35,25 @@ def _plan(
     copies = list[Launch]()
     if order or not tiled.starts_aligned(x):
         copies, x = tiled.plan_padding(x, order, scratch)
-    params, gain = decoding.in_type(x.dtype)
     schedule = choose(tiles, tokens, target)
+    return [*copies, launch(weight, decoding, x, tiled.Product(factors, bias, out), schedule)]
+
+
+def launch(
+    weight: Rows, decoding: Decoding, x: Rows, product: tiled.Product, schedule: Schedule
+) -> Launch:
+    """x must be as `tiled.starts_aligned` says."""
+    tiles, tokens = decoding.tiles, x.count
+    params, gain = decoding.in_type(x.dtype)
     config, words = schedule.config, tiles.tile_bytes // _WORD_BYTES
     stride = whole_vectors(x.stride, x.dtype)  # a single row may have any
     x_shape, x_depth = (TILE_COLUMNS, tokens, tiles.per_strip), schedule.tiles_deep
     if schedule.ragged:
         x_shape, x_depth = (x.columns, tokens, 1), 1
-    variant = KERNEL.variant(tiles.decoder, x.dtype, kTokens=config.tokens, kSteps=config.steps)
-    product = variant.launch(
+    variant = KERNEL.variant(
+        tiles.decoder, x.dtype, product, kTokens=config.tokens, kSteps=config.steps
+    )
+    return variant.launch(
         grid=(config.block_splits, schedule.workers),
         cluster=config.block_splits,
         block=config.threads,
@@ -58,20 +74,20 @@ def _plan(
             swizzled=True,
         ),
         params=params,
-        epilogue={"factors": factors, "bias": bias, "gain": gain, "out": out},
+        product=product.struct(gain),
         schedule=schedule,
     )
-    return [*copies, product]
 
 
 KERNEL = tiled.TiledKernel(
     "quantized_linear_hopper",
-    "TensorMap tiles, x; DecoderParams params; Epilogue<T> epilogue; HopperSchedule schedule",
+    "TensorMap tiles, x; DecoderParams params; Product product; HopperSchedule schedule",
     lambda decoder: [
         {"kTokens": tokens, "kSteps": steps}
         for tokens in WIDTHS
         for steps in sorted({steps for *_, steps in blocks_for(decoder, tokens)})
     ],
+    lambda decoder: [{"kTokens": n, "kSteps": steps} for n, steps in grouped_sizes(decoder)],
     specialized=True,
 )
 OP = KERNEL.op(_plan)

@@ -122,6 +122,11 @@ def blocks_for(decoder: Decoder, tokens: int) -> list[tuple[int, int, int]]:
     return sorted({(n, k, max(steps, decoder.span)) for n, k, steps in _WGMMA_BLOCKS[tokens]})
 
 
+def grouped_sizes(decoder: Decoder) -> list[tuple[int, int]]:
+    """The (tokens, steps) of grouped products."""
+    return [(n, steps) for n in WIDTHS for steps in (1, 2, 4) if steps >= decoder.span]
+
+
 def _mma_blocks(strips: int, tokens: int) -> list[tuple[int, int, int]]:
     warp_splits = {max(warps // strips, 1) for warps in (4, 8, 12, _MOST_MMA_WARPS)}
     steps = (2, 4) if tokens == 8 else (2,)

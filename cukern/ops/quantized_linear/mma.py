@@ -3,14 +3,19 @@
 from cukern.geometry import integer
 from cukern.ops.quantized_linear import tiled
 from cukern.ops.quantized_linear.decoding import TOP, Decoding
-from cukern.ops.quantized_linear.mma_schedule import choose, warp_tiles_for
+from cukern.ops.quantized_linear.mma_schedule import (
+    Schedule,
+    choose,
+    grouped_warp_tiles_for,
+    warp_tiles_for,
+)
 from cukern.ops.quantized_linear.tiles import MAX_EXTENT
 from cukern.runtime.declaration import Launch
 from cukern.runtime.layout import Rows, per_vector
 from cukern.runtime.op import Scratch
 from cukern.runtime.target import Target
 from cukern.runtime.team import WARP
-from cukern.values import FLOAT16, FLOAT32
+from cukern.values import FLOAT16, FLOAT32, DType
 
 
 def _plan(
@@ -25,18 +30,36 @@ def _plan(
     scratch: Scratch,
 ) -> list[Launch]:
     tiles, tokens = decoding.tiles, integer("rows of x", x.count, 1, MAX_EXTENT)
-    operand = x.dtype if target.has_mma else FLOAT16  # Operand<T>
-    params, gain = decoding.in_type(operand)
-    copies, token_factors = list[Launch](), None
-    if operand != x.dtype:
-        token_factors, gain = scratch((tokens,), FLOAT32), gain / TOP  # kTokenTop
-    if order or token_factors or not tiled.starts_aligned(x) or x.columns % per_vector(x.dtype):
+    copies, token_factors = list[Launch](), plan_token_factors(target, x.dtype, tokens, scratch)
+    if order or token_factors or not takes(x):
         copies, x = tiled.plan_padding(x, order, scratch, token_factors)
+    product, schedule = tiled.Product(factors, bias, out), choose(tiles, tokens, target)
+    return [*copies, launch(weight, decoding, x, product, schedule, token_factors)]
 
-    schedule = choose(tiles, tokens, target)
-    config = schedule.config
-    variant = KERNEL.variant(tiles.decoder, x.dtype, kTokens=config.tokens, kStrips=config.strips)
-    product = variant.launch(
+
+def takes(x: Rows) -> bool:
+    return tiled.starts_aligned(x) and x.columns % per_vector(x.dtype) == 0
+
+
+def plan_token_factors(target: Target, dtype: DType, tokens: int, scratch: Scratch) -> Rows | None:
+    """Room for them, if x must be copied into float16: see pad_row.cuh."""
+    return None if target.has_mma or dtype == FLOAT16 else scratch((tokens,), FLOAT32)
+
+
+def launch(
+    weight: Rows,
+    decoding: Decoding,
+    x: Rows,
+    product: tiled.Product,
+    schedule: Schedule,
+    token_factors: Rows | None,
+) -> Launch:
+    params, gain = decoding.in_type(FLOAT16 if token_factors else x.dtype)  # Operand<T>
+    config, decoder = schedule.config, decoding.tiles.decoder
+    variant = KERNEL.variant(
+        decoder, x.dtype, product, kTokens=config.tokens, kStrips=config.strips
+    )
+    return variant.launch(
         grid=schedule.jobs.total,
         block=(WARP, config.team_warps, config.teams),
         shared_bytes=schedule.shared_bytes,
@@ -44,17 +67,17 @@ def _plan(
         x=x,
         token_factors=token_factors,
         params=params,
-        epilogue={"factors": factors, "bias": bias, "gain": gain, "out": out},
+        product=product.struct(gain / TOP if token_factors else gain),  # kTokenTop
         jobs=schedule.jobs,
     )
-    return [*copies, product]
 
 
 KERNEL = tiled.TiledKernel(
     "quantized_linear_mma",
     """const void* tiles; Rows<const T> x; const float* token_factors; DecoderParams params;
-    Epilogue<T> epilogue; Jobs jobs""",
+    Product product; Jobs jobs""",
     lambda decoder: [{"kTokens": n, "kStrips": strips} for n, strips in warp_tiles_for(decoder)],
+    lambda decoder: [{"kTokens": n, "kStrips": s} for n, s in grouped_warp_tiles_for(decoder)],
     optional=("token_factors",),
 )
 OP = KERNEL.op(_plan)

@@ -91,6 +91,10 @@ def warp_tiles_for(decoder: Decoder) -> list[tuple[int, int]]:
     return [each for each in WARP_TILES if each not in _SPILLING.get(decoder.name, ())]
 
 
+def grouped_warp_tiles_for(decoder: Decoder) -> list[tuple[int, int]]:
+    return [*WARP_TILES, (64, 1)]
+
+
 def candidates(tiles: Tiles, tokens: int, target: Target) -> Iterator[Schedule]:
     """Those that fit, and that are not plainly too wide, too small or too little split."""
     for width, strips in warp_tiles_for(tiles.decoder):

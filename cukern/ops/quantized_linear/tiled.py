@@ -1,12 +1,14 @@
 """What the two tiled kernels share: their declarations, their operands, and the copy of x."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from cukern.geometry import ceil_div
 from cukern.ops.linear import check_input
-from cukern.ops.quantized_linear.decoders import DECODERS, Decoder
+from cukern.ops.quantized_linear.decoders import DECODERS, PLAIN, Decoder
+from cukern.runtime import cpp
 from cukern.runtime.declaration import Declaration, Launch, Variant, built_in, combinations
+from cukern.runtime.grouping import Grouping
 from cukern.runtime.layout import Rows, per_vector, whole_vectors
 from cukern.runtime.op import Op, Scratch, unchecked
 from cukern.runtime.operands import Operand
@@ -17,35 +19,60 @@ from cukern.values import BFLOAT16, FLOAT16, FLOATS, DType
 
 TYPES = (BFLOAT16, FLOAT16)
 
+NARROWS = True
+Sizes = Callable[[Decoder], Iterable[Mapping[str, int]]]
+
 declare_struct("Epilogue<T>", "const float* factors; const float* bias; float gain; Rows<T> out")
+declare_struct("DenseProduct<T>", "Epilogue<T> epilogue")
+declare_struct(
+    "GroupedProduct<T>", "Epilogue<T> epilogue; Grouping grouping; bool one_block_each, narrows"
+)
+
+
+class Product(NamedTuple):
+    """All but the weight, x and the gain: see cuda_src/linear/products.cuh."""
+
+    factors: Rows
+    bias: Rows | None
+    out: Rows
+    grouping: Grouping | None = None
+    one_block_each: bool = False
+
+    def struct(self, gain: float) -> dict[str, Any]:
+        epilogue = {"factors": self.factors, "bias": self.bias, "gain": gain, "out": self.out}
+        grouped = {
+            "grouping": self.grouping,
+            "one_block_each": self.one_block_each,
+            "narrows": NARROWS,
+        }
+        return {"epilogue": epilogue, **(grouped if self.grouping else {})}
 
 
 class TiledKernel:
-    """A kernel whose template takes T, a Decoder, and then one of its `sizes` for that decoder.
+    """A kernel whose template takes T, a Decoder, a Product, and then sizes.
 
-    Each decoder's variants are a part of their own in a bundle. So a build compiles the parts side
-    by side, and a process loads only those that it needs.
+    `sizes` gives those of a decoder's dense products, and `grouped_sizes` those of its grouped
+    ones. Each of the two is a part of its own in a bundle. So a build compiles the parts side by
+    side, and a process loads only those that it needs.
     """
 
     def __init__(
-        self,
-        name: str,
-        parameters: str,
-        sizes: Callable[[Decoder], Iterable[Mapping[str, int]]],
-        **more: Any,
+        self, name: str, parameters: str, sizes: Sizes, grouped_sizes: Sizes, **more: Any
     ) -> None:
-        def declare(decoder: Decoder) -> Declaration:
-            types: list[dict[str, Any]]
-            types = [{"T": dtype, "Decoder": decoder.type_for(dtype)} for dtype in TYPES]
-            variants = [{**each, **size} for each in types for size in sizes(decoder)]
-            part = decoder.name.lower()
+        def declare(decoder: Decoder, grouped: bool) -> Declaration:
+            every = [*(grouped_sizes if grouped else sizes)(decoder)]
+            variants = [{**_types(decoder, t, grouped), **each} for t in TYPES for each in every]
+            part = decoder.name.lower() + "_grouped" * grouped
             return built_in(f"linear/{name}.cu", name, parameters, variants, part=part, **more)
 
-        self._declarations = {decoder: declare(decoder) for decoder in DECODERS.values()}
+        kinds = [(decoder, False) for decoder in DECODERS.values()]
+        kinds += [(each, True) for each in (*DECODERS.values(), PLAIN) if not each.straddles]
+        self._declarations = {kind: declare(*kind) for kind in kinds}
 
-    def variant(self, decoder: Decoder, dtype: DType, **sizes: int) -> Variant:
-        types = {"T": dtype, "Decoder": decoder.type_for(dtype)}
-        return self._declarations[decoder].variant(**types, **sizes)
+    def variant(self, decoder: Decoder, dtype: DType, product: Product, **sizes: int) -> Variant:
+        grouped = product.grouping is not None
+        types = _types(decoder, dtype, grouped)
+        return self._declarations[decoder, grouped].variant(**types, **sizes)
 
     def op(self, plan: Callable[..., list[Launch]]) -> Op:
         """For a weight in tiles, and 16-bit x."""
@@ -63,6 +90,11 @@ class TiledKernel:
             check=lambda x, decoding: check_input(x, decoding.tiles.rows, decoding.tiles.columns),
             plan=plan,
         )
+
+
+def _types(decoder: Decoder, dtype: DType, grouped: bool) -> dict[str, Any]:
+    product = f"{'Grouped' if grouped else 'Dense'}Product<{cpp.spell(dtype)}>"
+    return {"T": dtype, "Decoder": decoder.type_for(dtype), "Product": product}
 
 
 def starts_aligned(x: Rows) -> bool:

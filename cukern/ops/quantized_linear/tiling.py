@@ -16,7 +16,7 @@ from cukern.quantized.formats import OWN
 from cukern.quantized.formats.format import Format, Spec
 from cukern.runtime.declaration import Launch, built_in
 from cukern.runtime.layout import Rows
-from cukern.runtime.op import Op, Outputs, unchecked
+from cukern.runtime.op import Op, Outputs, Scratch, unchecked
 from cukern.runtime.operands import Operand
 from cukern.runtime.structs import declare_struct
 from cukern.runtime.team import WARP
@@ -56,23 +56,23 @@ class TiledWeight(NamedTuple):
         parts = _with_new(self.parts, dict(zip(names, new, strict=True)))
         if self.order is None:
             return parts
-        inverse = upload_beside(self.order, _sorting_order(download(self.order)))
-        codes = _permuted(parts["codes"], inverse, self.spec)
+        inverse = upload_beside(self.order, sorting_order(download(self.order)))
+        codes = permuted(parts["codes"], inverse, self.spec)
         return {**parts, "codes": codes, "groups": self.groups}
 
 
-def plan_tiles(weight: QuantizedArray) -> Decoding | None:
+def plan_tiles(weight: QuantizedArray, gate_rows: int = 0) -> Decoding | None:
     """None if the weight does not go into tiles, or would grow too much. It reads small parts."""
     tiling = weight.spec.format.tiling(weight)
     if not (tiling and (tiles := tiles_for(weight.spec, tiling))):
         return None
-    decoding = decoding_of(tiles, tiling)
+    decoding = decoding_of(tiles, tiling, gate_rows)
     dropped = sum(weight.parts[name].nbytes for name in tiling.replaced)
     added = _tiled_bytes(weight.spec, decoding) + tiles.rows * FLOAT32.itemsize
     return decoding if weight.nbytes - dropped + added <= _MOST_GROWTH * weight.nbytes else None
 
 
-def tile(weight: QuantizedArray) -> TiledWeight | None:
+def tile(weight: QuantizedArray, gate_rows: int = 0) -> TiledWeight | None:
     """None if tiles cannot hold the weight. This waits for the GPU."""
     spec, order = weight.spec, None
     if not spec.format.may_tile:
@@ -80,16 +80,15 @@ def tile(weight: QuantizedArray) -> TiledWeight | None:
     parts = {name: _detached(part) for name, part in weight.parts.items() if name != "codes"}
     parts = {"codes": weight.codes, **parts}
     if (groups := parts.get("groups")) is not None:
-        order = _sorting_order(numbers := download(groups))
-        if (numbers[order] != np.arange(len(order)) // spec.block_size).any():
-            return None  # the groups differ in size
+        if (order := order_of_groups(download(groups), spec.block_size)) is None:
+            return None
         parts["groups"] = None
-    if not (decoding := plan_tiles(weight.with_parts(parts))):
+    if not (decoding := plan_tiles(weight.with_parts(parts), gate_rows)):
         return None
 
     if order is not None:
         order = upload_beside(weight.codes, order)
-        parts["codes"] = _permuted(weight.codes, order, spec)
+        parts["codes"] = permuted(weight.codes, order, spec)
     misfit = upload_beside(weight.codes, np.zeros(1, UINT8))
     arrays = [*parts.values(), None, None, misfit]
     tiled, factors, misfit = _tile_op(spec.format).run(arrays, (spec, decoding), None)
@@ -99,21 +98,43 @@ def tile(weight: QuantizedArray) -> TiledWeight | None:
     return TiledWeight(spec, decoding, parts, factors, order, groups)
 
 
-def plan_untile(weight: Parts, new: Parts, spec: Spec, decoding: Decoding) -> Launch:
-    """From a TiledWeight's parts, into `new` arrays for those that the tiles replaced."""
-    common = _arguments(spec, decoding)
-    return _UNTILE.launch(spec, _with_new(weight, new), tiled=weight["codes"], **common)
+def plan_untile(
+    weight: Parts, spec: Spec, decoding: Decoding, scratch: Scratch, counts: Rows | None = None
+) -> tuple[Launch, Parts]:
+    """The launch that restores a TiledWeight's parts in scratch, and all the weight's parts then.
+
+    With `counts`, the weight is a stack of as many matrices. Those whose count is 0 are left out.
+    """
+    parts = {name: spec.parts[name] for name in decoding.tiling.replaced}
+    new = {name: scratch((part.size,), part.dtypes[0]) for name, part in parts.items()}
+    return _untile(weight, new, spec, decoding, counts), _with_new(weight, new)
+
+
+def _untile(
+    weight: Parts, new: Parts, spec: Spec, decoding: Decoding, counts: Rows | None = None
+) -> Launch:
+    stack = {"counts": counts, "matrix_rows": spec.shape[0] // counts.size if counts else 0}
+    arguments = {"tiled": weight["codes"], **stack, **_arguments(spec, decoding)}
+    return _UNTILE.launch(spec, _with_new(weight, new), **arguments)
 
 
 def _with_new(parts: Parts, new: Parts) -> Parts:
     return {name: part if new.get(name) is None else new[name] for name, part in parts.items()}
 
 
-def _sorting_order(values: np.ndarray) -> np.ndarray:
+def order_of_groups(groups: np.ndarray, size: int) -> np.ndarray | None:
+    """The columns, sorted by their shuffled groups; or None if those do not all have this size."""
+    order = sorting_order(groups)
+    is_even = np.take_along_axis(groups, order, -1) == np.arange(groups.shape[-1]) // size
+    return order if is_even.all() else None
+
+
+def sorting_order(values: np.ndarray) -> np.ndarray:
     return np.argsort(values, kind="stable").astype(np.uint32)
 
 
-def _permuted(codes: Array, order: Array, spec: Spec) -> Array:
+def permuted(codes: Array, order: Array, spec: Spec) -> Array:
+    """New codes, whose column k is column order[k] of these."""
     rows = codes.reshape(spec.shape[0], -1)
     return _PERMUTE.run([rows, order, None], (spec.format.bits,), None)[0].reshape(-1)
 
@@ -140,6 +161,7 @@ def _arguments(spec: Spec, decoding: Decoding) -> dict[str, Any]:
     tiles, header_bytes = decoding.tiles, decoding.tiling.header_bytes
     layout = {"tiles": tiles, "rows": tiles.rows, "columns": tiles.columns}
     headers = {"header_bytes": header_bytes, "header_columns": spec.block_size}
+    layout["gate_rows"] = decoding.gate_rows
     return {"layout": layout | headers, **_a_warp_a_row(tiles.rows)}
 
 
@@ -190,11 +212,13 @@ def _untile_op(format: Format) -> Op:
         part_operands("new", format),
         options={"spec": unchecked, "decoding": unchecked},
         check=_check_untile,
-        plan=plan_untile,
+        plan=lambda weight, new, spec, decoding: _untile(weight, new, spec, decoding),
     )
 
 
-declare_struct("TiledWeight", "Tiles tiles; i64 rows; u32 columns, header_bytes, header_columns")
+declare_struct(
+    "TiledWeight", "Tiles tiles; i64 rows; u32 columns, header_bytes, header_columns, gate_rows"
+)
 _FILE, _THREADS = "linear/tiles.cu", 256  # kThreads
 _weight_kernel = functools.partial(
     WeightKernel,
@@ -208,7 +232,11 @@ _TILE_TERMS = _weight_kernel(
     "tile_terms",
     "TiledWeight layout; u32 factor_mask; float top; u8* tiled; float* factors; u8* misfit",
 )
-_UNTILE = _weight_kernel("untile", "TiledWeight layout; const u8* tiled")
+_UNTILE = _weight_kernel(
+    "untile",
+    "TiledWeight layout; const u8* tiled; const u32* counts; u32 matrix_rows",
+    optional=("counts",),
+)
 _PERMUTE_CODES = built_in(
     _FILE,
     "permute_codes",

@@ -9,16 +9,17 @@ from cukern.values import FLOAT32
 WHOLE_ROW = 0
 """For a term that all of a row's columns share. Like their number, it is a multiple of any set."""
 
-Levels = Literal["table", "integers", "e4m3"]
+Levels = Literal["table", "integers", "e4m3", "plain"]
 
 
 class Tiling(NamedTuple):
     """An element is (scale * sub_scale * level - minimum * zero) * gain.
 
-    A level is a table's entry, an unsigned integer, or an E4M3 float, by the code. Each of the four
-    terms is given as the number of columns that share one, or None. A missing sub-scale is 1, and a
-    missing minimum is the scale. An integer's missing zero is the middle of its range, or 1 if
-    there is a minimum. The device struct gives the terms: see cuda_src/formats/tiling.cuh.
+    A level is a table's entry, an unsigned integer, or an E4M3 float, by the code; or a plain
+    16-bit weight. Each of the four terms is given as the number of columns that share one, or None.
+    A missing sub-scale is 1, and a missing minimum is the scale. An integer's missing zero is the
+    middle of its range, or 1 if there is a minimum. The device struct gives the terms: see
+    cuda_src/formats/tiling.cuh.
     """
 
     levels: Levels

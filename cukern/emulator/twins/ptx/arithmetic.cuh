@@ -23,3 +23,10 @@ inline u32 at_least_mask(u32 a, u32 b) {
 inline u32 pack_saturated(int low, int high, u32 before) {
   return min(max(low, 0), 255) | min(max(high, 0), 255) << 8 | before << 16;
 }
+
+inline u32 redux_max(u32 value) {
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    value = max(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  }
+  return value;
+}

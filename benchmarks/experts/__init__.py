@@ -1,0 +1,1 @@
+"""The benchmark of route and Experts."""

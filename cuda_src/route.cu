@@ -1,0 +1,74 @@
+// The router of a mixture of experts: the k largest of a token's logits, and their weights.
+//
+// A warp takes a token, and holds its logits in registers. Each of k rounds takes out the largest
+// that is left. Both scores rise with the logit, so only the weights need them.
+#include "common/rows.cuh"
+#include "common/select.cuh"
+#include "ptx/dependent_launch.cuh"
+
+constexpr int kWarps = 4;
+
+__device__ inline u32 warp_maximum(u32 value) {
+#if __CUDA_ARCH__ >= 800
+  return redux_max(value);
+#else
+  return warp_reduce(value, kWarpSize, Larger());
+#endif
+}
+
+// Lane l has experts l, l + 32, and so on.
+template <class T, int kPerLane>
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    route(Rows<const T> logits, int k, bool by_sigmoid, bool normalize, float* weights,
+          int* experts) {
+  const i64 token = i64(blockIdx.x) * kWarps + threadIdx.y;
+  const auto expert = [](int i) { return i * kWarpSize + threadIdx.x; };
+  const T* const row = logits.row(token);
+  await_earlier_kernels();
+  if (token >= logits.count) return;
+
+  float values[kPerLane];
+  u32 orders[kPerLane];  // 0 for an expert that is taken, or does not exist
+  int ranks[kPerLane];   // k for one that is not taken
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const bool exists = expert(i) < logits.columns.value;
+    values[i] = exists ? convert<float>(row[expert(i)]) : -infinity();
+    orders[i] = exists ? SortKey::of(values[i], 0).bits >> 32 : 0;
+    ranks[i] = k;
+  }
+
+  float peak = 0;
+#pragma unroll 1
+  for (int rank = 0; rank < k; ++rank) {
+    u32 own = 0, own_expert = 0;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (orders[i] > own) own = orders[i], own_expert = expert(i);
+    }
+    const u32 best = warp_maximum(own), winner = ~warp_maximum(own == best ? ~own_expert : 0);
+    if (rank == 0) peak = SortKey{u64(best) << 32}.value();
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      if (expert(i) == winner) orders[i] = 0, ranks[i] = rank;
+    }
+  }
+
+  // Scores that will be divided by their sum are relative to the peak's, so they cannot all vanish.
+  const bool divides = normalize || !by_sigmoid;
+  const float shift = !divides || peak == -infinity() ? 0 : by_sigmoid ? fminf(peak, 0) : peak;
+  float total = 0;
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const float x = values[i];
+    values[i] = by_sigmoid ? expf(fminf(x, 0) - shift) / (1 + expf(-fabsf(x))) : expf(x - shift);
+    if (ranks[i] < k || !normalize) total += values[i];
+  }
+  total = warp_reduce(total, kWarpSize, Plus());
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    if (ranks[i] == k) continue;
+    weights[token * k + ranks[i]] = divides && total != 0 ? values[i] / total : values[i];
+    experts[token * k + ranks[i]] = expert(i);
+  }
+}

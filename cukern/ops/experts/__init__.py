@@ -1,0 +1,151 @@
+"""A mixture of experts: gated MLPs, of which each token takes a few."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from cukern import emulator, reference
+from cukern.devices import place_of
+from cukern.errors import wrong_value
+from cukern.ops import quantized_linear
+from cukern.ops.experts import plan
+from cukern.ops.experts.matrices import Outline, check_layer, first_array, native, native_bias
+from cukern.ops.experts.stack import Stack
+from cukern.ops.gated_activation import GATED_ACTIVATIONS
+from cukern.ops.quantized_linear import mma
+from cukern.reference.experts import Matrices, has_interleaved_rows
+from cukern.runtime import emulated
+from cukern.runtime.loader import target_of
+from cukern.runtime.op import Op
+from cukern.runtime.placement import run_on
+from cukern.runtime.target import Target
+from cukern.values import Array, Shape, flag, one_of
+
+
+class Experts:
+    """For each token, the sum over its experts of weight * down(activation(gate) * up).
+
+    `gate_up` is (experts, 2 * inner, hidden), and `down` is (experts, hidden, inner). Each is plain
+    or quantized, in one array or in a list with one for each expert. An expert's gate rows come
+    first, or if `interleaved` they are its even rows. By default they are so for "clamped_swiglu",
+    as in gpt-oss.
+
+    The layer lives where its weights do. Making one waits for the GPU; calling one does not.
+    """
+
+    def __init__(
+        self,
+        gate_up: Matrices,
+        down: Matrices,
+        *,
+        activation: str = "silu",
+        gate_up_bias: Array | None = None,
+        down_bias: Array | None = None,
+        interleaved: bool | None = None,
+    ) -> None:
+        self._activation = one_of("activation", activation, GATED_ACTIVATIONS)
+        interleaved = None if interleaved is None else flag("interleaved", interleaved)
+        self._interleaved = has_interleaved_rows(activation, interleaved)
+        given = reference.Experts(
+            native("gate_up", gate_up),
+            native("down", down),
+            activation=activation,
+            gate_up_bias=native_bias("gate_up_bias", gate_up_bias),
+            down_bias=native_bias("down_bias", down_bias),
+            interleaved=self._interleaved,
+        )
+        self._outline, device = check_layer(given)
+        self._reference = given if device is None else None
+        self._layers: dict[int | None, _Stacks] = {}
+        """Under None on a GPU. On the host, the same as each emulated architecture would hold."""
+        if device is not None:
+            run_on(device, None, functools.partial(self._prepare, given, device))
+
+    def __call__(
+        self,
+        x: Array,
+        weights: Array,
+        experts: Array,
+        *,
+        out: Array | None = None,
+        stream: Any = None,
+    ) -> Array:
+        """`x` is (..., hidden), and so is the result. `weights` and `experts` are (..., k).
+
+        A token with an index that is no expert's gives NaN.
+        """
+        if not self._reference:
+            stacks = self._layers[None]
+        elif emulation := emulator.CURRENT.get():
+            stacks = self._as_on(emulated.target_of(emulation), mma.OP)
+        else:
+            arrays = [first_array(self._reference.gate_up), x, weights, experts, out]
+            return plan.ON_HOST.run(arrays, (self._outline, self._reference), stream)[0]
+        return stacks.op.run([*stacks.arrays, x, weights, experts, out], stacks.options, stream)[0]
+
+    @property
+    def shape(self) -> Shape:
+        """(experts, hidden, inner), as of `down`."""
+        return self._outline.experts, self._outline.hidden, self._outline.inner
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all that the layer holds."""
+        if not (given := self._reference):
+            return sum(each.nbytes for each in self._layers[None].arrays if each is not None)
+        held: list[Any] = [given.gate_up, given.down, given.gate_up_bias, given.down_bias]
+        lists = [each if isinstance(each, list) else [each] for each in held if each is not None]
+        return sum(array.nbytes for each in lists for array in each)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In the checkpoint's order, since another GPU may want another."""
+        if not (given := self._reference):
+            gate_up, down = self._layers[None].gate_up, self._layers[None].down
+            given = reference.Experts(
+                gate_up.matrices(),
+                down.matrices(),
+                activation=self._activation,
+                gate_up_bias=gate_up.bias(),
+                down_bias=down.bias(),
+                interleaved=self._interleaved,
+            )
+        arguments = {each.name: getattr(given, each.name) for each in dataclasses.fields(given)}
+        return functools.partial(type(self), **arguments), ()
+
+    def __repr__(self) -> str:
+        stacks = self._layers.get(None)
+        tiled = bool(stacks and stacks.gate_up.form.decoding and stacks.down.form.decoding)
+        return (
+            f"Experts(shape={self.shape}, formats={self._outline.formats}, "
+            f"activation={self._activation!r}, interleaved={self._interleaved}, tiled={tiled}, "
+            f"nbytes={self.nbytes:_}, device={place_of(stacks.arrays[0]) if stacks else 'cpu'!r})"
+        )
+
+    def _prepare(self, given: reference.Experts, device: int, stream: Any) -> None:
+        if stream.is_capturing():
+            raise wrong_value("Experts", "to be made before a capture", "a capture")
+        tiled_op = quantized_linear.tiled_op(device)
+        target = target_of(tiled_op.kernel, device)
+        self._layers[None] = _Stacks(given, self._outline, target, tiled_op)
+        stream.synchronize()  # any stream may call the layer, and reads its tiles early
+
+    def _as_on(self, target: Target, tiled_op: Op) -> "_Stacks":
+        assert self._reference
+        if target.arch not in self._layers:
+            self._layers[target.arch] = _Stacks(self._reference, self._outline, target, tiled_op)
+        return self._layers[target.arch]
+
+
+class _Stacks:
+    """A layer's weights as a GPU holds them, and the arguments that each call starts with."""
+
+    def __init__(
+        self, given: reference.Experts, outline: Outline, target: Target, tiled_op: Op
+    ) -> None:
+        gate_first = not given.interleaved
+        self.gate_up = Stack.of("gate_up", given.gate_up, given.gate_up_bias, target, gate_first)
+        self.down = Stack.of("down", given.down, given.down_bias, target, gate_first=False)
+        forms = self.gate_up.form, self.down.form
+        self.op = plan.op(tiled_op.kernel, *(each.format for each in forms))
+        self.arrays = [*self.gate_up.held.values(), *self.down.held.values()]
+        self.options = (outline, *forms, given.activation)

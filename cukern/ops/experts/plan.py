@@ -1,0 +1,199 @@
+"""A call of Experts: its checks, and its launches.
+
+sort, gather    the choices by expert, and a row of x for each; a few tokens need neither
+gate_up         a grouped product, with the activation in its epilogue
+down            another
+combine         each token's weighted sum
+"""
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from cukern import reference
+from cukern.errors import wrong_value
+from cukern.geometry import ceil_div, integer, require
+from cukern.ops import linear
+from cukern.ops.experts import schedule
+from cukern.ops.experts.matrices import Outline
+from cukern.ops.experts.routing import plan_combine, plan_gather, plan_sort
+from cukern.ops.experts.schedule import Load
+from cukern.ops.experts.stack import OTHER_ARRAYS, Form
+from cukern.ops.gated_activation import GATED_ACTIVATIONS
+from cukern.ops.quantized_linear import general, hopper, mma, tiled
+from cukern.ops.quantized_linear.tiles import MAX_EXTENT
+from cukern.ops.quantized_linear.tiling import plan_untile
+from cukern.ops.weight import Parts, part_operands
+from cukern.quantized.formats.format import Format
+from cukern.runtime.declaration import Declaration, Launch
+from cukern.runtime.grouping import Grouping, Routing
+from cukern.runtime.heads import INDEX_TYPES, Indexes
+from cukern.runtime.layout import Layout, Rows, whole_vectors
+from cukern.runtime.op import Op, Outputs, Scratch, unchecked
+from cukern.runtime.operands import Operand
+from cukern.runtime.target import Target
+from cukern.values import FLOAT32, UINT32, DType, require_dtype
+
+_ACTIVATION_NUMBERS = {name: n for n, name in enumerate(GATED_ACTIVATIONS, 1)}  # with_activation()
+
+
+def _check(x: Layout, weights: Layout, experts: Layout, outline: Outline) -> Outputs:
+    require_dtype("x", x.dtype, *outline.dtypes)
+    outputs = linear.check_input(x, outline.hidden, outline.hidden)
+    require_dtype("weights", weights.dtype, *dict.fromkeys((FLOAT32, x.dtype)))
+    require_dtype("experts", experts.dtype, *INDEX_TYPES)
+    if len(experts.shape) != len(x.shape) or experts.shape[:-1] != x.shape[:-1]:
+        raise wrong_value("experts", f"x's leading axes {x.shape[:-1]}, and then k", experts.shape)
+    require("weights", experts.shape, weights.shape)
+    integer("the size of experts", experts.size, 0, MAX_EXTENT)
+    integer("the last axis of experts", experts.shape[-1], 1, MAX_EXTENT)
+    return outputs
+
+
+class _Products:
+    """Plans the two grouped products of one call, into `steps`."""
+
+    def __init__(
+        self, target: Target, routing: Routing, forms: list[Form], dtype: DType, scratch: Scratch
+    ) -> None:
+        self._target, self._dtype, self._scratch = target, dtype, scratch
+        self.steps = list[Launch]()
+        untiles = any(map(self._untiles, forms))
+        self._counts = scratch((routing.experts,), UINT32) if untiles else None
+        widest = min(map(self._most_tokens, forms))
+        expert_bytes = sum(map(schedule.expert_bytes, forms))
+        self._load = Load.of(routing, widest, expert_bytes, target, must_sort=untiles)
+        if self._load.sorts:
+            sort, routing = plan_sort(routing, self._load, self._counts, scratch)
+            self.steps.append(sort)
+        self.routing = routing
+
+    def multiply(self, form: Form, held: Parts, x: Rows, x_has_tokens: bool, gate: int) -> Rows:
+        """Gives the result, which has a row for each choice."""
+        target, routing, load = self._target, self.routing, self._load
+        by_tiles, token_factors = self._is_tiled(form), None
+        if by_tiles:
+            token_factors = mma.plan_token_factors(target, x.dtype, load.choices, self._scratch)
+        suits = not by_tiles or mma.takes(x)
+        if (x_has_tokens and load.sorts) or held["orders"] or token_factors or not suits:
+            gathered = self._rows(x.columns)
+            self.steps.append(
+                plan_gather(routing, x, x_has_tokens, held["orders"], gathered, token_factors)
+            )
+            x, x_has_tokens = gathered, False
+
+        rows = form.shape[1]
+        grouping = Grouping(routing, rows, gate, form.gate_first, x_has_tokens, bool(self.steps))
+        out = self._rows(rows // 2 if gate else rows)
+        if form.decoding and by_tiles:
+            product = tiled.Product(held["factors"], held["bias"], out, grouping, load.one_each)
+            tiles = form.decoding.tiles._replace(rows=rows)
+            if target.has_wgmma:
+                on_hopper = schedule.on_hopper(tiles, load, target)
+                launch = hopper.launch(held["codes"], form.decoding, x, product, on_hopper)
+            else:
+                by_mma = schedule.by_mma(tiles, load, target)
+                launch = mma.launch(held["codes"], form.decoding, x, product, by_mma, token_factors)
+        else:
+            launch = self._without_tiles(form, held, x, out, grouping)
+        self.steps.append(launch)
+        return out
+
+    def _without_tiles(
+        self, form: Form, held: Parts, x: Rows, out: Rows, grouping: Grouping
+    ) -> Launch:
+        jobs = ceil_div(form.shape[1], linear.STRIP_ROWS) * self._load.most_blocks
+        if not form.spec:
+            return linear.launch_grouped(held["codes"], x, held["bias"], out, jobs, grouping)
+        parts: Parts = {name: held[name] for name in form.spec.format.part_names}
+        if (decoding := form.decoding) and self._untiles(form):
+            untile, parts = plan_untile(parts, form.spec, decoding, self._scratch, self._counts)
+            self.steps.append(untile)
+            decoding = None
+        return general.launch(parts, form.spec, decoding, x, held["bias"], out, jobs, grouping)
+
+    def _rows(self, columns: int) -> Rows:
+        """One for each choice, with room for whole vectors."""
+        shape = (self._load.choices, columns)
+        room = self._scratch((shape[0], whole_vectors(columns, self._dtype)), self._dtype)
+        return room._replace(shape=shape, columns=columns)
+
+    def _is_tiled(self, form: Form) -> bool:
+        """Whether a tiled kernel takes the product."""
+        return form.decoding is not None and self._dtype != FLOAT32
+
+    def _untiles(self, form: Form) -> bool:
+        """Whether the general kernel takes the product, and needs the codes out of their tiles."""
+        from_tiles = self._is_tiled(form) or (form.format and form.format.read_from_tiles)
+        return form.decoding is not None and not from_tiles
+
+    def _most_tokens(self, form: Form) -> int:
+        """Of a token block."""
+        if form.decoding and self._is_tiled(form):
+            return schedule.most_tokens(form.decoding.tiles.decoder, self._target)
+        return general.job_tokens(self._target, self._dtype) if form.spec else linear.GROUPED_TOKENS
+
+
+def _plan(
+    target: Target,
+    gate_up: Mapping[str, Rows],
+    down: Mapping[str, Rows],
+    x: Rows,
+    weights: Rows,
+    experts: Indexes,
+    out: Rows,
+    outline: Outline,
+    gate_up_form: Form,
+    down_form: Form,
+    activation: str,
+    scratch: Scratch,
+) -> list[Launch]:
+    unsorted = Routing(experts, outline.experts, weights.size, k=weights.shape[-1])
+    products = _Products(target, unsorted, [gate_up_form, down_form], x.dtype, scratch)
+    gate = _ACTIVATION_NUMBERS[activation]
+    inner = products.multiply(gate_up_form, gate_up, x, x_has_tokens=True, gate=gate)
+    results = products.multiply(down_form, down, inner, x_has_tokens=False, gate=0)
+    return [*products.steps, plan_combine(products.routing, results, weights, out)]
+
+
+def _held(name: str, format: Format | None) -> list[Operand]:
+    plain = [Operand(name, row_axis=-1, part_of=(name, "codes"))]
+    others = [Operand(f"{name}.{n}", optional=True, part_of=(name, n)) for n in OTHER_ARRAYS]
+    parts = part_operands(name, format) if format else plain
+    return [each._replace(private=True) for each in (*parts, *others)]
+
+
+_INPUTS = [Operand("x", row_axis=-1), Operand("weights"), Operand("experts", view=Indexes.flat)]
+_OUTPUTS = [Operand("out", row_axis=-1)]
+
+
+@functools.cache
+def op(tiled_kernel: Declaration, gate_up: Format | None, down: Format | None) -> Op:
+    """For weights of these formats, or plain ones. `tiled_kernel` is the one that suits the GPU."""
+    return Op(
+        tiled_kernel,
+        [*_held("gate_up", gate_up), *_held("down", down), *_INPUTS],
+        _OUTPUTS,
+        options=dict.fromkeys(("outline", "gate_up_form", "down_form", "activation"), unchecked),
+        check=_check,
+        plan=_plan,
+    )
+
+
+def _reference(
+    x: np.ndarray, weights: np.ndarray, experts: np.ndarray, layer: reference.Experts
+) -> np.ndarray:
+    return layer(x, weights, experts)
+
+
+ON_HOST = Op(
+    mma.OP.kernel,
+    [Operand("gate_up"), *_INPUTS],
+    _OUTPUTS,
+    options=dict.fromkeys(("outline", "layer"), unchecked),
+    check=_check,
+    plan=lambda: [],
+    reference=_reference,
+)
+"""A call's checks, and then the reference. `gate_up` is any array of it, which tells the place."""
