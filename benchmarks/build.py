@@ -57,7 +57,8 @@ def _own_files(folder: Path) -> list[Path]:
 
 def _for_file(file: Path, call: Sequence[str]) -> Sequence[str]:
     """nvcc too compiles for sm_90a where cukern does."""
-    if not any(k.source.specialized and _file_name(k.source) == file.name for k in BUILT_IN):
+    sources = (k.source for k in BUILT_IN if _file_name(k.source) == file.name)
+    if not any(each.specialized or each.superseded for each in sources):
         return call
     return [word.replace("_90", "_90a") for word in call]
 

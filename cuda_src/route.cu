@@ -16,13 +16,13 @@ __device__ inline u32 warp_maximum(u32 value) {
 #endif
 }
 
-// Lane l has experts l, l + 32, and so on.
+// A lane has kPerLane neighbouring experts.
 template <class T, int kPerLane>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     route(Rows<const T> logits, int k, bool by_sigmoid, bool normalize, float* weights,
           int* experts) {
   const i64 token = i64(blockIdx.x) * kWarps + threadIdx.y;
-  const auto expert = [](int i) { return i * kWarpSize + threadIdx.x; };
+  const auto expert = [](int i) { return threadIdx.x * kPerLane + i; };
   const T* const row = logits.row(token);
   await_earlier_kernels();
   if (token >= logits.count) return;
@@ -38,19 +38,20 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     ranks[i] = k;
   }
 
+  const u32 earlier_lanes = (1u << threadIdx.x) - 1;
   float peak = 0;
 #pragma unroll 1
   for (int rank = 0; rank < k; ++rank) {
-    u32 own = 0, own_expert = 0;
+    u32 own = 0;
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      if (orders[i] > own) own = orders[i], own_expert = expert(i);
-    }
-    const u32 best = warp_maximum(own), winner = ~warp_maximum(own == best ? ~own_expert : 0);
+    for (const u32 order : orders) own = max(own, order);
+    const u32 best = warp_maximum(own);
     if (rank == 0) peak = SortKey{u64(best) << 32}.value();
+    // Of those that tie, the first lane takes its first.
+    bool takes = !(__ballot_sync(kWholeWarp, own == best) & earlier_lanes);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
-      if (expert(i) == winner) orders[i] = 0, ranks[i] = rank;
+      if (takes && orders[i] == best) orders[i] = 0, ranks[i] = rank, takes = false;
     }
   }
 

@@ -144,7 +144,7 @@ template <class T, int kWidth, int kValueWidth, bool kExtended>
 __global__ void __launch_bounds__(kWarpSize* kWarps<kValueWidth>)
     attention_prompt(const __grid_constant__ Problem problem,
                      const __grid_constant__ Arrays<T> arrays) {
-#if __CUDA_ARCH__ >= 800
+#if __CUDA_ARCH__ >= 800 && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
   using Work = Warp<T, kWidth, kValueWidth, kExtended>;
   extern __shared__ __align__(1024) u8 shared[];
   __shared__ Job job;  // the accumulators leave no registers to keep it in

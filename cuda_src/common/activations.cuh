@@ -68,11 +68,17 @@ struct ClampedSwiglu {
 template <class Work>
 __device__ void with_activation(u32 number, Work work) {
   switch (number) {
-    case 1: return work(Silu());
-    case 2: return work(Gelu());
-    case 3: return work(GeluTanh());
-    case 4: return work(QuickGelu());
-    case 5: return work(Relu());
-    default: return work(ClampedSwiglu());
+    case 1:
+      return work(Silu());
+    case 2:
+      return work(Gelu());
+    case 3:
+      return work(GeluTanh());
+    case 4:
+      return work(QuickGelu());
+    case 5:
+      return work(Relu());
+    default:
+      return work(ClampedSwiglu());
   }
 }

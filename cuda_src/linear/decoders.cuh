@@ -10,7 +10,8 @@
 
 template <class Codes, class Scales>
 struct TileDecoder {
-  static constexpr int kSpan = Scales::kSpan, kSharedBytes = Codes::kSharedBytes;
+  static constexpr int kBits = Codes::kBits, kSpan = Scales::kSpan,
+                       kSharedBytes = Codes::kSharedBytes;
   static constexpr bool kCanScaleSums = kScalesSums<Scales>;
   using CodeWords = typename Codes::Words;
   using ScaleWords = typename Scales::Words;

@@ -9,7 +9,6 @@
 //   load_terms(job, strip), store<kTokens>(acc, terms, job, strip)     the epilogue of a strip
 #pragma once
 
-#include "common/pipeline.cuh"
 #include "linear/epilogue.cuh"
 #include "linear/grouping.cuh"
 #include "linear/jobs.cuh"
@@ -30,7 +29,6 @@ struct DenseProduct {
     return job_at<kTokens>(jobs, index);
   }
 
-  __device__ static Job in_uniform_registers(Job job) { return job; }
   __device__ u32 first_tiled_strip(const Job& job) const { return job.strip; }
   __device__ u32 matrix_rows() const { return epilogue.out.columns.value; }
 
@@ -38,8 +36,6 @@ struct DenseProduct {
   __device__ u32 tokens(const Job& job, const Rows<const T>& x) const {
     return min(u32(x.count) - job.token, u32(kTokens));
   }
-
-  __device__ bool is_narrow(const Job&, u32) const { return false; }
 
   // Whether no tile is read by two jobs.
   __device__ bool reads_once(const Jobs& jobs) const { return jobs.token_blocks == 1; }
@@ -64,7 +60,6 @@ struct GroupedProduct {
   Epilogue<T> epilogue;
   Grouping grouping;
   bool one_block_each;  // whether most experts are likely to have a single token block
-  bool narrows;
 
   __device__ void await_jobs() const {
     if (!grouping.settled) await_earlier_kernels<false>();
@@ -81,12 +76,6 @@ struct GroupedProduct {
     return {{index % jobs.row_blocks * jobs.strips, grouping.first_row_of_x(block)}, block};
   }
 
-  // For a whole warp. What was loaded would otherwise hold registers through the main loop.
-  __device__ static Job in_uniform_registers(Job job) {
-    job.block = {uniform(job.block.expert), uniform(job.block.first), uniform(job.block.count)};
-    return job;
-  }
-
   __device__ u32 first_tiled_strip(const Job& job) const {
     return job.block.expert * (matrix_rows() / kStripRows) + job.strip;
   }
@@ -97,8 +86,6 @@ struct GroupedProduct {
   __device__ u32 tokens(const Job& job, const Rows<const T>&) const {
     return job.block.count;
   }
-
-  __device__ bool is_narrow(const Job& job, u32 tokens) const { return narrows && job.block.count <= tokens; }
 
   __device__ bool reads_once(const Jobs&) const { return one_block_each; }
 

@@ -49,7 +49,8 @@ struct GatheredRun {
   int in_first;  // how many of its elements surely have the first scale
 
   template <class Weight>
-  __device__ GatheredRun(const Weight& weight, Tiles tiles, i64 tiled_row, i64 row, u32 column, u32 columns) {
+  __device__ GatheredRun(const Weight& weight, Tiles tiles, i64 tiled_row, i64 row, u32 column,
+                         u32 columns) {
     constexpr int kBits = Weight::kTileBits;
     const auto* tiled = reinterpret_cast<const u8*>(weight.codes);
     tiles.bits = kBits, tiles.for_table = kBits == 4;  // as they were, but now constants
@@ -74,7 +75,8 @@ struct GatheredRun {
 template <class T, class Weight>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits != 4 ? 2 : 0)
     quantized_linear_general(Weight weight, Tiles tiles, bool in_runs, Rows<const T> x,
-                             const float* bias, Rows<T> out, const __grid_constant__ Grouping grouping) {
+                             const float* bias, Rows<T> out,
+                             const __grid_constant__ Grouping grouping) {
   constexpr int kTokens = AccumulatorFor<T>::kTokens;
   Strip<T, kTokens> strip{out, grouping};
   if (grouping.matrix_rows && !strip.take_token_block()) return;

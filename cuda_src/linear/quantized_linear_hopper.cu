@@ -85,10 +85,13 @@ struct Block {
   const Product& product;
   const HopperSchedule& schedule;
   u32 tile_bytes;
-  // The blocks of a cluster lie along x, and each takes these stages of every job.
-  u32 begin = schedule.k_blocks * blockIdx.x / gridDim.x;
-  u32 end = schedule.k_blocks * (blockIdx.x + 1) / gridDim.x;
-  u32 most_jobs = schedule.jobs.row_blocks * schedule.jobs.token_blocks, strips = schedule.jobs.strips;
+  // The blocks of a cluster lie along x, and each takes these stages of every job. A grouped
+  // product has no clusters.
+  u32 begin = Product::kGrouped ? 0 : schedule.k_blocks * blockIdx.x / gridDim.x;
+  u32 end =
+      Product::kGrouped ? schedule.k_blocks : schedule.k_blocks * (blockIdx.x + 1) / gridDim.x;
+  u32 most_jobs = schedule.jobs.row_blocks * schedule.jobs.token_blocks,
+      strips = schedule.jobs.strips;
   u32 tiles_deep = schedule.warp_splits * kSteps;
 
   __device__ u8* x_of(u32 stage) const {
@@ -101,7 +104,9 @@ struct Block {
     return Product::kGrouped ? product.job_count(schedule.jobs) : most_jobs;
   }
 
-  __device__ auto job(u32 index) const { return product.template job<kTokens>(schedule.jobs, index); }
+  __device__ auto job(u32 index) const {
+    return product.template job<kTokens>(schedule.jobs, index);
+  }
 
   __device__ void produce(const TensorMap& tiles, const TensorMap& x) const {
     if (Product::kGrouped) tiles.prefetch_descriptor();
@@ -113,7 +118,8 @@ struct Block {
     if (Product::kGrouped && blockIdx.y >= jobs) return;
     const auto fetch_tiles = [&](u32 stage, u32 k) {
       barriers.full[stage].arrive_expecting(bytes);
-      tiles.copy(tiles_of(stage), 0, k * tiles_deep, product.first_tiled_strip(now), barriers.full[stage], policy);
+      tiles.copy(tiles_of(stage), 0, k * tiles_deep, product.first_tiled_strip(now),
+                 barriers.full[stage], policy);
     };
     const auto fetch_x = [&](u32 stage, u32 k) {
       Barrier& full = barriers.full[stage];
@@ -166,6 +172,8 @@ struct Block {
   __device__ void mainloop_by_wgmma(const Decoder& decoder, WarpTile warp, u32 strip,
                                     PipelineState& state, Accumulator<kWidth>& acc) const {
     constexpr int kBatch = kTokens <= 32 && kSteps > 1 ? 4 : 2;
+    // Plain codes are the fragments themselves, so two tiles must take turns in the registers.
+    static_assert(Decoder::kBits < 16 || kSteps > 1);
     const u32 first_tile = warp.split * kSteps;
     const u32 tiles_offset = (warp.row * tiles_deep + first_tile) * tile_bytes;
     const auto release = [&](u32 stage) {
@@ -267,7 +275,7 @@ struct Block {
     partials += strips * (schedule.warp_splits - 1);
 
     const u32 blocks = gridDim.x, rank = blockIdx.x, others = blocks - 1;
-    if (!others) return true;
+    if (Product::kGrouped || !others) return true;
     // Each block owns some of the strips, and has room for every other block's Partials of them.
     const u32 owner = warp.row % blocks, owned = (strips + others - rank) / blocks;
     partials += warp.row / blocks * others;
@@ -290,19 +298,25 @@ struct Block {
     const u32 jobs = job_count();
     PipelineState state;
     for (u32 index = blockIdx.y; index < jobs; index += gridDim.y) {
-      const auto now = Product::in_uniform_registers(job(index));
+      const auto now = job(index);
       const u32 strip = now.strip + warp.row;
       const RowTerms terms = product.load_terms(now, strip);
       Accumulator<kTokens> acc = {};
       if constexpr (kByMma<Decoder, kTokens>) {
         mainloop_by_mma(decoder, warp, uniform(strip), state, acc);
-      } else if (constexpr int kHalf = kTokens == 96 ? 32 : kTokens / 2; kTokens > 16 && product.is_narrow(now, kHalf)) {
-        auto& first_half = reinterpret_cast<Accumulator<kHalf>&>(acc);
-        mainloop_by_wgmma<kHalf>(decoder, warp, uniform(strip), state, first_half);
+      } else if constexpr (Product::kGrouped && (kTokens == 32 || kTokens == 64)) {
+        // A token block is often at most half full, and then a narrower wgmma does.
+        if (uniform(now.block.count) <= kTokens / 2) {
+          auto& first_half = reinterpret_cast<Accumulator<kTokens / 2>&>(acc);
+          mainloop_by_wgmma<kTokens / 2>(decoder, warp, uniform(strip), state, first_half);
+        } else {
+          mainloop_by_wgmma<kTokens>(decoder, warp, uniform(strip), state, acc);
+        }
       } else {
         mainloop_by_wgmma<kTokens>(decoder, warp, uniform(strip), state, acc);
       }
-      if (!reduce_split_k(warp, acc)) return;
+      // A wide grouped product has no split-K, nor the registers for it.
+      if ((!Product::kGrouped || kTokens <= 16) && !reduce_split_k(warp, acc)) return;
       product.template store<kTokens>(acc, terms, now, strip);
     }
   }
@@ -320,8 +334,8 @@ __global__ void __launch_bounds__(most_threads(kTokens, kSteps), 1)
   constexpr bool kBorrows = kTokens == 256;
   extern __shared__ __align__(1024) u8 shared[];  // the swizzle repeats every 1024 bytes
   __shared__ Barriers barriers;
-  const Block<T, Decoder, Product, kTokens, kSteps> block{shared, *uniform(&barriers), product, schedule,
-                                                 Decoder::tile_bytes(params)};
+  const Block<T, Decoder, Product, kTokens, kSteps> block{shared, *uniform(&barriers), product,
+                                                          schedule, Decoder::tile_bytes(params)};
   const u32 warp = uniform(threadIdx.x / kWarpSize);
   const u32 consumers = block.strips * schedule.warp_splits;
 

@@ -128,7 +128,8 @@ struct XPipeline {
     return line * kLineBytes + (vector ^ line % 8) * kVectorBytes;
   }
 
-  __device__ XPipeline(u32 stages, const Rows<const T>& x, u32 first_token, u32 tokens, u32 first_tile) {
+  __device__ XPipeline(u32 stages, const Rows<const T>& x, u32 first_token, u32 tokens,
+                       u32 first_tile) {
     const u32 lane = threadIdx.x, line = threadIdx.y * 16 + lane / 8;
     const u32 column = first_tile * kTileColumns + lane % 8 * kPerVector<T>;
     from = x.data + (first_token + line) * x.stride + column, stride = x.stride;
@@ -213,8 +214,10 @@ __host__ __device__ constexpr int most_threads(int tokens, int strips) {
 template <class T, class Decoder, class Product, int kTokens, int kStrips>
 __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
     quantized_linear_mma(const void* tiles, Rows<const T> x, const float* token_factors,
-                         const __grid_constant__ DecoderParams params, Product product,
-                         Jobs jobs) {
+                         const __grid_constant__ DecoderParams params, Product product, Jobs jobs) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  __trap();  // no plan chooses this kernel for such a target
+#else
   using W = TilePipeline<Decoder, kStrips>;
   constexpr int kSteps = W::kSteps;
   using X = XPipeline<T, kTokens, kSteps>;
@@ -314,4 +317,5 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
   for (int s = 0; s < kStrips; ++s) {
     product.template store<kTokens>(acc + s * kTokens / 2, terms[s], job, job.strip + s);
   }
+#endif
 }

@@ -192,7 +192,8 @@ struct TiledRow {
 // matrices of `matrix_rows` rows, and those whose count is 0 are left out.
 template <class Weight>
 __global__ void __launch_bounds__(kThreads)
-    untile(Weight weight, const __grid_constant__ TiledWeight layout, const u8* tiled, const u32* counts, u32 matrix_rows) {
+    untile(Weight weight, const __grid_constant__ TiledWeight layout, const u8* tiled,
+           const u32* counts, u32 matrix_rows) {
   const i64 row = own_row();
   if (row >= layout.rows || (counts && !counts[u32(row) / matrix_rows])) return;
   weight.restore(TiledRow{layout, tiled, row, layout.stored_row(row), layout.columns});

@@ -103,6 +103,11 @@ def top_k(x: Any) -> Any:
     return cukern.top_k(x, 50)
 
 
+def route(logits: Any) -> Any:
+    """The experts. Their weights are not exact."""
+    return cukern.route(logits, 8)[1]
+
+
 def sample(logits: Any, seeds: Any) -> Any:
     return cukern.sample(logits, seeds, top_p=0.9)
 
@@ -150,6 +155,7 @@ def _decoder_examples(x: np.ndarray) -> Iterator[Example]:
     yield Example(cukern.embedding, f"{x.shape} bfloat16", {"table": x, "ids": np.arange(len(x))})
     logits = x[:32].reshape(1, -1)
     yield Example(top_k, f"{logits.shape} bfloat16, k = 50", {"x": logits})
+    yield Example(route, f"{x[:, :128].shape} bfloat16, k = 8", {"logits": x[:, :128].copy()})
     inputs = {"logits": logits, "seeds": np.arange(1)}
     yield Example(sample, f"{logits.shape} bfloat16, top-p", inputs)
     first, second = (cukern.quantize(each) for each in (x[:256], x[-256:]))

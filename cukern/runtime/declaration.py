@@ -80,10 +80,10 @@ class Declaration:
             raise wrong_value(self.name, "one of its declared variants", template) from None
 
 
-def own_source(file: str, *options: str, specialized: bool = False, part: str = "") -> Source:
-    """A file in cuda_src, whose includes are named from there."""
+def own_source(file: str, *options: str, **settings: Any) -> Source:
+    """A file in cuda_src, whose includes are named from there. `settings` are a Source's."""
     options = (*NVCC_OPTIONS, f"-I{CUDA_SRC}", *options)
-    return Source(CUDA_SRC / file, options, specialized=specialized, part=part)
+    return Source(CUDA_SRC / file, options, **settings)
 
 
 def built_in(
@@ -93,7 +93,8 @@ def built_in(
 
     It `overlaps` unless it says otherwise. The tests and the builder cover every such kernel.
     """
-    source = own_source(file, specialized=more.pop("specialized", False), part=more.pop("part", ""))
+    settings = {n: more.pop(n) for n in ("specialized", "superseded", "part") if n in more}
+    source = own_source(file, **settings)
     more.setdefault("overlaps", True)
     declaration = Declaration(source, name, cpp.declarations(parameters), variants=variants, **more)
     BUILT_IN.append(declaration)

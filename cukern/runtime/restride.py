@@ -9,11 +9,13 @@ import numpy as np
 from cukern.errors import import_extra
 from cukern.geometry import ceil_div, product
 from cukern.interrupts import with_cleanup
+from cukern.runtime import capture
 from cukern.runtime.declaration import Launch, built_in, combinations
 from cukern.runtime.layout import VECTOR_BYTES, Layout, merge_axes
 from cukern.runtime.structs import declare_struct
 
 _THREADS = 256
+_MOST_KEPT_BYTES = 256 * 1024
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {VECTOR_BYTES: "uint4"}
 
 declare_struct("Axis", "Divisor extent; i64 source_stride, target_stride")
@@ -49,11 +51,26 @@ def plan_copy(source: Layout, source_slot: int, target: Layout, target_slot: int
     )
 
 
-def with_scratch(sizes: Sequence[int], stream: Any, work: Callable[[list[int]], None]) -> None:
-    """Gives `work` the addresses of buffers, for what it enqueues on `stream`, the current one."""
-    cuda = import_extra("cupy").cuda
+def with_scratch(
+    sizes: Sequence[int], stream: Any, work: Callable[[list[int]], None], may_keep: bool = False
+) -> None:
+    """Gives `work` the addresses of buffers, for what it enqueues on `stream`, the current one.
+
+    With `may_keep`, a graph that CuPy captures holds small ones for as long as it lives.
+    """
+    cupy = import_extra("cupy")
+    cuda = cupy.cuda
     if not stream.is_capturing():
         buffers = [cuda.alloc(size) for size in sizes]
+        return work([buffer.ptr for buffer in buffers])
+
+    if (
+        may_keep
+        and sum(sizes) <= _MOST_KEPT_BYTES
+        and (kept := capture.kept_by_graph(stream)) is not None
+    ):
+        buffers = capture.relaxed(lambda: [*map(cupy.get_default_memory_pool().malloc, sizes)])
+        kept.append(buffers)
         return work([buffer.ptr for buffer in buffers])
 
     # CuPy's pool would lend the buffers out again while the graph still writes to them. These

@@ -138,7 +138,7 @@ def _archs(
         if not (names := [name for name, source in named.items() if matches(source)]):
             raise wrong_value("arch_for", f"a pattern for some of {list(named)}", repr(pattern))
         archs |= dict.fromkeys(names, targets.instead(f"arch_for[{pattern!r}]", override))
-    return {name: sorted({*map(named[name].best_for, each)}) for name, each in archs.items()}
+    return {name: sorted({*map(named[name].built_for, each)}) for name, each in archs.items()}
 
 
 def _watched(watch: Paths, outputs: Sequence[Path | None]) -> list[tuple[str, str]]:

@@ -49,6 +49,9 @@ class Source:
     """Whether it has code for sm_90a, and so is compiled for that in place of sm_90."""
     part: str = ""
     """Kernels of one file are compiled apart, and named apart in a bundle, if this differs."""
+    superseded: bool = False
+    """Whether sm_90 runs a specialized file in its place. Its kernels are then empty for sm_90a,
+    which a build takes in place of sm_90 to save the time."""
 
     def __str__(self) -> str:
         code = self.code
@@ -61,6 +64,10 @@ class Source:
     def best_for(self, arch: Arch) -> Arch:
         """Cubins for sm_90 and sm_90a run on the same GPUs, since 9.0 is the only 9.x."""
         return Arch(90, "a") if self.specialized and arch == Arch(90) else arch
+
+    def built_for(self, arch: Arch) -> Arch:
+        """`best_for`, in a bundle."""
+        return Arch(90, "a") if self.superseded and arch == Arch(90) else self.best_for(arch)
 
     @property
     def search_options(self) -> tuple[str, ...]:

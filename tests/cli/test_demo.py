@@ -20,6 +20,7 @@ OPS = (
     "activate",
     "embedding",
     "top_k",
+    "route",
     "sample",
     "patch_layout",
     "patchify",

@@ -19,6 +19,7 @@ from tests.support.variants import to_compile
 
 NARROW = ("add_bias", "attention_general", "bicubic_weights", "resize_across", "patchify_elements")
 NARROW += ("join_groups", "split_rows", "attention_merge", "attention_segments")
+NARROW += ("route", "sort_choices")
 # The compiler may spill a register pair by choice, to fit one more block on a multiprocessor.
 SPILLED_BY_CHOICE = 8
 # Between them, these have the headers and structs that a host compiler is most apt to refuse.

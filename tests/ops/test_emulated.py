@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -17,10 +18,12 @@ from cukern.testing.data import random_floats, random_quantized, random_values
 from cukern.toolchain.source import BUILT_IN
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, INT32
 from tests.ops.test_layer_norm import error_bound as layer_norm_error
+from tests.ops.test_route import BOUND as ROUTE_BOUND
 from tests.ops.test_top_k import hard_rows
 from tests.quantized.test_formats import integers
 from tests.support import KINDS, READ_ONLY, assert_same_bits, get, put
 from tests.support.attention import assert_each_key_counts_once, call_of, error_bound, inputs
+from tests.support.experts import exact_layer, random_routing, small_tokens
 from tests.support.images import CLIP, noise
 from tests.support.linear import exact_weight, slack, whole_numbers
 from tests.support.weights import TILED_KINDS
@@ -234,6 +237,26 @@ def gated(shape, dtype):
     return Call("activate", (shape, dtype), cukern.gated_activation, make, one_ulp)
 
 
+def experts(kernels, kind, tokens, dtype=BFLOAT16, arch="sm_80"):
+    def function(x, *routing):
+        xp = np if isinstance(x, np.ndarray) else sys.modules["cupy"]
+        return exact_layer(xp, kind, (5, 128, 128), dtype)[0](x, *routing)
+
+    def make():
+        weights, experts = random_routing(tokens, 2, 5)
+        experts[-1, 0] = 5
+        return small_tokens((tokens, 128), dtype), weights, experts
+
+    return Call(kernels, (kind, tokens), function, make, lambda *_: {"atol": 1e-9}, arch)
+
+
+def route(experts):
+    def make():
+        return [hard_rows(experts, BFLOAT16)]
+
+    return Call("route", experts, lambda x: cukern.route(x, 6), make, lambda x: ROUTE_BOUND)
+
+
 def patch_layout(kernel, shape, transposed=False):
     def function(x):
         return cukern.patch_layout(x.T if transposed else x)
@@ -289,6 +312,12 @@ CALLS = [
     loaded_layer("pad_rows untile quantized_linear_general", "gptq-shuffled", 1021, FLOAT32),
     loaded_layer("quantized_linear_mma", "q5_1", 1056, BFLOAT16, "sm_75"),
     loaded_layer("quantized_linear_mma", "q6_k", 1024, FLOAT16),
+    route(130),
+    experts("quantized_linear_mma combine_choices", "table", 2),
+    experts("sort_choices gather_choices quantized_linear_mma", "plain", 170),
+    experts("gather_choices quantized_linear_mma", "int4", 2, arch="sm_75"),
+    experts("untile quantized_linear_general", "int4", 3, FLOAT32),
+    experts("grouped_linear", "plain", 3, FLOAT32),
     linear("linear", 3, 1056, BFLOAT16),
     linear("linear", 11, 203, FLOAT32),
     linear("linear", 11, 576, FLOAT16, "sm_75"),

@@ -20,7 +20,9 @@ from cukern.toolchain.discovery import find_sources
 from cukern.toolchain.options import CUDA_SRC
 from cukern.toolchain.source import BUILT_IN
 from cukern.values import BFLOAT16, FLOAT32, FLOATS
+from tests.ops.test_plans import NOT_HOPPERS
 from tests.support import ROOT, assert_same_bits, producers, put, run_python
+from tests.support.experts import exact_layer, random_routing, small_tokens
 from tests.support.images import CLIP, noise
 from tests.support.linear import assert_exact, exact_weight, is_tiled, layer_in, whole_numbers
 from tests.support.weights import TILED_KINDS
@@ -89,11 +91,16 @@ def decoder_results(cupy, dtype):
         "activated": cukern.activate(x, "gelu"),
         "embedded": cukern.embedding(q, put(cupy, np.arange(9)), dtype=dtype),
         "top_k": cukern.top_k(x, 5)[1],
+        "routed": cukern.route(x, 5)[1],
         "sampled": cukern.sample(x[0, 0], put(cupy, np.arange(3)), top_k=20, top_p=0.9),
         "joined": cukern.dequantize(cukern.join_rows([q, q])),
     }
     weight = put(cupy, whole_numbers((40, 200), dtype))
     found |= {f"linear {n}": cukern.linear(weight[:n], weight, weight[0, :40]) for n in (3, 12, 20)}
+    for kind, tokens in itertools.product(("plain", "int4", "untiled"), (1, 300)):
+        layer, _ = exact_layer(cupy, kind, (5, 128, 128), dtype)
+        arrays = small_tokens((tokens, 128), dtype), *random_routing(tokens, 2, 5)
+        found[f"experts {kind} {tokens}"] = layer(*(put(cupy, each) for each in arrays))
     for tokens, width in itertools.product((1, 600), (64, 256)):
         v = put(cupy, whole_numbers((1, 16384 if tokens == 1 else 256, 1, width), dtype))
         zeros = put(cupy, np.zeros((1, tokens, 4, width), dtype))
@@ -133,6 +140,17 @@ def test_a_build_takes_every_variant_by_default():
     _, named = find_sources(BUILT_IN, (), ())
     taken = {instance for source in named.values() for instance in source.instances}
     assert taken == {variant.instance for kernel in BUILT_IN for variant in kernel.variants}
+
+
+def test_a_build_for_hopper_leaves_the_kernels_that_it_never_runs_empty(tmp_path):
+    """They have its usual code in a process that compiles for itself, as the tests' do."""
+    superseded = [kernel for kernel in BUILT_IN if kernel.source.superseded]
+    assert {kernel.name for kernel in superseded} == NOT_HOPPERS
+    sample = {kernel.name: kernel for kernel in superseded}.values()
+    bundle = cukern.build([*sample], out=tmp_path, arch="sm_90", ptx="none").bundle
+    for name in bundle:
+        symbols = bundle.select(name, "sm_90").symbols.values()
+        assert max(each.resources.registers for each in symbols) <= 8
 
 
 def test_every_file_is_built(ptx_only, bundled_variants):

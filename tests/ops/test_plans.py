@@ -20,6 +20,7 @@ from cukern.values import FLOAT32, FLOATS, INT32, UINT8
 from tests.quantized.test_formats import integers
 from tests.support import KINDS, READ_ONLY
 from tests.support.cases import every_op
+from tests.support.experts import random_routing
 from tests.support.plans import TARGETS, Planner, assert_fits
 from tests.support.weights import TILED_KINDS
 
@@ -58,6 +59,7 @@ def call_row_ops(dtype):
         cukern.top_k(x, min(width, 4096))
         cukern.sample(x, np.arange(3))
         cukern.embedding(x, np.arange(3))
+        cukern.route(x[:, :1024], 1)
         cukern.patch_layout(x[None])
         for format, nested in KINDS:
             q = cukern.quantize(x, format, nested=nested)
@@ -95,6 +97,19 @@ def call_loaded_formats(dtype, target):
             layer(np.empty((tokens, 1024), dtype))
 
 
+def call_experts(dtype, target):
+    kinds = [TILED_KINDS[name] for name in ("awq", "q5_k", "q8_0")]
+    weights = [[kind.random((rows, 256)) for rows in (512, 256)] for kind in kinds]
+    weights += [[random_quantized((rows, 256), "dynamic8") for rows in (512, 256)]]
+    weights += [[np.empty(shape, dtype) for shape in [(2 * n, 64), (64, n)]] for n in (64, 21)]
+    for gate_up, down in weights:
+        layer = cukern.Experts([gate_up] * 3, [down] * 3)
+        stacks = layer._twin(target, hopper.OP if target.has_wgmma else mma.OP)
+        for tokens in (1, 150, 20_000):
+            x, routing = np.empty((tokens, down.shape[0]), dtype), random_routing(tokens, 2, 3)
+            stacks.run(x, *routing, None, None)
+
+
 def call_decoder_ops(dtype):
     sizes = itertools.product((1, 7, 2000), (30, 17000), (64, 80, 128, 192, 256, 512))
     for tokens, slots, width in sizes:
@@ -120,6 +135,7 @@ def test_every_kernel_is_planned_and_fits_with_its_static_shared_memory(
         call_row_ops(dtype)
         call_layers(dtype, target)
         call_loaded_formats(dtype, target)
+        call_experts(dtype, target)
         call_decoder_ops(dtype)
         call_patchify(dtype)
 

@@ -151,6 +151,11 @@ def test_only_the_output_is_allocated(cupy, case, layout):
         copied = ("q", "k", "v") if layout == "offset" else ("k", "v")
         scratch = [host[name].nbytes for name in copied] * 2  # for the tensor cores, in either call
         scratch += [expected[0].nbytes] * (layout == "offset")
+    if case.name == "experts":  # a row for each choice: of the activations, and of down's results
+        copies = [host[name].nbytes for name in ("weights", "experts") if layout != "dense"]
+        assert sizes[0] == expected[0].nbytes
+        assert sum(sizes[1:]) <= 2 * (sum(copies) + (4 if on_turing(cupy) else 3) * 12 * (128 + 4))
+        return
     if case.name == "patchify_resized":
         scratch = [(4 * 6 + 4 * 4) * 4, 6 * 32 * 16] * 2  # the weights; a band of lines a frame
         scratch += [6 * 4 * 16] * (layout == "offset")  # into such an out, no pass is fused

@@ -1,5 +1,6 @@
 """At a new shape a call is planned by a trace, which must give the op's own plan."""
 
+import functools
 import random
 
 import numpy as np
@@ -32,6 +33,16 @@ def tiled(kernel):
     return lambda n, stream: kernel.OP.run([*held, blank(n, 1024), None], (DECODING,), stream)
 
 
+def experts(n, stream):
+    routing = blank(n, 2, dtype=FLOAT32), blank(n, 2, dtype=np.int32)
+    return _stacks(stream.target).run(blank(n, 64), *routing, None, stream)
+
+
+@functools.cache
+def _stacks(target):
+    return cukern.Experts(blank(8, 128, 64), blank(8, 64, 64))._twin(target, mma.OP)
+
+
 def rotation(n):
     return blank(2048, 32), blank(2048, 32), blank(n, dtype=np.int64)
 
@@ -42,6 +53,8 @@ CALLS = {
     "modulated": lambda n, **more: cukern.layer_norm(blank(2, n, 46), *blank(2, 2, 1, 46), **more),
     "softmax": lambda n, **more: cukern.softmax(blank(8, 16 * n), **more),
     "top_k": lambda n, **more: cukern.top_k(blank(n, 32000), 50, **more),
+    "route": lambda n, **more: cukern.route(blank(n, 128), 8, **more),
+    "experts": experts,
     "sample": lambda n, **more: cukern.sample(blank(n, 512), blank(n, dtype=np.int64), **more),
     "embedding": lambda n, **more: cukern.embedding(WEIGHT, blank(2, n, dtype=np.int64), **more),
     "outs": lambda n, **more: cukern.add_rms_norm(*(x := blank(2, 3, n, 64)), out=x[0], **more),
@@ -75,7 +88,7 @@ class Comparer(Runner):
     """Plans each call both ways, and counts the runs of the op's own code that tracing needed."""
 
     def __init__(self, monkeypatch, target):
-        self.runs, self._plan, self._calls = 0, Op.plan, {}
+        self.runs, self._plan, self._calls, self.target = 0, Op.plan, {}, target
         monkeypatch.setattr("cukern.runtime.op.target_of", lambda kernel, device: target)
         monkeypatch.setattr(loader, "enter", lambda device: None)
         monkeypatch.setattr(prepared, "Call", lambda plan, device: plan)

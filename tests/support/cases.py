@@ -13,6 +13,7 @@ from cukern.quantized import parts_of
 from cukern.testing.data import random_floats, random_quantized
 from cukern.values import BFLOAT16, FLOAT32
 from tests.support import put
+from tests.support.experts import exact_layer, random_routing, small_tokens
 from tests.support.images import CLIP, noise
 from tests.support.linear import exact_weight, layer_in, whole_numbers
 
@@ -101,6 +102,19 @@ def _linear(name, shape):
         return {"x": whole_numbers((rows, shape[1]), BFLOAT16, seed)}
 
     return Case(name, call, make, prepare=layer)
+
+
+def _experts():
+    layer = functools.cache(lambda xp: exact_layer(xp, "table", (4, 64, 64))[0])
+
+    def call(x, **arguments):
+        return layer(np if isinstance(x, np.ndarray) else sys.modules["cupy"])(x, **arguments)
+
+    def make(rows, seed):
+        weights, experts = random_routing(rows, 2, 4, seed)
+        return {"x": small_tokens((rows, 64), seed=seed), "weights": weights, "experts": experts}
+
+    return Case("experts", call, make, prepare=layer)
 
 
 def _patchifier(size=None, several=False):
@@ -195,6 +209,8 @@ CASES = [
     Case("quantize_int8", _quantizer("int8"), _weights, ()),
     _linear("linear_tiled", (32, 256)),
     _linear("linear_general", (21, 40)),
+    _experts(),
+    Case("route", lambda x, **options: cukern.route(x, 3, **options), _weights, (), ulps=16),
     Case("linear", cukern.linear, _dense_inputs),
     Case("join_rows", _join, _int8_parts, ()),
     Case("rotary", cukern.rotary, _rotary_inputs),

@@ -7,11 +7,15 @@ from cukern.toolchain.source import BUILT_IN
 
 
 def covering_sample(variants):
-    """With every template argument, and every combination of those that are sizes or flags."""
+    """With every template argument, and every combination of those that are sizes or flags.
+
+    A dense and a grouped product have sizes of their own.
+    """
 
     def traits(variant):
         sizes = tuple(value for value in variant.template.values() if isinstance(value, int))
-        return {sizes, *((name, str(value)) for name, value in variant.template.items())}
+        product = variant.template.get("Product", "").partition("<")[0]
+        return {(product, sizes), *((name, str(value)) for name, value in variant.template.items())}
 
     left = set().union(*map(traits, variants))
     while left:

@@ -48,6 +48,7 @@ CALLS = {  # from a size and a seed, the arguments by position and by name
     "softmax": lambda n, s: (floats(s, (n, 64)), {"log": True, "dtype": FLOAT32}),
     "activate": lambda n, s: ([*floats(s, (n, 64)), "relu"], {}),
     "top_k": lambda n, s: ([*floats(s, (n, 64)), 7], {}),
+    "route": lambda n, s: ([*floats(s, (n, 64)), 4], {"scoring": "sigmoid"}),
     "sample": lambda n, s: (
         [*floats(s, (n, 64)), np.arange(n) + s],
         {"top_k": 9, "top_p": np.linspace(0, 1, n)},

@@ -56,8 +56,8 @@ class Experts:
         )
         self._outline, device = check_layer(given)
         self._reference = given if device is None else None
-        self._layers: dict[int | None, _Stacks] = {}
-        """Under None on a GPU. On the host, the same as each emulated architecture would hold."""
+        self._twins: dict[int, _Stacks] = {}
+        """Of a layer on the host: the same as each emulated GPU would hold it."""
         if device is not None:
             run_on(device, None, functools.partial(self._prepare, given, device))
 
@@ -75,13 +75,13 @@ class Experts:
         A token with an index that is no expert's gives NaN.
         """
         if not self._reference:
-            stacks = self._layers[None]
+            stacks = self._stacks
         elif emulation := emulator.CURRENT.get():
-            stacks = self._as_on(emulated.target_of(emulation), mma.OP)
+            stacks = self._twin(emulated.target_of(emulation), mma.OP)
         else:
             arrays = [first_array(self._reference.gate_up), x, weights, experts, out]
             return plan.ON_HOST.run(arrays, (self._outline, self._reference), stream)[0]
-        return stacks.op.run([*stacks.arrays, x, weights, experts, out], stacks.options, stream)[0]
+        return stacks.run(x, weights, experts, out, stream)
 
     @property
     def shape(self) -> Shape:
@@ -92,7 +92,7 @@ class Experts:
     def nbytes(self) -> int:
         """The bytes of all that the layer holds."""
         if not (given := self._reference):
-            return sum(each.nbytes for each in self._layers[None].arrays if each is not None)
+            return sum(each.nbytes for each in self._stacks.arrays if each is not None)
         held: list[Any] = [given.gate_up, given.down, given.gate_up_bias, given.down_bias]
         lists = [each if isinstance(each, list) else [each] for each in held if each is not None]
         return sum(array.nbytes for each in lists for array in each)
@@ -100,7 +100,7 @@ class Experts:
     def __reduce__(self) -> tuple[Any, ...]:
         """In the checkpoint's order, since another GPU may want another."""
         if not (given := self._reference):
-            gate_up, down = self._layers[None].gate_up, self._layers[None].down
+            gate_up, down = self._stacks.gate_up, self._stacks.down
             given = reference.Experts(
                 gate_up.matrices(),
                 down.matrices(),
@@ -113,7 +113,7 @@ class Experts:
         return functools.partial(type(self), **arguments), ()
 
     def __repr__(self) -> str:
-        stacks = self._layers.get(None)
+        stacks = None if self._reference else self._stacks
         tiled = bool(stacks and stacks.gate_up.form.decoding and stacks.down.form.decoding)
         return (
             f"Experts(shape={self.shape}, formats={self._outline.formats}, "
@@ -126,14 +126,14 @@ class Experts:
             raise wrong_value("Experts", "to be made before a capture", "a capture")
         tiled_op = quantized_linear.tiled_op(device)
         target = target_of(tiled_op.kernel, device)
-        self._layers[None] = _Stacks(given, self._outline, target, tiled_op)
+        self._stacks = _Stacks(given, self._outline, target, tiled_op)
         stream.synchronize()  # any stream may call the layer, and reads its tiles early
 
-    def _as_on(self, target: Target, tiled_op: Op) -> "_Stacks":
+    def _twin(self, target: Target, tiled_op: Op) -> "_Stacks":
         assert self._reference
-        if target.arch not in self._layers:
-            self._layers[target.arch] = _Stacks(self._reference, self._outline, target, tiled_op)
-        return self._layers[target.arch]
+        if target.arch not in self._twins:
+            self._twins[target.arch] = _Stacks(self._reference, self._outline, target, tiled_op)
+        return self._twins[target.arch]
 
 
 class _Stacks:
@@ -146,6 +146,9 @@ class _Stacks:
         self.gate_up = Stack.of("gate_up", given.gate_up, given.gate_up_bias, target, gate_first)
         self.down = Stack.of("down", given.down, given.down_bias, target, gate_first=False)
         forms = self.gate_up.form, self.down.form
-        self.op = plan.op(tiled_op.kernel, *(each.format for each in forms))
+        self._op = plan.op(tiled_op.kernel, *(each.format for each in forms))
         self.arrays = [*self.gate_up.held.values(), *self.down.held.values()]
-        self.options = (outline, *forms, given.activation)
+        self._options = (outline, *forms, given.activation)
+
+    def run(self, x: Array, weights: Array, experts: Array, out: Array, stream: Any) -> Array:
+        return self._op.run([*self.arrays, x, weights, experts, out], self._options, stream)[0]

@@ -18,7 +18,6 @@ from cukern.ops import linear
 from cukern.ops.experts import schedule
 from cukern.ops.experts.matrices import Outline
 from cukern.ops.experts.routing import plan_combine, plan_gather, plan_sort
-from cukern.ops.experts.schedule import Load
 from cukern.ops.experts.stack import OTHER_ARRAYS, Form
 from cukern.ops.gated_activation import GATED_ACTIVATIONS
 from cukern.ops.quantized_linear import general, hopper, mma, tiled
@@ -61,9 +60,11 @@ class _Products:
         self.steps = list[Launch]()
         untiles = any(map(self._untiles, forms))
         self._counts = scratch((routing.experts,), UINT32) if untiles else None
-        widest = min(map(self._most_tokens, forms))
-        expert_bytes = sum(map(schedule.expert_bytes, forms))
-        self._load = Load.of(routing, widest, expert_bytes, target, must_sort=untiles)
+        widest = min(map(self._widest_block, forms))
+        nbytes = sum(each.expert_bytes for each in forms)
+        choices = (routing.choice_count, routing.experts, routing.k)
+        self._load = schedule.likely_load(*choices, widest, nbytes, untiles, target)
+        self._most_blocks = self._load.most_blocks(routing)
         if self._load.sorts:
             sort, routing = plan_sort(routing, self._load, self._counts, scratch)
             self.steps.append(sort)
@@ -74,7 +75,9 @@ class _Products:
         target, routing, load = self._target, self.routing, self._load
         by_tiles, token_factors = self._is_tiled(form), None
         if by_tiles:
-            token_factors = mma.plan_token_factors(target, x.dtype, load.choices, self._scratch)
+            token_factors = mma.plan_token_factors(
+                target, x.dtype, routing.choice_count, self._scratch
+            )
         suits = not by_tiles or mma.takes(x)
         if (x_has_tokens and load.sorts) or held["orders"] or token_factors or not suits:
             gathered = self._rows(x.columns)
@@ -87,13 +90,15 @@ class _Products:
         grouping = Grouping(routing, rows, gate, form.gate_first, x_has_tokens, bool(self.steps))
         out = self._rows(rows // 2 if gate else rows)
         if form.decoding and by_tiles:
-            product = tiled.Product(held["factors"], held["bias"], out, grouping, load.one_each)
+            product = tiled.Product(
+                held["factors"], held["bias"], out, grouping, load.one_block_each
+            )
             tiles = form.decoding.tiles._replace(rows=rows)
             if target.has_wgmma:
-                on_hopper = schedule.on_hopper(tiles, load, target)
+                on_hopper = schedule.on_hopper(tiles, load, self._most_blocks, target)
                 launch = hopper.launch(held["codes"], form.decoding, x, product, on_hopper)
             else:
-                by_mma = schedule.by_mma(tiles, load, target)
+                by_mma = schedule.by_mma(tiles, load, self._most_blocks, target)
                 launch = mma.launch(held["codes"], form.decoding, x, product, by_mma, token_factors)
         else:
             launch = self._without_tiles(form, held, x, out, grouping)
@@ -103,7 +108,7 @@ class _Products:
     def _without_tiles(
         self, form: Form, held: Parts, x: Rows, out: Rows, grouping: Grouping
     ) -> Launch:
-        jobs = ceil_div(form.shape[1], linear.STRIP_ROWS) * self._load.most_blocks
+        jobs = ceil_div(form.shape[1], linear.STRIP_ROWS) * self._most_blocks
         if not form.spec:
             return linear.launch_grouped(held["codes"], x, held["bias"], out, jobs, grouping)
         parts: Parts = {name: held[name] for name in form.spec.format.part_names}
@@ -115,7 +120,7 @@ class _Products:
 
     def _rows(self, columns: int) -> Rows:
         """One for each choice, with room for whole vectors."""
-        shape = (self._load.choices, columns)
+        shape = (self.routing.choice_count, columns)
         room = self._scratch((shape[0], whole_vectors(columns, self._dtype)), self._dtype)
         return room._replace(shape=shape, columns=columns)
 
@@ -128,10 +133,10 @@ class _Products:
         from_tiles = self._is_tiled(form) or (form.format and form.format.read_from_tiles)
         return form.decoding is not None and not from_tiles
 
-    def _most_tokens(self, form: Form) -> int:
-        """Of a token block."""
-        if form.decoding and self._is_tiled(form):
-            return schedule.most_tokens(form.decoding.tiles.decoder, self._target)
+    def _widest_block(self, form: Form) -> int:
+        """The most tokens that the product's kernel takes in a token block."""
+        if self._is_tiled(form):
+            return max(schedule.widths_of_tiled_kernel(self._target))
         return general.job_tokens(self._target, self._dtype) if form.spec else linear.GROUPED_TOKENS
 
 
@@ -178,6 +183,7 @@ def op(tiled_kernel: Declaration, gate_up: Format | None, down: Format | None) -
         options=dict.fromkeys(("outline", "gate_up_form", "down_form", "activation"), unchecked),
         check=_check,
         plan=_plan,
+        graph_keeps_scratch=True,
     )
 
 

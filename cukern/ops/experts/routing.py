@@ -18,7 +18,7 @@ def plan_sort(
     unsorted: Routing, load: Load, counts: Rows | None, scratch: Scratch
 ) -> tuple[Launch, Routing]:
     """The launch, and the routing that it gives. It also fills in any `counts`."""
-    token_blocks = scratch((1 + _TOKEN_BLOCK_WORDS * load.most_blocks,), UINT32)
+    token_blocks = scratch((1 + _TOKEN_BLOCK_WORDS * load.most_blocks(unsorted),), UINT32)
     rows = scratch((unsorted.choice_count,), INT32)
     threads = min(max(unsorted.experts, unsorted.choice_count), MAX_EXPERTS)
     launch = _SORT.variant().launch(

@@ -1,17 +1,15 @@
 """Token blocks and tile sizes for the grouped products. This is pure, and needs no GPU.
 
-The host knows only how many choices there are, so it plans for what is likely.
+The host knows only how many choices there are, so it plans as if each expert were equally likely.
+Any other routing is as right: a busy expert just has more token blocks.
 """
 
-import functools
-import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from cukern.geometry import ceil_div
-from cukern.ops.experts.stack import Form
 from cukern.ops.linear import STRIP_ROWS
 from cukern.ops.quantized_linear import hopper_schedule, mma_schedule
-from cukern.ops.quantized_linear.decoders import Decoder
 from cukern.ops.quantized_linear.hopper_cost import Cost
 from cukern.ops.quantized_linear.tiles import Tiles
 from cukern.runtime.grouping import Routing
@@ -19,108 +17,122 @@ from cukern.runtime.target import Target
 from cukern.tracing import decision
 
 _SORT_CLOCKS = 5000  # what the sort and the gather add to a call with few tokens
-
-
-class Likely(NamedTuple):
-    sorts: bool
-    width: int
-    blocks: int
-    one_each: bool
+_MOST_UNSORTED = 256  # choices
+_SPARE_DEVIATIONS = 2.5  # of an expert's count, that a token block has room for above the mean
+# From so many strips for each multiprocessor, jobs come in several rounds. Their number is not
+# known, so small blocks that share a multiprocessor are better than the estimate's choice.
+_MANY_STRIPS = 36
+_SMALL_HOPPER_BLOCKS = [(4, 4, 3), (8, 4, 2), (4, 4, 2), (4, 2, 2)]  # (strips, steps, resident)
 
 
 class Load(NamedTuple):
-    """How a call's choices fall into token blocks."""
+    """How a call's choices are likely to fall into token blocks."""
 
-    choices: int
-    most_blocks: int
     sorts: bool
     width: int
     """The most rows of a token block."""
-    likely_blocks: int
-    one_each: bool
+    blocks: int
+    one_block_each: bool
+    """Whether most of the chosen experts have a single one."""
 
-    @classmethod
-    def of(
-        cls, routing: Routing, widest: int, expert_bytes: int, target: Target, must_sort: bool
-    ) -> "Load":
-        choices, experts = routing.choice_count, routing.experts
-        likely = _likely(choices, experts, routing.k, widest, expert_bytes, target, must_sort)
-        chosen = min(choices, experts)
-        most = chosen + (choices - chosen) // likely.width if likely.sorts else choices
-        return cls(choices, most, *likely)
+    def most_blocks(self, routing: Routing) -> int:
+        """For any routing."""
+        choices, chosen = routing.choice_count, min(routing.choice_count, routing.experts)
+        return chosen + (choices - chosen) // self.width if self.sorts else choices
 
 
-def expert_bytes(form: Form) -> int:
-    bits = form.format.bits if form.format else 8 * form.dtype.itemsize
-    return form.shape[1] * form.shape[2] * bits // 8
-
-
-def most_tokens(decoder: Decoder, target: Target) -> int:
-    return 128 if target.has_wgmma else 64
+def widths_of_tiled_kernel(target: Target) -> Sequence[int]:
+    return hopper_schedule.GROUPED_WIDTHS if target.has_wgmma else mma_schedule.GROUPED_WIDTHS
 
 
 @decision
-def _likely(
-    choices: int, experts: int, k: int, widest: int, nbytes: int, target: Target, must_sort: bool
-) -> Likely:
-    shift = max(choices.bit_length() - 5, 0)
-    choices = choices >> shift << shift
+def likely_load(
+    choices: int,
+    experts: int,
+    k: int,
+    widest: int,
+    expert_bytes: int,
+    must_sort: bool,
+    target: Target,
+) -> Load:
+    """Without the sort, an expert is read once for each choice."""
     chosen = experts * (1 - max(1 - k / experts, 0) ** (choices / k))
-    read_again = (choices - chosen) * nbytes / (target.rates.memory_bytes * target.processors)
-    if read_again < _SORT_CLOCKS and choices <= 256 and not must_sort:
-        return Likely(False, 8, choices, True)
+    reread_bytes = (choices - chosen) * expert_bytes
+    sort_bytes = _SORT_CLOCKS * target.rates.memory_bytes * target.processors
+    if not must_sort and choices <= _MOST_UNSORTED and reread_bytes < sort_bytes:
+        return Load(False, 8, choices, True)
     mean = choices / chosen
-    widths = [each for each in (8, 16, 32, 64, 128) if each <= widest]
-    width = next((each for each in widths if each >= mean + 3 * math.sqrt(mean)), widths[-1])
-    each = max(mean / width + 0.5, 1)
-    return Likely(True, width, round(chosen * each), each < 1.2)
+    widths = [each for each in widths_of_tiled_kernel(target) if each <= widest]
+    width = min([widths[-1], *(n for n in widths if n >= mean + _SPARE_DEVIATIONS * mean**0.5)])
+    blocks_each = max(mean / width + 0.5, 1)
+    return Load(True, width, _rounded(chosen * blocks_each), blocks_each < 1.2)
 
 
-def on_hopper(tiles: Tiles, load: Load, target: Target) -> hopper_schedule.Schedule:
-    """`tiles` are one expert's."""
-    config = _quickest_on_hopper(tiles, load.width, load.likely_blocks, target)
-    return hopper_schedule.Schedule(config, tiles, load.most_blocks * config.tokens, target)
+def _rounded(blocks: float) -> int:
+    """To three significant bits, so that similar calls share a plan."""
+    grain = 2 ** max(int(blocks).bit_length() - 3, 0)
+    return int(grain * max(round(blocks / grain), 1))
 
 
-def by_mma(tiles: Tiles, load: Load, target: Target) -> mma_schedule.Schedule:
-    """`tiles` are one expert's."""
-    config = _quickest_by_mma(tiles, load.width, load.likely_blocks, target)
-    return mma_schedule.Schedule(config, tiles, load.most_blocks * config.tokens, target)
+def on_hopper(tiles: Tiles, load: Load, blocks: int, target: Target) -> hopper_schedule.Schedule:
+    """For one expert's `tiles`, with jobs for so many token blocks."""
+    config = _quickest_on_hopper(tiles, load, target)
+    return hopper_schedule.Schedule(config, tiles, blocks * config.tokens, target)
 
 
-def _as_one_matrix(tiles: Tiles, blocks: int, strips: int) -> Tiles:
-    """A dense product with these tiles has as many jobs, and reads as much."""
-    return tiles._replace(rows=blocks * ceil_div(tiles.strips, strips) * strips * STRIP_ROWS)
+def by_mma(tiles: Tiles, load: Load, blocks: int, target: Target) -> mma_schedule.Schedule:
+    """The same for the other tiled kernel."""
+    config = _quickest_by_mma(tiles, load, target)
+    return mma_schedule.Schedule(config, tiles, blocks * config.tokens, target)
 
 
-def hopper_candidates(tiles, width, blocks, target):
-    for block in hopper_schedule.blocks_for(tiles.decoder, width):
-        for resident in (2, 1):
-            config = hopper_schedule.Config(width, *block, 1, resident)
-            dense = _as_one_matrix(tiles, blocks, config.strips)
-            if (each := hopper_schedule.Schedule(config, dense, width, target)).fits:
-                yield each
+@decision
+def _quickest_on_hopper(tiles: Tiles, load: Load, target: Target) -> hopper_schedule.Config:
+    def schedules(blocks: list[tuple[int, int, int, int]]) -> list[hopper_schedule.Schedule]:
+        configs = (hopper_schedule.Config(load.width, n, k, s, 1, r) for n, k, s, r in blocks)
+        every = (
+            hopper_schedule.Schedule(each, _as_dense(tiles, load, each.strips), load.width, target)
+            for each in configs
+        )
+        return [each for each in every if each.fits]
+
+    if load.width == 8 and _has_many_strips(tiles, load, target):
+        return schedules([(n, 1, steps, r) for n, steps, r in _SMALL_HOPPER_BLOCKS])[0].config
+    blocks = hopper_schedule.grouped_blocks_for(tiles.decoder, load.width)
+    fitting = schedules([(*block, resident) for block in blocks for resident in (2, 1)])
+    # With split-K a block has a single job, so the grid must have room for any routing.
+    usable = [
+        each for each in fitting if each.persistent or not _has_many_strips(tiles, load, target)
+    ]
+    return min(usable, key=lambda each: Cost(each).in_a_model(counts_as_large=True)).config
 
 
-def mma_candidates(tiles, width, blocks, target):
-    for tokens, strips in mma_schedule.grouped_warp_tiles_for(tiles.decoder):
-        for team_warps in range(1, 17 * (tokens == width)):
-            for teams in range(1, 16 // team_warps + 1):
-                config = mma_schedule.Config(tokens, strips, team_warps, teams)
-                dense = _as_one_matrix(tiles, blocks, team_warps * strips)
-                if (each := mma_schedule.Schedule(config, dense, width, target)).fits:
-                    yield each
+@decision
+def _quickest_by_mma(tiles: Tiles, load: Load, target: Target) -> mma_schedule.Config:
+    strips = mma_schedule.grouped_strips(tiles.decoder, load.width)
+
+    def schedules(blocks: list[tuple[int, int]]) -> list[mma_schedule.Schedule]:
+        every = (
+            mma_schedule.Schedule(
+                mma_schedule.Config(load.width, strips, team_warps, teams),
+                _as_dense(tiles, load, team_warps * strips),
+                load.width,
+                target,
+            )
+            for team_warps, teams in blocks
+        )
+        return [each for each in every if each.fits]
+
+    if _has_many_strips(tiles, load, target):
+        return max(schedules([(4, 1), (8, 1)]), key=lambda each: each.resident_warps).config
+    blocks = [(team_warps, n + 1) for team_warps in range(1, 17) for n in range(16 // team_warps)]
+    return min(schedules(blocks), key=lambda each: each.cost).config
 
 
-@functools.lru_cache(maxsize=1024)
-def _quickest_on_hopper(
-    tiles: Tiles, width: int, blocks: int, target: Target
-) -> hopper_schedule.Config:
-    return min(
-        hopper_candidates(tiles, width, blocks, target), key=lambda s: Cost(s).in_a_model()
-    ).config
+def _has_many_strips(tiles: Tiles, load: Load, target: Target) -> bool:
+    return load.blocks * tiles.strips >= _MANY_STRIPS * target.processors
 
 
-@functools.lru_cache(maxsize=1024)
-def _quickest_by_mma(tiles: Tiles, width: int, blocks: int, target: Target) -> mma_schedule.Config:
-    return min(mma_candidates(tiles, width, blocks, target), key=lambda s: s.cost).config
+def _as_dense(tiles: Tiles, load: Load, strips: int) -> Tiles:
+    """The tiles of a dense product that has as many jobs of `strips` strips as the load."""
+    return tiles._replace(rows=load.blocks * ceil_div(tiles.strips, strips) * strips * STRIP_ROWS)

@@ -50,7 +50,13 @@ class Form:
 
     @property
     def format(self) -> Format | None:
-        return self.spec and self.spec.format
+        return self.spec.format if self.spec else None
+
+    @property
+    def expert_bytes(self) -> int:
+        """Those of one expert's codes."""
+        bits = self.format.bits if self.format else 8 * self.dtype.itemsize
+        return self.shape[1] * self.shape[2] * bits // 8
 
 
 form_of = functools.lru_cache(maxsize=1024)(Form)

@@ -1,14 +1,19 @@
 """The tiled kernel for Hopper, on TMA, and on wgmma for all but the fewest tokens."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 from cukern.geometry import integer
 from cukern.ops.quantized_linear import tiled
+from cukern.ops.quantized_linear.decoders import Decoder
 from cukern.ops.quantized_linear.decoding import Decoding
 from cukern.ops.quantized_linear.hopper_schedule import (
+    GROUPED_WIDTHS,
     WIDTHS,
     Schedule,
     blocks_for,
     choose,
-    grouped_sizes,
+    grouped_blocks_for,
 )
 from cukern.ops.quantized_linear.tiles import LINE_BYTES, MAX_EXTENT, TILE_COLUMNS
 from cukern.runtime.declaration import Launch
@@ -79,15 +84,19 @@ def launch(
     )
 
 
+def _sizes(widths: Sequence[int], blocks: Callable[[Decoder, int], Any]) -> tiled.Sizes:
+    return lambda decoder: [
+        {"kTokens": tokens, "kSteps": steps}
+        for tokens in widths
+        for steps in sorted({steps for *_, steps in blocks(decoder, tokens)})
+    ]
+
+
 KERNEL = tiled.TiledKernel(
     "quantized_linear_hopper",
     "TensorMap tiles, x; DecoderParams params; Product product; HopperSchedule schedule",
-    lambda decoder: [
-        {"kTokens": tokens, "kSteps": steps}
-        for tokens in WIDTHS
-        for steps in sorted({steps for *_, steps in blocks_for(decoder, tokens)})
-    ],
-    lambda decoder: [{"kTokens": n, "kSteps": steps} for n, steps in grouped_sizes(decoder)],
+    _sizes(WIDTHS, blocks_for),
+    _sizes(GROUPED_WIDTHS, grouped_blocks_for),
     specialized=True,
 )
 OP = KERNEL.op(_plan)

@@ -27,7 +27,7 @@ class Cost:
         # How much of the next kernel finds no room to start early.
         self._crowding = min(max(2 - config.resident / self._mean_blocks, 0), 1)
 
-    def in_a_model(self) -> float:
+    def in_a_model(self, counts_as_large: bool = False) -> float:
         """While decoding, blocks start wherever the last kernel's have ended, which is uneven.
 
         A schedule that counts on a multiprocessor for each block then takes up to twice as long,
@@ -37,7 +37,8 @@ class Cost:
         schedule, tiles = self._schedule, self._schedule.tiles
         if not schedule.by_mma:
             return self._by_wgmma()
-        if tiles.strips * tiles.per_strip < _MANY_TILES or self._mean_blocks > 1.4:
+        is_large = counts_as_large or tiles.strips * tiles.per_strip >= _MANY_TILES
+        if not is_large or self._mean_blocks > 1.4:
             return self._by_mma()
         return self._by_mma() * (1.3 if schedule.config.resident == 2 else 1.13)
 

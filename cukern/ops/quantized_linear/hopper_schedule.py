@@ -28,6 +28,7 @@ _WGMMA_BLOCKS = {
     256: [(8, 1, 1)],
 }
 WIDTHS = (8, *_WGMMA_BLOCKS)
+GROUPED_WIDTHS = (8, 16, 32, 64, 96)
 _MOST_MMA_WARPS = 15  # with the producer, half of a multiprocessor's
 _SPLITS = (1, 2, 3, 4, 6, 8)
 
@@ -122,9 +123,12 @@ def blocks_for(decoder: Decoder, tokens: int) -> list[tuple[int, int, int]]:
     return sorted({(n, k, max(steps, decoder.span)) for n, k, steps in _WGMMA_BLOCKS[tokens]})
 
 
-def grouped_sizes(decoder: Decoder) -> list[tuple[int, int]]:
-    """The (tokens, steps) of grouped products."""
-    return [(n, steps) for n in WIDTHS for steps in (1, 2, 4) if steps >= decoder.span]
+def grouped_blocks_for(decoder: Decoder, tokens: int) -> list[tuple[int, int, int]]:
+    """Those of a grouped product, for one of the GROUPED_WIDTHS. It has fewer variants."""
+    blocks = blocks_for(decoder, tokens)
+    if tokens == 8:
+        return blocks
+    return sorted({(n, k if tokens == 16 else 1, 2) for n, k, _ in [*blocks, (16, 1, 2)]})
 
 
 def _mma_blocks(strips: int, tokens: int) -> list[tuple[int, int, int]]:

@@ -4,9 +4,10 @@ from cukern.geometry import integer
 from cukern.ops.quantized_linear import tiled
 from cukern.ops.quantized_linear.decoding import TOP, Decoding
 from cukern.ops.quantized_linear.mma_schedule import (
+    GROUPED_WIDTHS,
     Schedule,
     choose,
-    grouped_warp_tiles_for,
+    grouped_strips,
     warp_tiles_for,
 )
 from cukern.ops.quantized_linear.tiles import MAX_EXTENT
@@ -77,7 +78,8 @@ KERNEL = tiled.TiledKernel(
     """const void* tiles; Rows<const T> x; const float* token_factors; DecoderParams params;
     Product product; Jobs jobs""",
     lambda decoder: [{"kTokens": n, "kStrips": strips} for n, strips in warp_tiles_for(decoder)],
-    lambda decoder: [{"kTokens": n, "kStrips": s} for n, s in grouped_warp_tiles_for(decoder)],
+    lambda decoder: [{"kTokens": n, "kStrips": grouped_strips(decoder, n)} for n in GROUPED_WIDTHS],
+    superseded=True,
     optional=("token_factors",),
 )
 OP = KERNEL.op(_plan)

@@ -20,9 +20,12 @@ _SPILLING = {  # for each decoder, the warp tiles with which it would spill regi
     **{name: [(128, 2)] for name in ("Affine4", "Int6", "Fp8")},
     "Affine5": [(16, 2), (128, 2)],
     "Affine8": [(8, 2), (16, 2), (32, 2), (96, 2), (128, 2)],
+    "Plain": [(8, 2), (16, 2), (32, 2)],
 }
+GROUPED_WIDTHS = (8, 16, 32, 48, 64)
 
 _MOST_SHARED_BYTES = 99 * 1024  # as on sm_86. With more, a GPU has less L1 for the tiles in flight
+_DRIVER_BYTES = 1024  # of shared memory, that the driver keeps for each block
 _SCHEDULERS = 4  # of a multiprocessor
 
 
@@ -63,6 +66,14 @@ class Schedule:
         )
 
     @property
+    def resident_warps(self) -> int:
+        """Those that a multiprocessor surely has the registers and the shared memory for."""
+        tokens, strips, team_warps, teams = self.config
+        by_memory = self._target.processor_shared_bytes // (self.shared_bytes + _DRIVER_BYTES)
+        warps = team_warps * teams
+        return warps * min(_most_warps(tokens, strips) // warps, by_memory)
+
+    @property
     def cost(self) -> float:
         """Roughly nanoseconds, with one block on a multiprocessor at a time.
 
@@ -91,8 +102,9 @@ def warp_tiles_for(decoder: Decoder) -> list[tuple[int, int]]:
     return [each for each in WARP_TILES if each not in _SPILLING.get(decoder.name, ())]
 
 
-def grouped_warp_tiles_for(decoder: Decoder) -> list[tuple[int, int]]:
-    return [*WARP_TILES, (64, 1)]
+def grouped_strips(decoder: Decoder, tokens: int) -> int:
+    """Those of a warp in a grouped product, for one of the GROUPED_WIDTHS."""
+    return 1 if (tokens, 2) in _SPILLING.get(decoder.name, ()) else 2
 
 
 def candidates(tiles: Tiles, tokens: int, target: Target) -> Iterator[Schedule]:

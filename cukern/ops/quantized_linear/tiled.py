@@ -19,14 +19,11 @@ from cukern.values import BFLOAT16, FLOAT16, FLOATS, DType
 
 TYPES = (BFLOAT16, FLOAT16)
 
-NARROWS = True
 Sizes = Callable[[Decoder], Iterable[Mapping[str, int]]]
 
 declare_struct("Epilogue<T>", "const float* factors; const float* bias; float gain; Rows<T> out")
 declare_struct("DenseProduct<T>", "Epilogue<T> epilogue")
-declare_struct(
-    "GroupedProduct<T>", "Epilogue<T> epilogue; Grouping grouping; bool one_block_each, narrows"
-)
+declare_struct("GroupedProduct<T>", "Epilogue<T> epilogue; Grouping grouping; bool one_block_each")
 
 
 class Product(NamedTuple):
@@ -40,11 +37,7 @@ class Product(NamedTuple):
 
     def struct(self, gain: float) -> dict[str, Any]:
         epilogue = {"factors": self.factors, "bias": self.bias, "gain": gain, "out": self.out}
-        grouped = {
-            "grouping": self.grouping,
-            "one_block_each": self.one_block_each,
-            "narrows": NARROWS,
-        }
+        grouped = {"grouping": self.grouping, "one_block_each": self.one_block_each}
         return {"epilogue": epilogue, **(grouped if self.grouping else {})}
 
 

@@ -17,8 +17,8 @@ from tests.support.experts import (
     experts_in,
     plain_weights,
     random_routing,
+    relative_error,
     small_tokens,
-    worst_token_error,
 )
 
 HIDDEN = 192
@@ -128,7 +128,7 @@ def test_each_activation(xp, activation, interleaved, dtype, inner):
     for tokens in (2, 150):
         arrays = random_floats((tokens, HIDDEN), dtype), *random_routing(tokens, 2, 4)
         expected = reference.Experts(gate_up, down, **options)(*arrays)
-        assert worst_token_error(call(xp, layer, *arrays), expected) < MOST_ERROR[dtype]
+        assert relative_error(call(xp, layer, *arrays), expected) < MOST_ERROR[dtype]
 
 
 @pytest.mark.parametrize("activation", ["silu", "clamped_swiglu"])

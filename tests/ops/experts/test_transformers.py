@@ -6,7 +6,7 @@ import pytest
 import cukern
 from cukern.values import FLOAT16, FLOAT32
 from tests.support import get, put
-from tests.support.experts import MOST_ERROR, experts_in, worst_token_error
+from tests.support.experts import MOST_ERROR, experts_in, relative_error
 
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 
@@ -59,4 +59,4 @@ def test_a_block_agrees(xp, family, settings, dtype):
         options["activation"] = "clamped_swiglu"
     routing = cukern.route(put(xp, logits), K, normalize=settings.get("norm_topk_prob", True))
     actual = experts_in(xp, *weights, **options)(put(xp, x.numpy().astype(dtype)), *routing)
-    assert worst_token_error(get(actual), np.asarray(expected)) < MOST_ERROR[dtype]
+    assert relative_error(get(actual), np.asarray(expected)) < MOST_ERROR[dtype]

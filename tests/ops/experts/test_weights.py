@@ -19,7 +19,7 @@ from tests.support.experts import (
     moved,
     plain_weights,
     random_routing,
-    worst_token_error,
+    relative_error,
 )
 from tests.support.linear import is_tiled, layer_in
 from tests.support.weights import TILED_KINDS
@@ -52,7 +52,7 @@ def assert_near(xp, gate_up, down, dtypes=FLOATS, **options):
             x = (random_floats((tokens, hidden), FLOAT32) / size).astype(dtype)
             arrays = x, *random_routing(tokens, 2, experts)
             expected = reference.Experts(gate_up, down, **options)(*arrays)
-            assert worst_token_error(call(xp, layer, *arrays), expected) < MOST_ERROR[dtype], dtype
+            assert relative_error(call(xp, layer, *arrays), expected) < MOST_ERROR[dtype], dtype
     return layer
 
 

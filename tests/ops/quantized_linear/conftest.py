@@ -5,6 +5,7 @@ import pytest
 
 from cukern.ops import quantized_linear
 from cukern.ops.quantized_linear import hopper, mma
+from cukern.runtime.loader import target_of
 
 KERNELS = {"hopper": hopper, "mma": mma}
 
@@ -30,4 +31,6 @@ def new_layers_take_that_kernel(request, monkeypatch):
         device = request.getfixturevalue("cupy").cuda.Device().id
         if module is hopper and quantized_linear.tiled_op(device) is not hopper.OP:
             pytest.skip("needs code for sm_90a")
+        if module is mma and target_of(mma.OP.kernel, device).has_wgmma:
+            pytest.skip("a bundle's cubin for Hopper lacks this kernel")
         monkeypatch.setattr(quantized_linear, "tiled_op", lambda device: module.OP)
