@@ -8,6 +8,7 @@ import numpy as np
 
 from cukern.devices import upload
 from cukern.errors import MissingDependencyError, import_extra, type_name, wrong_type
+from cukern.ops.experts import Experts
 from cukern.ops.quantized_linear import QuantizedLinear
 from cukern.quantized import QuantizedArray
 from cukern.values import BFLOAT16, Array
@@ -37,7 +38,7 @@ class _Plugin(_distributed.WorkerPlugin):  # type: ignore[misc, name-defined]
 @functools.cache
 def _teach_dask() -> None:
     sizeof = import_extra("dask.sizeof").sizeof
-    sizeof.register((QuantizedArray, QuantizedLinear), lambda each: each.nbytes)
+    sizeof.register((QuantizedArray, QuantizedLinear, Experts), lambda each: each.nbytes)
     try:
         ndarray = import_extra("cupy").ndarray
     except MissingDependencyError:  # then this process has no such arrays

@@ -5,8 +5,12 @@
 //   job_count(jobs)            the jobs that there are. A grouped product's grid may have more.
 //   job<kTokens>(jobs, index)  one of them, with its `strip` within its matrix, and its row of x
 //   first_tiled_strip(job)     that strip among all the tiles
-//   matrix_rows(), tokens<kTokens>(job, x)
-//   load_terms(job, strip), store<kTokens>(acc, terms, job, strip)     the epilogue of a strip
+//   matrix_rows()              the rows of one matrix
+//   tokens<kTokens>(job, x)    how many the job has
+//   early_stages(stages)       the pipeline stages whose tiles are asked for before any of x
+//   reads_once(jobs)           whether a tile is likely to be read by a single job
+//   load_terms(job, strip), store<kTokens>(acc, terms, job, strip)
+//                              the epilogue of a strip
 #pragma once
 
 #include "linear/epilogue.cuh"
@@ -37,7 +41,7 @@ struct DenseProduct {
     return min(u32(x.count) - job.token, u32(kTokens));
   }
 
-  // Whether no tile is read by two jobs.
+  __device__ u32 early_stages(u32 stages) const { return stages; }
   __device__ bool reads_once(const Jobs& jobs) const { return jobs.token_blocks == 1; }
 
   __device__ RowTerms load_terms(const Job&, u32 strip) const {
@@ -50,7 +54,7 @@ struct DenseProduct {
   }
 };
 
-// Its matrices are whole strips, and its `out` is dense and aligned.
+// Its matrices are whole strips, and the rows of its `out` start on vector boundaries.
 template <class T>
 struct GroupedProduct {
   static constexpr bool kGrouped = true;
@@ -60,6 +64,7 @@ struct GroupedProduct {
   Epilogue<T> epilogue;
   Grouping grouping;
   bool one_block_each;  // whether most experts are likely to have a single token block
+  u32 most_early_stages;
 
   __device__ void await_jobs() const {
     if (!grouping.settled) await_earlier_kernels<false>();
@@ -87,6 +92,7 @@ struct GroupedProduct {
     return job.block.count;
   }
 
+  __device__ u32 early_stages(u32 stages) const { return min(stages, most_early_stages); }
   __device__ bool reads_once(const Jobs&) const { return one_block_each; }
 
   __device__ RowTerms load_terms(const Job& job, u32 strip) const {

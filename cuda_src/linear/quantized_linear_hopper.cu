@@ -9,13 +9,13 @@
 //
 // With the fewest tokens, decoding is the limit, and the consumers multiply by mma.sync instead.
 // That leaves more issue slots to the decoder, and lets a job have any number of strips, since no
-// warp waits for the rest of a warpgroup.
+// warp waits for the rest of a warpgroup. Only a grouped product has jobs of a single token.
 //
 // A small layer has too few jobs to fill the GPU, so it takes split-K: among a block's warps, and
 // among a cluster's blocks. Both reduce in shared memory, in a fixed order.
 //
 //   shared memory  | the decoder's table | stage 0 | stage 1 | ... |
-//   a stage        | x: [tiles_deep][kTokens][64] | W: [strips][tiles_deep] tiles |
+//   a stage        | x: [tiles_deep][tokens][64]  | W: [strips][tiles_deep] tiles |
 //
 // A stage is tiles_deep = warp_splits * kSteps tiles along K, of which each warp takes kSteps.
 // Those are whole spans of the decoder.
@@ -45,7 +45,7 @@ constexpr bool kByMma = kTokens <= (Decoder::kSharedBytes ? 8 : 16);
 
 // The threads that must fit a multiprocessor, in one block or two. This caps their registers.
 __host__ __device__ constexpr int most_threads(int tokens, int steps) {
-  if (tokens == 8) return 1024;
+  if (tokens <= 8) return 1024;
   if (tokens > 64) return tokens > 128 ? 384 : 512;
   return tokens <= 16 || tokens * steps <= 32 ? 896 : 640;
 }
@@ -75,10 +75,11 @@ struct Barriers {
   Barrier full[kMaxStages], empty[kMaxStages], delivered;
 };
 
-template <class T, class Decoder, class Product, int kTokens, int kSteps>
+template <class T, class Decoder, class Product, int kJobTokens, int kSteps>
 struct Block {
-  static constexpr int kLineBytes = kTileColumns * sizeof(T);  // of one token, beside one tile
-  static constexpr int kXBytes = kTokens * kLineBytes;
+  static constexpr int kTokens = kJobTokens < 8 ? 8 : kJobTokens;  // an accumulator's columns
+  static constexpr int kLineBytes = kTileColumns * sizeof(T);      // of one token, beside one tile
+  static constexpr int kXBytes = kJobTokens * kLineBytes;
 
   u8* shared;  // split-K's partial sums overwrite it at the end
   Barriers& barriers;
@@ -137,7 +138,7 @@ struct Block {
     // The tiles are the layer's own, and were complete when it was made. So unlike all else, they
     // may be read while the kernel before this one still runs.
     x.prefetch_descriptor();
-    const u32 early = min(schedule.stages, end - begin);
+    const u32 early = min(product.early_stages(schedule.stages), end - begin);
     PipelineState state;
 #pragma unroll 1
     for (u32 i = 0; i < early; ++i, state.advance(schedule.stages)) fetch_tiles(i, begin + i);
@@ -223,11 +224,18 @@ struct Block {
   }
 
   // A warp's part of one job, by mma.sync. One ldmatrix has x for half of a tile, and 8 tokens.
+  //
+  // A single token would waste seven eighths of that, and shared memory's bandwidth is the limit.
+  // So one ldmatrix of half the size loads its whole line instead, with Fragment f's part of it as
+  // column f of B. Each MMA gets zeros in the other columns, and the four are added at the end.
   __device__ void mainloop_by_mma(const Decoder& decoder, WarpTile warp, u32 strip,
                                   PipelineState& state, Accumulator<kTokens>& acc) const {
     const u32 first_tile = warp.split * kSteps;
     const u32 tiles_offset = (warp.row * tiles_deep + first_tile) * tile_bytes;
-    const u32 line = threadIdx.x % 8, vector = threadIdx.x / 8 % 4 ^ line;  // as TMA swizzles
+    constexpr bool kSingle = kJobTokens == 1;
+    const u32 line = kSingle ? 0 : threadIdx.x % 8;
+    const u32 vector = kSingle ? threadIdx.x % 4 * 2 + threadIdx.x / 8 % 2
+                               : threadIdx.x / 8 % 4 ^ line;  // as TMA swizzles
     const u32 x_offset = pinned(first_tile * kXBytes + line * kLineBytes + vector * kVectorBytes);
 
 #pragma unroll 1
@@ -241,6 +249,7 @@ struct Block {
         decoder.scales.load(SharedTile{tiles + first * tile_bytes}, scales);
         const auto terms = decoder.scales.unpack(scales);
         typename Decoder::CodeWords codes;
+        uint4 whole_line;
         Accumulator<kTokens> unscaled = {};
         float* const sums = Decoder::kCanScaleSums ? unscaled : acc;
 #pragma unroll
@@ -251,18 +260,34 @@ struct Block {
           Fragment a[2];
           decoder.decode_for_sums(codes, terms, place, step, 2 * half, a[0]);
           decoder.decode_for_sums(codes, terms, place, step, 2 * half + 1, a[1]);
+          if constexpr (kSingle) {
+            if (half == 0) whole_line = load_two_matrices(x + step * kXBytes);
 #pragma unroll
-          for (int token = 0; token < kTokens; token += 8) {
-            const u32 row = (x ^ half * kLineBytes / 2) + step * kXBytes + token * kLineBytes;
-            const uint4 b = load_matrices<false>(row);
-            mma<T>(sums + token / 2, a[0], b.x, b.y);
-            mma<T>(sums + token / 2, a[1], b.z, b.w);
+            for (int f = 0; f < 2; ++f) {
+              const bool own = threadIdx.x % kWarpSize / kQuad == 2 * half + f;
+              mma<T>(sums, a[f], own ? whole_line.x : 0, own ? whole_line.y : 0);
+            }
+          } else {
+#pragma unroll
+            for (int token = 0; token < kTokens; token += 8) {
+              const u32 row = (x ^ half * kLineBytes / 2) + step * kXBytes + token * kLineBytes;
+              const uint4 b = load_matrices<false>(row);
+              mma<T>(sums + token / 2, a[0], b.x, b.y);
+              mma<T>(sums + token / 2, a[1], b.z, b.w);
+            }
           }
         }
         if constexpr (Decoder::kCanScaleSums) decoder.scales.add_scaled(terms, unscaled, acc);
       }
       __syncwarp();
       if (decoder.codes.in_first_lane()) barriers.empty[state.stage].arrive();
+    }
+    if constexpr (kSingle) {
+#pragma unroll
+      for (int i = 0; i < 4; i += 2) {
+        acc[i] += acc[i + 1];
+        acc[i] += __shfl_xor_sync(kWholeWarp, acc[i], 1);
+      }
     }
   }
 

@@ -82,16 +82,20 @@ struct Strip {
   u32 strips = (matrix_rows + kStripRows - 1) / kStripRows;
   i64 first_row = i64(blockIdx.x % strips) * kStripRows;  // within the matrix
   i64 first_token = i64(blockIdx.x / strips) * kTokens;   // of x
-  i64 first_result = first_token, earlier_rows = 0;       // of `out`; of the matrices before
   int tokens = min(out.count - first_token, i64(kTokens));
+  u32 earlier_rows = 0;  // of the matrices before the block's
+
+  __device__ TokenBlock token_block() const {
+    return grouping.routing.token_block(blockIdx.x / strips);
+  }
 
   // For a grouped product, before all else. False if the block has nothing to do.
   __device__ bool take_token_block() {
     await_earlier_kernels<false>();
     if (blockIdx.x / strips >= grouping.routing.token_block_count()) return false;
-    const TokenBlock block = grouping.routing.token_block(blockIdx.x / strips);
-    first_token = grouping.first_row_of_x(block), first_result = block.first, tokens = block.count;
-    earlier_rows = block.expert * matrix_rows;
+    const TokenBlock block = token_block();
+    first_token = grouping.first_row_of_x(block), tokens = block.count;
+    earlier_rows = block.expert * grouping.matrix_rows;
     return tokens > 0;
   }
 
@@ -121,6 +125,9 @@ struct Strip {
       if (bias) sum += convert<float>(bias[earlier_rows + first_row + r]);
       return sum;
     };
+    // Reading the token block again spares the registers that would hold it throughout.
+    const i64 first_result =
+        grouping.matrix_rows ? token_block().first : i64(blockIdx.x / strips) * kTokens;
     const int r = threadIdx.x % kStripRows;
     if (first_row + r >= matrix_rows || (grouping.gate && r % 2)) return;
     for (int token = threadIdx.x / kStripRows; token < tokens; token += blockDim.x / kStripRows) {

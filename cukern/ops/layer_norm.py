@@ -148,7 +148,7 @@ _KERNEL = RowKernel(
     Rows<const W> weight, bias""",
     norms.CHOICES,
     held=(4,),  # with two, a thread needs nearly as many registers, and too few loads are in flight
-    streamed=9,  # with 8, a 16-bit row of 4099 would take a third warp for its last vector
+    streamed=7,  # it has the most instructions for each row
     optional=("residual", "summed", "weight", "bias"),
 )
 _LAYER_NORM = _op(add=False)

@@ -8,7 +8,7 @@ from cukern.geometry import ceil_div
 from cukern.runtime.declaration import Declaration, Launch, built_in
 from cukern.runtime.layout import VECTOR_BYTES, Layout, Rows, per_vector
 from cukern.runtime.target import Target
-from cukern.runtime.team import INDEXES, WARP, Team, index_for
+from cukern.runtime.team import INDEXES, MAX_THREADS, WARP, Team, index_for
 from cukern.values import FLOATS, DType, require_dtype
 
 _STREAMED = dict(zip(INDEXES, ("Streamed<i32>", "Streamed<i64>"), strict=True))
@@ -32,7 +32,8 @@ class RowKernel:
 
     It takes the Rows `x` and `out`, and may take `residual` and `summed`. `held` lists the numbers
     of vectors that a thread has the registers to hold. `streamed` is how many it takes of a wide
-    row that is not whole vectors: more of them save instructions, but leave fewer loads in flight.
+    row that is not whole vectors. More of them save instructions. But they also put more rows on
+    the GPU at once, and some of those then leave L2 before their last pass.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class RowKernel:
         parameters: str,
         choices: Iterable[Mapping[str, Any]],
         held: tuple[int, ...] = (2, 4),
-        streamed: int = 4,
+        streamed: int = 3,
         **more: Any,
     ) -> None:
         self._held, self._streamed = held, streamed
@@ -73,6 +74,7 @@ class RowKernel:
         vectors = ceil_div(columns, per_vector(dtype))
         if columns % per_vector(dtype):  # never held, so any number will do
             each = _STAGED_EACH if vectors <= _MOST_STAGED_VECTORS else self._streamed
+            each = max(each, 4) if vectors > each * MAX_THREADS else each  # for a smaller cluster
         elif vectors >= _LEAST_ROW_OF_EIGHT_EACH and 8 in self._held:
             each = 8
         else:

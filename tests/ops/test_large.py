@@ -12,6 +12,7 @@ from cukern.testing.compare import ulps
 from cukern.testing.data import random_floats, random_quantized
 from cukern.values import BFLOAT16, FLOAT32
 from tests.support import assert_same_bits, get, put
+from tests.support.experts import exact_layer, random_routing, small_tokens
 from tests.support.images import QWEN2, noise
 from tests.support.linear import assert_exact, exact_weight, is_tiled, layer_in, whole_numbers
 from tests.support.weights import TILED_KINDS
@@ -197,6 +198,15 @@ def test_linear_of_a_huge_weight(cupy, format, columns, block_size):
     for dtype in (BFLOAT16, FLOAT32):
         x = whole_numbers((2, columns), dtype)
         assert_exact(get(layer(put(cupy, x)))[:, -64:], tail, None, x)
+
+
+def test_experts_with_more_than_two_to_the_31_values_in_their_choices(cupy):
+    layer, definition = exact_layer(cupy, "int4", (4, 2048, 128))
+    tokens, tail = 2**19 + 20, small_tokens((20, 2048))
+    weights, experts = random_routing(tokens, 2, 3)
+    experts[-20:] = 3  # so that their rows come last
+    result = layer(ending_in(cupy, (tokens, 2048), tail), put(cupy, weights), put(cupy, experts))
+    assert (get(result[-20:]) == definition(tail, weights[-20:], experts[-20:])).all()
 
 
 def test_linear_with_row_strides_of_two_to_the_31(cupy):

@@ -12,7 +12,7 @@ from cukern.ops.linear import STRIP_ROWS
 from cukern.ops.quantized_linear import hopper_schedule, mma_schedule
 from cukern.ops.quantized_linear.hopper_cost import Cost
 from cukern.ops.quantized_linear.tiles import Tiles
-from cukern.runtime.grouping import Routing
+from cukern.runtime.grouping import Grouping, Routing
 from cukern.runtime.target import Target
 from cukern.tracing import decision
 
@@ -22,7 +22,8 @@ _SPARE_DEVIATIONS = 2.5  # of an expert's count, that a token block has room for
 # From so many strips for each multiprocessor, jobs come in several rounds. Their number is not
 # known, so small blocks that share a multiprocessor are better than the estimate's choice.
 _MANY_STRIPS = 36
-_SMALL_HOPPER_BLOCKS = [(4, 4, 3), (8, 4, 2), (4, 4, 2), (4, 2, 2)]  # (strips, steps, resident)
+_LEAST_JOB_TILES = 96  # of such a block on Hopper
+_EARLY_STAGES = 3
 
 
 class Load(NamedTuple):
@@ -60,9 +61,9 @@ def likely_load(
     reread_bytes = (choices - chosen) * expert_bytes
     sort_bytes = _SORT_CLOCKS * target.rates.memory_bytes * target.processors
     if not must_sort and choices <= _MOST_UNSORTED and reread_bytes < sort_bytes:
-        return Load(False, 8, choices, True)
+        return Load(False, min(widths_of_tiled_kernel(target)), choices, True)
     mean = choices / chosen
-    widths = [each for each in widths_of_tiled_kernel(target) if each <= widest]
+    widths = [each for each in widths_of_tiled_kernel(target) if 8 <= each <= widest]
     width = min([widths[-1], *(n for n in widths if n >= mean + _SPARE_DEVIATIONS * mean**0.5)])
     blocks_each = max(mean / width + 0.5, 1)
     return Load(True, width, _rounded(chosen * blocks_each), blocks_each < 1.2)
@@ -74,10 +75,21 @@ def _rounded(blocks: float) -> int:
     return int(grain * max(round(blocks / grain), 1))
 
 
+def early_stages(grouping: Grouping) -> int:
+    """The stages whose tiles Hopper's kernel asks for before any of x.
+
+    x arrives behind them, and nothing is multiplied until then. So they are only to fill the wait
+    for the kernel before, and one that has waited already for its routing has none.
+    """
+    return _EARLY_STAGES if grouping.settled else 0
+
+
 def on_hopper(tiles: Tiles, load: Load, blocks: int, target: Target) -> hopper_schedule.Schedule:
     """For one expert's `tiles`, with jobs for so many token blocks."""
     config = _quickest_on_hopper(tiles, load, target)
-    return hopper_schedule.Schedule(config, tiles, blocks * config.tokens, target)
+    schedule = hopper_schedule.Schedule(config, tiles, blocks * config.tokens, target)
+    schedule.prefetch_stages = 0  # x would arrive behind those too
+    return schedule
 
 
 def by_mma(tiles: Tiles, load: Load, blocks: int, target: Target) -> mma_schedule.Schedule:
@@ -96,8 +108,9 @@ def _quickest_on_hopper(tiles: Tiles, load: Load, target: Target) -> hopper_sche
         )
         return [each for each in every if each.fits]
 
-    if load.width == 8 and _has_many_strips(tiles, load, target):
-        return schedules([(n, 1, steps, r) for n, steps, r in _SMALL_HOPPER_BLOCKS])[0].config
+    if load.width <= 8 and _has_many_strips(tiles, load, target):
+        strips = 4 if 4 * tiles.per_strip >= _LEAST_JOB_TILES else 8
+        return schedules([(strips, 1, 4, 2), (strips, 1, 2, 2)])[0].config
     blocks = hopper_schedule.grouped_blocks_for(tiles.decoder, load.width)
     fitting = schedules([(*block, resident) for block in blocks for resident in (2, 1)])
     # With split-K a block has a single job, so the grid must have room for any routing.

@@ -76,7 +76,7 @@ def launch(
             shape=x_shape,
             strides=(stride * x.dtype.itemsize, LINE_BYTES),
             box=(TILE_COLUMNS, config.tokens, x_depth),
-            swizzled=True,
+            swizzled=config.tokens > 1,
         ),
         params=params,
         product=product.struct(gain),

@@ -28,7 +28,7 @@ _WGMMA_BLOCKS = {
     256: [(8, 1, 1)],
 }
 WIDTHS = (8, *_WGMMA_BLOCKS)
-GROUPED_WIDTHS = (8, 16, 32, 64, 96)
+GROUPED_WIDTHS = (1, 8, 16, 32, 64, 96)
 _MOST_MMA_WARPS = 15  # with the producer, half of a multiprocessor's
 _SPLITS = (1, 2, 3, 4, 6, 8)
 
@@ -60,7 +60,7 @@ class Config(NamedTuple):
     @property
     def most_threads(self) -> int:
         """most_threads() in the kernel: as many as a multiprocessor has registers for."""
-        if self.tokens == 8:
+        if self.tokens <= 8:
             return 1024
         if self.tokens > 64:
             return 384 if self.tokens > 128 else 512
@@ -106,7 +106,7 @@ class Schedule:
             and self.stages >= _FEWEST_STAGES
             and config.block_splits <= min(self.k_blocks, target.cluster_blocks)
             and self.workers <= _MOST_WORKERS
-            and partials * partial_bytes(config.tokens) <= self.shared_bytes
+            and partials * partial_bytes(max(config.tokens, 8)) <= self.shared_bytes
         )
 
     @property
@@ -126,14 +126,14 @@ def blocks_for(decoder: Decoder, tokens: int) -> list[tuple[int, int, int]]:
 def grouped_blocks_for(decoder: Decoder, tokens: int) -> list[tuple[int, int, int]]:
     """Those of a grouped product, for one of the GROUPED_WIDTHS. It has fewer variants."""
     blocks = blocks_for(decoder, tokens)
-    if tokens == 8:
+    if tokens <= 8:
         return blocks
     return sorted({(n, k if tokens == 16 else 1, 2) for n, k, _ in [*blocks, (16, 1, 2)]})
 
 
 def _mma_blocks(strips: int, tokens: int) -> list[tuple[int, int, int]]:
     warp_splits = {max(warps // strips, 1) for warps in (4, 8, 12, _MOST_MMA_WARPS)}
-    steps = (2, 4) if tokens == 8 else (2,)
+    steps = (2, 4) if tokens <= 8 else (2,)
     return [(strips, *each) for each in itertools.product(sorted(warp_splits), steps)]
 
 

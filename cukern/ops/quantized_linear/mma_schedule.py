@@ -20,8 +20,8 @@ _SPILLING = {  # for each decoder, the warp tiles with which it would spill regi
     **{name: [(128, 2)] for name in ("Affine4", "Int6", "Fp8")},
     "Affine5": [(16, 2), (128, 2)],
     "Affine8": [(8, 2), (16, 2), (32, 2), (96, 2), (128, 2)],
-    "Plain": [(8, 2), (16, 2), (32, 2)],
 }
+_SPILLING_IF_GROUPED = {"Int6": [(16, 2)], "Plain": [(8, 2), (16, 2), (32, 2), (64, 2)]}
 GROUPED_WIDTHS = (8, 16, 32, 48, 64)
 
 _MOST_SHARED_BYTES = 99 * 1024  # as on sm_86. With more, a GPU has less L1 for the tiles in flight
@@ -104,7 +104,8 @@ def warp_tiles_for(decoder: Decoder) -> list[tuple[int, int]]:
 
 def grouped_strips(decoder: Decoder, tokens: int) -> int:
     """Those of a warp in a grouped product, for one of the GROUPED_WIDTHS."""
-    return 1 if (tokens, 2) in _SPILLING.get(decoder.name, ()) else 2
+    spilling = (each.get(decoder.name, ()) for each in (_SPILLING, _SPILLING_IF_GROUPED))
+    return 1 if any((tokens, 2) in each for each in spilling) else 2
 
 
 def candidates(tiles: Tiles, tokens: int, target: Target) -> Iterator[Schedule]:

@@ -23,7 +23,10 @@ Sizes = Callable[[Decoder], Iterable[Mapping[str, int]]]
 
 declare_struct("Epilogue<T>", "const float* factors; const float* bias; float gain; Rows<T> out")
 declare_struct("DenseProduct<T>", "Epilogue<T> epilogue")
-declare_struct("GroupedProduct<T>", "Epilogue<T> epilogue; Grouping grouping; bool one_block_each")
+declare_struct(
+    "GroupedProduct<T>",
+    "Epilogue<T> epilogue; Grouping grouping; bool one_block_each; u32 most_early_stages",
+)
 
 
 class Product(NamedTuple):
@@ -34,10 +37,15 @@ class Product(NamedTuple):
     out: Rows
     grouping: Grouping | None = None
     one_block_each: bool = False
+    most_early_stages: int = 0
 
     def struct(self, gain: float) -> dict[str, Any]:
         epilogue = {"factors": self.factors, "bias": self.bias, "gain": gain, "out": self.out}
-        grouped = {"grouping": self.grouping, "one_block_each": self.one_block_each}
+        grouped = {
+            "grouping": self.grouping,
+            "one_block_each": self.one_block_each,
+            "most_early_stages": self.most_early_stages,
+        }
         return {"epilogue": epilogue, **(grouped if self.grouping else {})}
 
 

@@ -6,6 +6,7 @@ import pytest
 import cukern
 from cukern import reference
 from cukern.ops.gated_activation import GATED_ACTIVATIONS
+from cukern.ops.repack import copy
 from cukern.testing import Guarded, assert_close, gpu
 from cukern.testing.data import random_floats
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT32, INT64
@@ -169,7 +170,7 @@ def test_one_graph_serves_any_routing_with_the_same_bits(cupy, kernel, tokens):
     layer = cukern.Experts(*matrices)
     x, logits = put(cupy, random_floats((tokens, 512))), put(cupy, random_floats((2, tokens, 32)))
     first, second = cupy.empty_like(x), cupy.empty_like(x)
-    routed = []
+    routed = []  # the graph writes to these, so they must outlive it
 
     def step():
         routed[:] = cukern.route(logits[0], 4), cukern.route(logits[1], 4)
@@ -181,7 +182,7 @@ def test_one_graph_serves_any_routing_with_the_same_bits(cupy, kernel, tokens):
         for seed in range(1, 9):
             values = random_floats(logits.shape, seed=seed)
             values[..., : seed % 4] += 9  # some experts take every token
-            cukern.ops.repack.copy(put(cupy, values), out=logits)
+            copy(put(cupy, values), out=logits)
             graph.launch(stream)
             stream.synchronize()
             expected = x
@@ -190,3 +191,20 @@ def test_one_graph_serves_any_routing_with_the_same_bits(cupy, kernel, tokens):
                 stream.synchronize()
                 expected = layer(expected, *routing)
             assert_same_bits(second, get(expected))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 700])
+def test_a_graph_has_its_scratch_to_itself(cupy, tokens):
+    """Small scratch comes from the pool, which must not lend it out again."""
+    layer, definition = exact_layer(cupy, "int4", (6, HIDDEN, 128))
+    host = small_tokens((tokens, HIDDEN)), *random_routing(tokens, 2, 6)
+    arrays, out = [put(cupy, each) for each in host], put(cupy, host[0])
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        layer(*arrays, out=out)
+        graph, _ = gpu.capture(stream, lambda: layer(*arrays, out=out))
+        later = [cupy.zeros(512, np.uint8) for _ in range(200)]
+        graph.launch(stream)
+        stream.synchronize()
+    assert (get(out) == definition(*host)).all()
+    assert not any(get(each).any() for each in later)
