@@ -65,6 +65,7 @@ __global__ void __launch_bounds__(kMaxExperts)
   for (u32 done = 0; done < count; done += width) {
     *block++ = {expert, first_row + done, min(count - done, width)};
   }
-  for_each_choice(
-      [&](u32 choice, u32* next_row) { rows[choice] = next_row ? atomicAdd(next_row, 1) : -1; });
+  for_each_choice([&](u32 choice, u32* next_row) {
+    rows[choice] = next_row ? int(atomicAdd(next_row, 1)) : -1;
+  });
 }

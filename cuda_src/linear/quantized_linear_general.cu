@@ -91,10 +91,14 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
   const auto decode = weight.decoder();
   __syncthreads();
 
-  const i64 rows[] = {strip.row(0), strip.row(1)};
+  // The lane's two rows, in half the registers.
+  const int row_offsets[] = {int(strip.row(0) - strip.first_row),
+                             int(strip.row(1) - strip.first_row)};
+  const auto row = [&](int r) { return strip.first_row + row_offsets[r]; };
+
   // Past the end, a lane reads the last run again. x is zero there.
   const auto run_start = [&](int r, i64 column) {
-    return rows[r] * columns + min(column, columns - kRun);
+    return row(r) * columns + min(column, columns - kRun);
   };
 
   AccumulatorFor<T> accumulator;
@@ -118,7 +122,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
       if (tiles.per_strip) {
         const u32 column = start + offset;
         const auto run = [&](int r) {
-          return GatheredRun(weight, tiles, strip.tiled_row(r), rows[r], column, columns);
+          return GatheredRun(weight, tiles, strip.tiled_row(r), row(r), column, columns);
         };
         const GatheredRun runs[2] = {run(0), run(1)};
         add(start + offset, [&](int r, int i) { return decode(runs[r].group_of(i), i); });
@@ -149,7 +153,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
       for (int step = 0; step < steps; ++step) {
         const i64 column = start + step * kStep + offset;
         add(column, [&](int r, int i) {
-          return column + i < columns ? weight.value(rows[r] * columns + column + i) : 0.0f;
+          return column + i < columns ? weight.value(row(r) * columns + column + i) : 0.0f;
         });
       }
     }

@@ -1,6 +1,7 @@
 """Every op's launches, planned for every kind of GPU and held to its limits. This needs no GPU."""
 
 import collections
+import copy
 import itertools
 
 import numpy as np
@@ -36,6 +37,13 @@ def planner(request, monkeypatch):
     monkeypatch.setattr(Op, "run", lambda op, *arguments: planner.run(op, *arguments))
     monkeypatch.setattr(cukern, "join_rows", lambda arrays: join_by_kernel(arrays, np.zeros))
     monkeypatch.setattr(cublas, "library", object)  # as if it were installed
+
+    def as_on_the_gpu(layer, x, weights, experts):
+        layer, target = copy.copy(layer), planner.target  # its tiles will hold nothing
+        stacks = layer._twin(target, hopper.OP if target.has_wgmma else mma.OP)
+        return stacks.run(x, weights, experts, None, None)
+
+    monkeypatch.setattr(cukern.Experts, "__call__", as_on_the_gpu)
     return planner
 
 
@@ -97,17 +105,16 @@ def call_loaded_formats(dtype, target):
             layer(np.empty((tokens, 1024), dtype))
 
 
-def call_experts(dtype, target):
+def call_experts(dtype):
     kinds = [TILED_KINDS[name] for name in ("awq", "q5_k", "q8_0")]
     weights = [[kind.random((rows, 256)) for rows in (512, 256)] for kind in kinds]
     weights += [[random_quantized((rows, 256), "dynamic8") for rows in (512, 256)]]
     weights += [[np.empty(shape, dtype) for shape in [(2 * n, 64), (64, n)]] for n in (64, 21)]
     for gate_up, down in weights:
         layer = cukern.Experts([gate_up] * 3, [down] * 3)
-        stacks = layer._twin(target, hopper.OP if target.has_wgmma else mma.OP)
         for tokens in (1, 150, 20_000):
             x, routing = np.empty((tokens, down.shape[0]), dtype), random_routing(tokens, 2, 3)
-            stacks.run(x, *routing, None, None)
+            layer(x, *routing)
 
 
 def call_decoder_ops(dtype):
@@ -135,7 +142,7 @@ def test_every_kernel_is_planned_and_fits_with_its_static_shared_memory(
         call_row_ops(dtype)
         call_layers(dtype, target)
         call_loaded_formats(dtype, target)
-        call_experts(dtype, target)
+        call_experts(dtype)
         call_decoder_ops(dtype)
         call_patchify(dtype)
 

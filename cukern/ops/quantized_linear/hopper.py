@@ -56,7 +56,7 @@ def launch(
     if schedule.ragged:
         x_shape, x_depth = (x.columns, tokens, 1), 1
     variant = KERNEL.variant(
-        tiles.decoder, x.dtype, product, kTokens=config.tokens, kSteps=config.steps
+        tiles.decoder, x.dtype, product.grouped, kTokens=config.tokens, kSteps=config.steps
     )
     return variant.launch(
         grid=(config.block_splits, schedule.workers),

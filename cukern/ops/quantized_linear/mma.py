@@ -58,7 +58,7 @@ def launch(
     params, gain = decoding.in_type(FLOAT16 if token_factors else x.dtype)  # Operand<T>
     config, decoder = schedule.config, decoding.tiles.decoder
     variant = KERNEL.variant(
-        decoder, x.dtype, product, kTokens=config.tokens, kStrips=config.strips
+        decoder, x.dtype, product.grouped, kTokens=config.tokens, kStrips=config.strips
     )
     return variant.launch(
         grid=schedule.jobs.total,

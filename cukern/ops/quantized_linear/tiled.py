@@ -39,14 +39,18 @@ class Product(NamedTuple):
     one_block_each: bool = False
     most_early_stages: int = 0
 
+    @property
+    def grouped(self) -> bool:
+        return self.grouping is not None
+
     def struct(self, gain: float) -> dict[str, Any]:
         epilogue = {"factors": self.factors, "bias": self.bias, "gain": gain, "out": self.out}
-        grouped = {
+        more = {
             "grouping": self.grouping,
             "one_block_each": self.one_block_each,
             "most_early_stages": self.most_early_stages,
         }
-        return {"epilogue": epilogue, **(grouped if self.grouping else {})}
+        return {"epilogue": epilogue, **(more if self.grouped else {})}
 
 
 class TiledKernel:
@@ -70,8 +74,9 @@ class TiledKernel:
         kinds += [(each, True) for each in (*DECODERS.values(), PLAIN) if not each.straddles]
         self._declarations = {kind: declare(*kind) for kind in kinds}
 
-    def variant(self, decoder: Decoder, dtype: DType, product: Product, **sizes: int) -> Variant:
-        grouped = product.grouping is not None
+    def variant(
+        self, decoder: Decoder, dtype: DType, grouped: bool = False, **sizes: int
+    ) -> Variant:
         types = _types(decoder, dtype, grouped)
         return self._declarations[decoder, grouped].variant(**types, **sizes)
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cukern.ops.experts import schedule
-from cukern.ops.quantized_linear import hopper, mma, tiled
+from cukern.ops.quantized_linear import hopper, mma
 from cukern.ops.quantized_linear.decoders import DECODERS, PLAIN
 from cukern.ops.quantized_linear.tiles import Tiles
 from cukern.runtime.grouping import Routing
@@ -17,7 +17,6 @@ from tests.support.plans import H100, TARGETS
 
 # experts, k, hidden and inner of Qwen3-30B-A3B, Mixtral and a tiny layer
 LAYERS = [(128, 8, 2048, 768), (8, 2, 4096, 14336), (1, 1, 64, 64)]
-GROUPED = tiled.Product(None, None, None, grouping=())
 
 
 @given(st.lists(st.integers(0, 400), min_size=1, max_size=40), st.sampled_from([8, 32, 96]))
@@ -52,4 +51,4 @@ def test_every_decoder_has_a_schedule_that_fits(target, decoder):
             kernel, sizes = mma.KERNEL, {"kStrips": chosen.config.strips}
         assert chosen.fits
         assert chosen.jobs.token_blocks == blocks
-        assert kernel.variant(decoder, BFLOAT16, GROUPED, kTokens=load.width, **sizes)
+        assert kernel.variant(decoder, BFLOAT16, grouped=True, kTokens=load.width, **sizes)
