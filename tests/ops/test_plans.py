@@ -108,7 +108,7 @@ def call_loaded_formats(dtype, target):
 def call_experts(dtype):
     kinds = [TILED_KINDS[name] for name in ("awq", "q5_k", "q8_0")]
     weights = [[kind.random((rows, 256)) for rows in (512, 256)] for kind in kinds]
-    weights += [[random_quantized((rows, 256), "dynamic8") for rows in (512, 256)]]
+    weights += [[random_quantized((rows, 256), "q3_k") for rows in (512, 256)]]
     weights += [[np.empty(shape, dtype) for shape in [(2 * n, 64), (64, n)]] for n in (64, 21)]
     for gate_up, down in weights:
         layer = cukern.Experts([gate_up] * 3, [down] * 3)
