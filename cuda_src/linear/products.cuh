@@ -7,7 +7,6 @@
 //   first_tiled_strip(job)     that strip among all the tiles
 //   matrix_rows()              the rows of one matrix
 //   tokens<kTokens>(job, x)    how many the job has
-//   early_stages(stages)       the pipeline stages whose tiles are asked for before any of x
 //   reads_once(jobs)           whether a tile is likely to be read by a single job
 //   load_terms(job, strip), store<kTokens>(acc, terms, job, strip)
 //                              the epilogue of a strip
@@ -41,7 +40,6 @@ struct DenseProduct {
     return min(u32(x.count) - job.token, u32(kTokens));
   }
 
-  __device__ u32 early_stages(u32 stages) const { return stages; }
   __device__ bool reads_once(const Jobs& jobs) const { return jobs.token_blocks == 1; }
 
   __device__ RowTerms load_terms(const Job&, u32 strip) const {
@@ -64,7 +62,6 @@ struct GroupedProduct {
   Epilogue<T> epilogue;
   Grouping grouping;
   bool one_block_each;  // whether most experts are likely to have a single token block
-  u32 most_early_stages;
 
   __device__ void await_jobs() const {
     if (!grouping.settled) await_earlier_kernels<false>();
@@ -92,7 +89,6 @@ struct GroupedProduct {
     return job.block.count;
   }
 
-  __device__ u32 early_stages(u32 stages) const { return min(stages, most_early_stages); }
   __device__ bool reads_once(const Jobs&) const { return one_block_each; }
 
   __device__ RowTerms load_terms(const Job& job, u32 strip) const {

@@ -138,7 +138,7 @@ struct Block {
     // The tiles are the layer's own, and were complete when it was made. So unlike all else, they
     // may be read while the kernel before this one still runs.
     x.prefetch_descriptor();
-    const u32 early = min(product.early_stages(schedule.stages), end - begin);
+    const u32 early = min(schedule.stages, end - begin);
     PipelineState state;
 #pragma unroll 1
     for (u32 i = 0; i < early; ++i, state.advance(schedule.stages)) fetch_tiles(i, begin + i);

@@ -91,12 +91,7 @@ class _Products:
         out = self._rows(rows // 2 if gate else rows)
         if form.decoding and by_tiles:
             product = tiled.Product(
-                held["factors"],
-                held["bias"],
-                out,
-                grouping,
-                load.one_block_each,
-                schedule.early_stages(grouping),
+                held["factors"], held["bias"], out, grouping, load.one_block_each
             )
             tiles = form.decoding.tiles._replace(rows=rows)
             if target.has_wgmma:

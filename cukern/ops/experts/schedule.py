@@ -12,7 +12,7 @@ from cukern.ops.linear import STRIP_ROWS
 from cukern.ops.quantized_linear import hopper_schedule, mma_schedule
 from cukern.ops.quantized_linear.hopper_cost import Cost
 from cukern.ops.quantized_linear.tiles import Tiles
-from cukern.runtime.grouping import Grouping, Routing
+from cukern.runtime.grouping import Routing
 from cukern.runtime.target import Target
 from cukern.tracing import decision
 
@@ -23,7 +23,7 @@ _SPARE_DEVIATIONS = 2.5  # of an expert's count, that a token block has room for
 # known, so small blocks that share a multiprocessor are better than the estimate's choice.
 _MANY_STRIPS = 36
 _LEAST_JOB_TILES = 96  # of such a block on Hopper
-_EARLY_STAGES = 3
+_NARROW_STAGES = 3
 
 
 class Load(NamedTuple):
@@ -75,20 +75,13 @@ def _rounded(blocks: float) -> int:
     return int(grain * max(round(blocks / grain), 1))
 
 
-def early_stages(grouping: Grouping) -> int:
-    """The stages whose tiles Hopper's kernel asks for before any of x.
-
-    x arrives behind them, and nothing is multiplied until then. So they are only to fill the wait
-    for the kernel before, and one that has waited already for its routing has none.
-    """
-    return _EARLY_STAGES if grouping.settled else 0
-
-
 def on_hopper(tiles: Tiles, load: Load, blocks: int, target: Target) -> hopper_schedule.Schedule:
     """For one expert's `tiles`, with jobs for so many token blocks."""
     config = _quickest_on_hopper(tiles, load, target)
     schedule = hopper_schedule.Schedule(config, tiles, blocks * config.tokens, target)
-    schedule.prefetch_stages = 0  # x would arrive behind those too
+    # With few tokens, more loads in flight than keep memory busy only delay the others.
+    schedule.prefetch_stages = 0
+    schedule.stages = _NARROW_STAGES if config.tokens <= 8 else schedule.stages
     return schedule
 
 

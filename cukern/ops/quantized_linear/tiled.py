@@ -25,7 +25,7 @@ declare_struct("Epilogue<T>", "const float* factors; const float* bias; float ga
 declare_struct("DenseProduct<T>", "Epilogue<T> epilogue")
 declare_struct(
     "GroupedProduct<T>",
-    "Epilogue<T> epilogue; Grouping grouping; bool one_block_each; u32 most_early_stages",
+    "Epilogue<T> epilogue; Grouping grouping; bool one_block_each",
 )
 
 
@@ -37,7 +37,6 @@ class Product(NamedTuple):
     out: Rows
     grouping: Grouping | None = None
     one_block_each: bool = False
-    most_early_stages: int = 0
 
     @property
     def grouped(self) -> bool:
@@ -45,11 +44,7 @@ class Product(NamedTuple):
 
     def struct(self, gain: float) -> dict[str, Any]:
         epilogue = {"factors": self.factors, "bias": self.bias, "gain": gain, "out": self.out}
-        more = {
-            "grouping": self.grouping,
-            "one_block_each": self.one_block_each,
-            "most_early_stages": self.most_early_stages,
-        }
+        more = {"grouping": self.grouping, "one_block_each": self.one_block_each}
         return {"epilogue": epilogue, **(more if self.grouped else {})}
 
 
