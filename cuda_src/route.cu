@@ -1,7 +1,7 @@
 // The router of a mixture of experts: the k largest of a token's logits, and their weights.
 //
 // A warp takes a token, and holds its logits in registers. Each of k rounds takes out the largest
-// that is left. Both scores rise with the logit, so only the weights need them.
+// that is left. Softmax and sigmoid both keep the logits' order, so only the weights need them.
 #include "common/rows.cuh"
 #include "common/select.cuh"
 #include "ptx/dependent_launch.cuh"
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     }
   }
 
-  // Scores that will be divided by their sum are relative to the peak's, so they cannot all vanish.
+  // Scores that will be divided by their sum are relative to the largest, or all could underflow.
   const bool divides = normalize || !by_sigmoid;
   const float shift = !divides || peak == -infinity() ? 0 : by_sigmoid ? fminf(peak, 0) : peak;
   float total = 0;

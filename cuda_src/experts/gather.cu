@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(team::kMaxThreads)
   const int choice = blockIdx.x;
   const u32 columns = x.columns.value;
   await_earlier_kernels<false>();
-  admit_next_kernel();  // only now: see Grouping::settled
+  admit_next_kernel();  // only now: see Grouping::routing_is_complete
 
   const int row = routing.row_of(choice);
   if (row < 0) return;

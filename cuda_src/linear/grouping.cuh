@@ -31,7 +31,8 @@ struct Routing {
     return u64(choices(0, choice)) < experts ? int(choice) : -1;
   }
 
-  // These two bypass L1, so they may come before await_earlier_kernels(): see Grouping::settled.
+  // These two bypass L1, so they may come before await_earlier_kernels() if the routing is
+  // complete: see Grouping.
   __device__ u32 token_block_count() const {
     return token_blocks ? load_relaxed(token_blocks) : choice_count;
   }
@@ -52,12 +53,13 @@ struct Grouping {
   u32 matrix_rows;
   // 0, or the number of an activation (common/activations.cuh). Rows 2i and 2i + 1 are then a gate
   // and an up row, and give column i of the result.
-  u32 gate;
+  u32 activation;
   bool gate_first;    // whether a weight that is not in tiles has all of a matrix's gate rows first
   bool x_has_tokens;  // whether x has a row for each token, and not for each choice
-  // Whether the routing was complete before this kernel could start. So it is if the kernel before
-  // belongs to the same call, since none of those admits the next until it can read the routing.
-  bool settled;
+  // Whether the routing was complete before this kernel could start, so that it may be read before
+  // the dependent launch's wait. That holds after a gather or a product of the same call: each of
+  // those admits the next kernel only once it can read the routing itself.
+  bool routing_is_complete;
 
   __device__ u32 first_row_of_x(const TokenBlock& block) const {
     return x_has_tokens ? int(block.first) / routing.k : block.first;

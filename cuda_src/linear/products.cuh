@@ -64,7 +64,7 @@ struct GroupedProduct {
   bool one_block_each;  // whether most experts are likely to have a single token block
 
   __device__ void await_jobs() const {
-    if (!grouping.settled) await_earlier_kernels<false>();
+    if (!grouping.routing_is_complete) await_earlier_kernels<false>();
   }
 
   __device__ u32 job_count(const Jobs& jobs) const {
@@ -101,8 +101,8 @@ struct GroupedProduct {
     const u32 row = first_row_in(strip);
     if (row >= matrix_rows()) return;
     const TokenBlock& block = job.block;
-    if (grouping.gate) {
-      epilogue.template store_gated<kTokens>(acc, terms, grouping.gate, row, block.first,
+    if (grouping.activation) {
+      epilogue.template store_gated<kTokens>(acc, terms, grouping.activation, row, block.first,
                                              block.count);
     } else {
       epilogue.template store_aligned<kTokens>(acc, terms, row, block.first, block.count);

@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
   const auto decode = weight.decoder();
   __syncthreads();
 
-  // The lane's two rows, in half the registers.
+  // The lane's two rows are kept as 32-bit offsets: as 64-bit numbers they would spill on sm_120.
   const int row_offsets[] = {int(strip.row(0) - strip.first_row),
                              int(strip.row(1) - strip.first_row)};
   const auto row = [&](int r) { return strip.first_row + row_offsets[r]; };

@@ -129,14 +129,16 @@ struct Strip {
     const i64 first_result =
         grouping.matrix_rows ? token_block().first : i64(blockIdx.x / strips) * kTokens;
     const int r = threadIdx.x % kStripRows;
-    if (first_row + r >= matrix_rows || (grouping.gate && r % 2)) return;
+    if (first_row + r >= matrix_rows || (grouping.activation && r % 2)) return;
     for (int token = threadIdx.x / kStripRows; token < tokens; token += blockDim.x / kStripRows) {
       float value = total(token, r);
-      if (grouping.gate) {
+      if (grouping.activation) {
         const float up = total(token, r + 1);
-        with_activation(grouping.gate, [&](auto function) { value = function.gated(value, up); });
+        with_activation(grouping.activation,
+                        [&](auto function) { value = function.gated(value, up); });
       }
-      out.row(first_result + token)[(first_row + r) >> bool(grouping.gate)] = convert<T>(value);
+      out.row(first_result + token)[(first_row + r) >> bool(grouping.activation)] =
+          convert<T>(value);
     }
   }
 };

@@ -16,7 +16,7 @@ struct TiledWeight {
   u32 header_bytes, header_columns;  // of a block
   u32 gate_rows;  // if not 0, the weight is a stack of matrices that have so many gate rows first
 
-  // The weight's row for one of the tiles'.
+  // Which row of the weight, as it is stored, a row of the tiles holds.
   __device__ i64 stored_row(u32 row) const {
     if (!gate_rows) return row;
     const u32 within = row % (2 * gate_rows);
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kThreads)
 struct TiledRow {
   const TiledWeight& layout;
   const u8* tiled;
-  i64 tiled_row, index;  // the second is the weight's
+  i64 tiled_row, index;  // the row's number in the tiles, and in the weight as it is stored
   u32 columns;
 
   // Each lane of a quad has two of the eight, in one word.

@@ -148,7 +148,7 @@ _KERNEL = RowKernel(
     Rows<const W> weight, bias""",
     norms.CHOICES,
     held=(4,),  # with two, a thread needs nearly as many registers, and too few loads are in flight
-    streamed=7,  # it has the most instructions for each row
+    streamed=7,  # with fewer, its two sums and its weight and bias leave it instruction-bound
     optional=("residual", "summed", "weight", "bias"),
 )
 _LAYER_NORM = _op(add=False)

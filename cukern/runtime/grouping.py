@@ -14,7 +14,9 @@ declare_struct(
     SmallDivisor k""",
 )
 declare_struct(
-    "Grouping", "Routing routing; u32 matrix_rows, gate; bool gate_first, x_has_tokens, settled"
+    "Grouping",
+    """Routing routing; u32 matrix_rows, activation;
+    bool gate_first, x_has_tokens, routing_is_complete""",
 )
 
 
@@ -30,7 +32,7 @@ class Routing(NamedTuple):
 class Grouping(NamedTuple):
     routing: Routing
     matrix_rows: int
-    gate: int
+    activation: int
     gate_first: bool
     x_has_tokens: bool
-    settled: bool
+    routing_is_complete: bool

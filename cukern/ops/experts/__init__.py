@@ -9,7 +9,7 @@ from cukern.devices import place_of
 from cukern.errors import wrong_value
 from cukern.ops import quantized_linear
 from cukern.ops.experts import plan
-from cukern.ops.experts.matrices import Outline, check_layer, first_array, native, native_bias
+from cukern.ops.experts.matrices import LayerSpec, check_layer, first_array, native, native_bias
 from cukern.ops.experts.stack import Stack
 from cukern.ops.gated_activation import GATED_ACTIVATIONS
 from cukern.ops.quantized_linear import mma
@@ -54,7 +54,7 @@ class Experts:
             down_bias=native_bias("down_bias", down_bias),
             interleaved=self._interleaved,
         )
-        self._outline, device = check_layer(given)
+        self._spec, device = check_layer(given)
         self._reference = given if device is None else None
         self._twins: dict[int, _Stacks] = {}
         """Of a layer on the host: the same as each emulated GPU would hold it."""
@@ -80,13 +80,13 @@ class Experts:
             stacks = self._twin(emulated.target_of(emulation), mma.OP)
         else:
             arrays = [first_array(self._reference.gate_up), x, weights, experts, out]
-            return plan.ON_HOST.run(arrays, (self._outline, self._reference), stream)[0]
+            return plan.ON_HOST.run(arrays, (self._spec, self._reference), stream)[0]
         return stacks.run(x, weights, experts, out, stream)
 
     @property
     def shape(self) -> Shape:
         """(experts, hidden, inner), as of `down`."""
-        return self._outline.experts, self._outline.hidden, self._outline.inner
+        return self._spec.experts, self._spec.hidden, self._spec.inner
 
     @property
     def nbytes(self) -> int:
@@ -114,9 +114,9 @@ class Experts:
 
     def __repr__(self) -> str:
         stacks = None if self._reference else self._stacks
-        tiled = bool(stacks and stacks.gate_up.form.decoding and stacks.down.form.decoding)
+        tiled = bool(stacks and stacks.gate_up.layout.decoding and stacks.down.layout.decoding)
         return (
-            f"Experts(shape={self.shape}, formats={self._outline.formats}, "
+            f"Experts(shape={self.shape}, formats={self._spec.formats}, "
             f"activation={self._activation!r}, interleaved={self._interleaved}, tiled={tiled}, "
             f"nbytes={self.nbytes:_}, device={place_of(stacks.arrays[0]) if stacks else 'cpu'!r})"
         )
@@ -126,13 +126,13 @@ class Experts:
             raise wrong_value("Experts", "to be made before a capture", "a capture")
         tiled_op = quantized_linear.tiled_op(device)
         target = target_of(tiled_op.kernel, device)
-        self._stacks = _Stacks(given, self._outline, target, tiled_op)
+        self._stacks = _Stacks(given, self._spec, target, tiled_op)
         stream.synchronize()  # any stream may call the layer, and reads its tiles early
 
     def _twin(self, target: Target, tiled_op: Op) -> "_Stacks":
         assert self._reference
         if target.arch not in self._twins:
-            self._twins[target.arch] = _Stacks(self._reference, self._outline, target, tiled_op)
+            self._twins[target.arch] = _Stacks(self._reference, self._spec, target, tiled_op)
         return self._twins[target.arch]
 
 
@@ -140,15 +140,15 @@ class _Stacks:
     """A layer's weights as a GPU holds them, and the arguments that each call starts with."""
 
     def __init__(
-        self, given: reference.Experts, outline: Outline, target: Target, tiled_op: Op
+        self, given: reference.Experts, layer_spec: LayerSpec, target: Target, tiled_op: Op
     ) -> None:
         gate_first = not given.interleaved
         self.gate_up = Stack.of("gate_up", given.gate_up, given.gate_up_bias, target, gate_first)
         self.down = Stack.of("down", given.down, given.down_bias, target, gate_first=False)
-        forms = self.gate_up.form, self.down.form
-        self._op = plan.op(tiled_op.kernel, *(each.format for each in forms))
+        layouts = self.gate_up.layout, self.down.layout
+        self._op = plan.op(tiled_op.kernel, *(each.format for each in layouts))
         self.arrays = [*self.gate_up.held.values(), *self.down.held.values()]
-        self._options = (outline, *forms, given.activation)
+        self._options = (layer_spec, *layouts, given.activation)
 
     def run(self, x: Array, weights: Array, experts: Array, out: Array, stream: Any) -> Array:
         return self._op.run([*self.arrays, x, weights, experts, out], self._options, stream)[0]

@@ -16,10 +16,10 @@ from cukern.runtime.grouping import MAX_EXPERTS
 from cukern.runtime.placement import common_device, with_native
 from cukern.values import FLOATS, Array, DType, Shape, require_dtype
 
-MAX_EXTENT = 2**20  # of a matrix's axes, so that the rows of all the experts are within 2^30
+_MAX_SIDE = 2**20  # of a matrix's axes, so that the rows of all the experts are within 2^30
 
 
-class Outline(NamedTuple):
+class LayerSpec(NamedTuple):
     """What a call is checked against."""
 
     experts: int
@@ -44,7 +44,7 @@ def native_bias(name: str, given: Array | None) -> Array | None:
 
 
 def first_array(matrices: Matrices) -> Array:
-    first = _first(matrices)
+    first = first_matrix(matrices)
     return first.codes if isinstance(first, QuantizedArray) else first
 
 
@@ -52,7 +52,7 @@ def shape_of(matrices: Any) -> Shape:
     return (len(matrices), *matrices[0].shape) if isinstance(matrices, list) else matrices.shape
 
 
-def check_layer(given: reference.Experts) -> tuple[Outline, int | None]:
+def check_layer(given: reference.Experts) -> tuple[LayerSpec, int | None]:
     """Also gives the number of the arrays' GPU, or None for the host."""
     weights = {"gate_up": given.gate_up, "down": given.down}
     for name, matrices in weights.items():
@@ -69,14 +69,15 @@ def check_layer(given: reference.Experts) -> tuple[Outline, int | None]:
 
     dtypes: tuple[DType, ...] = FLOATS
     formats = []
-    for name, first in zip(weights, map(_first, weights.values()), strict=True):
+    for name, first in zip(weights, map(first_matrix, weights.values()), strict=True):
         if isinstance(first, QuantizedArray):
             formats.append(first.format)
         else:
             require_dtype(name, first.dtype, *dtypes)
             dtypes = (first.dtype,)
             formats.append(first.dtype.name)
-    return Outline(experts, hidden, inner, dtypes, (formats[0], formats[1])), common_device(arrays)
+    spec = LayerSpec(experts, hidden, inner, dtypes, (formats[0], formats[1]))
+    return spec, common_device(arrays)
 
 
 def new_beside(neighbour: Array, shape: Shape, dtype: DType) -> Array:
@@ -105,7 +106,7 @@ def without_groups(q: QuantizedArray) -> QuantizedArray:
     return q if q.parts.get("groups") is None else q.with_parts({**q.parts, "groups": None})
 
 
-def _first(matrices: Any) -> Any:
+def first_matrix(matrices: Any) -> Any:
     return matrices[0] if isinstance(matrices, list) else matrices
 
 
@@ -128,5 +129,5 @@ def _check_matrices(name: str, matrices: Any) -> None:
         raise wrong_value(name, "three axes, or a list of matrices", f"shape {shape}")
     if not 1 <= shape[0] <= MAX_EXPERTS:
         raise wrong_value(name, f"1 to {MAX_EXPERTS} experts", f"shape {shape}")
-    if not 1 <= min(shape[1:]) <= max(shape[1:]) <= MAX_EXTENT:
-        raise wrong_value(name, f"1 to {MAX_EXTENT} rows and columns", f"shape {shape}")
+    if not 1 <= min(shape[1:]) <= max(shape[1:]) <= _MAX_SIDE:
+        raise wrong_value(name, f"1 to {_MAX_SIDE} rows and columns", f"shape {shape}")

@@ -16,9 +16,9 @@ from cukern.errors import wrong_value
 from cukern.geometry import ceil_div, integer, require
 from cukern.ops import linear
 from cukern.ops.experts import schedule
-from cukern.ops.experts.matrices import Outline
+from cukern.ops.experts.matrices import LayerSpec
 from cukern.ops.experts.routing import plan_combine, plan_gather, plan_sort
-from cukern.ops.experts.stack import OTHER_ARRAYS, Form
+from cukern.ops.experts.stack import OTHER_ARRAYS, StackLayout
 from cukern.ops.gated_activation import GATED_ACTIVATIONS
 from cukern.ops.quantized_linear import general, hopper, mma, tiled
 from cukern.ops.quantized_linear.tiles import MAX_EXTENT
@@ -37,9 +37,9 @@ from cukern.values import FLOAT32, UINT32, DType, require_dtype
 _ACTIVATION_NUMBERS = {name: n for n, name in enumerate(GATED_ACTIVATIONS, 1)}  # with_activation()
 
 
-def _check(x: Layout, weights: Layout, experts: Layout, outline: Outline) -> Outputs:
-    require_dtype("x", x.dtype, *outline.dtypes)
-    outputs = linear.check_input(x, outline.hidden, outline.hidden)
+def _check(x: Layout, weights: Layout, experts: Layout, layer_spec: LayerSpec) -> Outputs:
+    require_dtype("x", x.dtype, *layer_spec.dtypes)
+    outputs = linear.check_input(x, layer_spec.hidden, layer_spec.hidden)
     require_dtype("weights", weights.dtype, *dict.fromkeys((FLOAT32, x.dtype)))
     require_dtype("experts", experts.dtype, *INDEX_TYPES)
     if len(experts.shape) != len(x.shape) or experts.shape[:-1] != x.shape[:-1]:
@@ -54,14 +54,19 @@ class _Products:
     """Plans the two grouped products of one call, into `steps`."""
 
     def __init__(
-        self, target: Target, routing: Routing, forms: list[Form], dtype: DType, scratch: Scratch
+        self,
+        target: Target,
+        routing: Routing,
+        layouts: list[StackLayout],
+        dtype: DType,
+        scratch: Scratch,
     ) -> None:
         self._target, self._dtype, self._scratch = target, dtype, scratch
         self.steps = list[Launch]()
-        untiles = any(map(self._untiles, forms))
+        untiles = any(map(self._untiles, layouts))
         self._counts = scratch((routing.experts,), UINT32) if untiles else None
-        widest = min(map(self._widest_block, forms))
-        nbytes = sum(each.expert_bytes for each in forms)
+        widest = min(map(self._widest_block, layouts))
+        nbytes = sum(each.expert_bytes for each in layouts)
         choices = (routing.choice_count, routing.experts, routing.k)
         self._load = schedule.likely_load(*choices, widest, nbytes, untiles, target)
         self._most_blocks = self._load.most_blocks(routing)
@@ -70,15 +75,17 @@ class _Products:
             self.steps.append(sort)
         self.routing = routing
 
-    def multiply(self, form: Form, held: Parts, x: Rows, x_has_tokens: bool, gate: int) -> Rows:
-        """Gives the result, which has a row for each choice."""
+    def multiply(
+        self, layout: StackLayout, held: Parts, x: Rows, x_has_tokens: bool, activation: int
+    ) -> Rows:
+        """Gives the result, which has a row for each choice. `activation` is a Grouping's."""
         target, routing, load = self._target, self.routing, self._load
-        by_tiles, token_factors = self._is_tiled(form), None
+        by_tiles, token_factors = self._is_tiled(layout), None
         if by_tiles:
             token_factors = mma.plan_token_factors(
                 target, x.dtype, routing.choice_count, self._scratch
             )
-        suits = not by_tiles or mma.takes(x)
+        suits = not by_tiles or mma.can_read(x)
         if (x_has_tokens and load.sorts) or held["orders"] or token_factors or not suits:
             gathered = self._rows(x.columns)
             self.steps.append(
@@ -86,37 +93,41 @@ class _Products:
             )
             x, x_has_tokens = gathered, False
 
-        rows = form.shape[1]
-        grouping = Grouping(routing, rows, gate, form.gate_first, x_has_tokens, bool(self.steps))
-        out = self._rows(rows // 2 if gate else rows)
-        if form.decoding and by_tiles:
+        rows = layout.shape[1]
+        grouping = Grouping(
+            routing, rows, activation, layout.gate_first, x_has_tokens, bool(self.steps)
+        )
+        out = self._rows(rows // 2 if activation else rows)
+        if layout.decoding and by_tiles:
             product = tiled.Product(
                 held["factors"], held["bias"], out, grouping, load.one_block_each
             )
-            tiles = form.decoding.tiles._replace(rows=rows)
+            tiles = layout.decoding.tiles._replace(rows=rows)
             if target.has_wgmma:
                 on_hopper = schedule.on_hopper(tiles, load, self._most_blocks, target)
-                launch = hopper.launch(held["codes"], form.decoding, x, product, on_hopper)
+                launch = hopper.launch(held["codes"], layout.decoding, x, product, on_hopper)
             else:
                 by_mma = schedule.by_mma(tiles, load, self._most_blocks, target)
-                launch = mma.launch(held["codes"], form.decoding, x, product, by_mma, token_factors)
+                launch = mma.launch(
+                    held["codes"], layout.decoding, x, product, by_mma, token_factors
+                )
         else:
-            launch = self._without_tiles(form, held, x, out, grouping)
+            launch = self._without_tiles(layout, held, x, out, grouping)
         self.steps.append(launch)
         return out
 
     def _without_tiles(
-        self, form: Form, held: Parts, x: Rows, out: Rows, grouping: Grouping
+        self, layout: StackLayout, held: Parts, x: Rows, out: Rows, grouping: Grouping
     ) -> Launch:
-        jobs = ceil_div(form.shape[1], linear.STRIP_ROWS) * self._most_blocks
-        if not form.spec:
+        jobs = ceil_div(layout.shape[1], linear.STRIP_ROWS) * self._most_blocks
+        if not layout.spec:
             return linear.launch_grouped(held["codes"], x, held["bias"], out, jobs, grouping)
-        parts: Parts = {name: held[name] for name in form.spec.format.part_names}
-        if (decoding := form.decoding) and self._untiles(form):
-            untile, parts = plan_untile(parts, form.spec, decoding, self._scratch, self._counts)
+        parts: Parts = {name: held[name] for name in layout.spec.format.part_names}
+        if (decoding := layout.decoding) and self._untiles(layout):
+            untile, parts = plan_untile(parts, layout.spec, decoding, self._scratch, self._counts)
             self.steps.append(untile)
             decoding = None
-        return general.launch(parts, form.spec, decoding, x, held["bias"], out, jobs, grouping)
+        return general.launch(parts, layout.spec, decoding, x, held["bias"], out, jobs, grouping)
 
     def _rows(self, columns: int) -> Rows:
         """One for each choice, with room for whole vectors."""
@@ -124,20 +135,22 @@ class _Products:
         room = self._scratch((shape[0], whole_vectors(columns, self._dtype)), self._dtype)
         return room._replace(shape=shape, columns=columns)
 
-    def _is_tiled(self, form: Form) -> bool:
+    def _is_tiled(self, layout: StackLayout) -> bool:
         """Whether a tiled kernel takes the product."""
-        return form.decoding is not None and self._dtype != FLOAT32
+        return layout.decoding is not None and self._dtype != FLOAT32
 
-    def _untiles(self, form: Form) -> bool:
+    def _untiles(self, layout: StackLayout) -> bool:
         """Whether the general kernel takes the product, and needs the codes out of their tiles."""
-        from_tiles = self._is_tiled(form) or (form.format and form.format.read_from_tiles)
-        return form.decoding is not None and not from_tiles
+        from_tiles = self._is_tiled(layout) or (layout.format and layout.format.read_from_tiles)
+        return layout.decoding is not None and not from_tiles
 
-    def _widest_block(self, form: Form) -> int:
+    def _widest_block(self, layout: StackLayout) -> int:
         """The most tokens that the product's kernel takes in a token block."""
-        if self._is_tiled(form):
+        if self._is_tiled(layout):
             return max(schedule.widths_of_tiled_kernel(self._target))
-        return general.job_tokens(self._target, self._dtype) if form.spec else linear.GROUPED_TOKENS
+        return (
+            general.job_tokens(self._target, self._dtype) if layout.spec else linear.GROUPED_TOKENS
+        )
 
 
 def _plan(
@@ -148,17 +161,17 @@ def _plan(
     weights: Rows,
     experts: Indexes,
     out: Rows,
-    outline: Outline,
-    gate_up_form: Form,
-    down_form: Form,
+    layer_spec: LayerSpec,
+    gate_up_layout: StackLayout,
+    down_layout: StackLayout,
     activation: str,
     scratch: Scratch,
 ) -> list[Launch]:
-    unsorted = Routing(experts, outline.experts, weights.size, k=weights.shape[-1])
-    products = _Products(target, unsorted, [gate_up_form, down_form], x.dtype, scratch)
-    gate = _ACTIVATION_NUMBERS[activation]
-    inner = products.multiply(gate_up_form, gate_up, x, x_has_tokens=True, gate=gate)
-    results = products.multiply(down_form, down, inner, x_has_tokens=False, gate=0)
+    unsorted = Routing(experts, layer_spec.experts, weights.size, k=weights.shape[-1])
+    products = _Products(target, unsorted, [gate_up_layout, down_layout], x.dtype, scratch)
+    number = _ACTIVATION_NUMBERS[activation]
+    inner = products.multiply(gate_up_layout, gate_up, x, x_has_tokens=True, activation=number)
+    results = products.multiply(down_layout, down, inner, x_has_tokens=False, activation=0)
     return [*products.steps, plan_combine(products.routing, results, weights, out)]
 
 
@@ -180,7 +193,9 @@ def op(tiled_kernel: Declaration, gate_up: Format | None, down: Format | None) -
         tiled_kernel,
         [*_held("gate_up", gate_up), *_held("down", down), *_INPUTS],
         _OUTPUTS,
-        options=dict.fromkeys(("outline", "gate_up_form", "down_form", "activation"), unchecked),
+        options=dict.fromkeys(
+            ("layer_spec", "gate_up_layout", "down_layout", "activation"), unchecked
+        ),
         check=_check,
         plan=_plan,
         graph_keeps_scratch=True,
@@ -197,7 +212,7 @@ ON_HOST = Op(
     mma.OP.kernel,
     [Operand("gate_up"), *_INPUTS],
     _OUTPUTS,
-    options=dict.fromkeys(("outline", "layer"), unchecked),
+    options=dict.fromkeys(("layer_spec", "layer"), unchecked),
     check=_check,
     plan=lambda: [],
     reference=_reference,

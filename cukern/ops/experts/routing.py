@@ -1,7 +1,7 @@
 """The launches around the two products: the sort, the gather and the weighted sum."""
 
 from cukern.geometry import ceil_div
-from cukern.ops.experts.schedule import Load
+from cukern.ops.experts.schedule import ExpertLoad
 from cukern.runtime.declaration import Launch, built_in, combinations
 from cukern.runtime.grouping import MAX_EXPERTS, Routing
 from cukern.runtime.layout import Rows, per_vector
@@ -15,7 +15,7 @@ _COMBINE_THREADS = 128  # kThreads
 
 
 def plan_sort(
-    unsorted: Routing, load: Load, counts: Rows | None, scratch: Scratch
+    unsorted: Routing, load: ExpertLoad, counts: Rows | None, scratch: Scratch
 ) -> tuple[Launch, Routing]:
     """The launch, and the routing that it gives. It also fills in any `counts`."""
     token_blocks = scratch((1 + _TOKEN_BLOCK_WORDS * load.most_blocks(unsorted),), UINT32)

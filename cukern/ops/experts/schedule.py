@@ -18,15 +18,16 @@ from cukern.tracing import decision
 
 _SORT_CLOCKS = 5000  # what the sort and the gather add to a call with few tokens
 _MOST_UNSORTED = 256  # choices
-_SPARE_DEVIATIONS = 2.5  # of an expert's count, that a token block has room for above the mean
-# From so many strips for each multiprocessor, jobs come in several rounds. Their number is not
-# known, so small blocks that share a multiprocessor are better than the estimate's choice.
+# A token block has room for an expert's mean count of choices, plus so many standard deviations.
+_SPARE_DEVIATIONS = 2.5
+# From so many strips for each multiprocessor, the jobs take several waves, and the host cannot tell
+# how full the last one is. Small thread blocks, several to a multiprocessor, lose the least then.
 _MANY_STRIPS = 36
-_LEAST_JOB_TILES = 96  # of such a block on Hopper
-_NARROW_STAGES = 3
+_LEAST_JOB_TILES = 96  # that a job of such a small thread block should have on Hopper
+_NARROW_STAGES = 3  # pipeline stages, for token blocks of up to 8
 
 
-class Load(NamedTuple):
+class ExpertLoad(NamedTuple):
     """How a call's choices are likely to fall into token blocks."""
 
     sorts: bool
@@ -55,18 +56,18 @@ def likely_load(
     expert_bytes: int,
     must_sort: bool,
     target: Target,
-) -> Load:
-    """Without the sort, an expert is read once for each choice."""
+) -> ExpertLoad:
+    """It skips the sort where reading an expert once for each of its choices is quicker."""
     chosen = experts * (1 - max(1 - k / experts, 0) ** (choices / k))
     reread_bytes = (choices - chosen) * expert_bytes
     sort_bytes = _SORT_CLOCKS * target.rates.memory_bytes * target.processors
     if not must_sort and choices <= _MOST_UNSORTED and reread_bytes < sort_bytes:
-        return Load(False, min(widths_of_tiled_kernel(target)), choices, True)
+        return ExpertLoad(False, min(widths_of_tiled_kernel(target)), choices, True)
     mean = choices / chosen
     widths = [each for each in widths_of_tiled_kernel(target) if 8 <= each <= widest]
     width = min([widths[-1], *(n for n in widths if n >= mean + _SPARE_DEVIATIONS * mean**0.5)])
     blocks_each = max(mean / width + 0.5, 1)
-    return Load(True, width, _rounded(chosen * blocks_each), blocks_each < 1.2)
+    return ExpertLoad(True, width, _rounded(chosen * blocks_each), blocks_each < 1.2)
 
 
 def _rounded(blocks: float) -> int:
@@ -75,24 +76,27 @@ def _rounded(blocks: float) -> int:
     return int(grain * max(round(blocks / grain), 1))
 
 
-def on_hopper(tiles: Tiles, load: Load, blocks: int, target: Target) -> hopper_schedule.Schedule:
+def on_hopper(
+    tiles: Tiles, load: ExpertLoad, blocks: int, target: Target
+) -> hopper_schedule.Schedule:
     """For one expert's `tiles`, with jobs for so many token blocks."""
     config = _quickest_on_hopper(tiles, load, target)
     schedule = hopper_schedule.Schedule(config, tiles, blocks * config.tokens, target)
-    # With few tokens, more loads in flight than keep memory busy only delay the others.
+    # Loads beyond those that keep memory busy only delay the first stage, so there is no L2
+    # prefetch, and few tokens get a short pipeline.
     schedule.prefetch_stages = 0
     schedule.stages = _NARROW_STAGES if config.tokens <= 8 else schedule.stages
     return schedule
 
 
-def by_mma(tiles: Tiles, load: Load, blocks: int, target: Target) -> mma_schedule.Schedule:
+def by_mma(tiles: Tiles, load: ExpertLoad, blocks: int, target: Target) -> mma_schedule.Schedule:
     """The same for the other tiled kernel."""
     config = _quickest_by_mma(tiles, load, target)
     return mma_schedule.Schedule(config, tiles, blocks * config.tokens, target)
 
 
 @decision
-def _quickest_on_hopper(tiles: Tiles, load: Load, target: Target) -> hopper_schedule.Config:
+def _quickest_on_hopper(tiles: Tiles, load: ExpertLoad, target: Target) -> hopper_schedule.Config:
     def schedules(blocks: list[tuple[int, int, int, int]]) -> list[hopper_schedule.Schedule]:
         configs = (hopper_schedule.Config(load.width, n, k, s, 1, r) for n, k, s, r in blocks)
         every = (
@@ -114,7 +118,7 @@ def _quickest_on_hopper(tiles: Tiles, load: Load, target: Target) -> hopper_sche
 
 
 @decision
-def _quickest_by_mma(tiles: Tiles, load: Load, target: Target) -> mma_schedule.Config:
+def _quickest_by_mma(tiles: Tiles, load: ExpertLoad, target: Target) -> mma_schedule.Config:
     strips = mma_schedule.grouped_strips(tiles.decoder, load.width)
 
     def schedules(blocks: list[tuple[int, int]]) -> list[mma_schedule.Schedule]:
@@ -135,10 +139,10 @@ def _quickest_by_mma(tiles: Tiles, load: Load, target: Target) -> mma_schedule.C
     return min(schedules(blocks), key=lambda each: each.cost).config
 
 
-def _has_many_strips(tiles: Tiles, load: Load, target: Target) -> bool:
+def _has_many_strips(tiles: Tiles, load: ExpertLoad, target: Target) -> bool:
     return load.blocks * tiles.strips >= _MANY_STRIPS * target.processors
 
 
-def _as_dense(tiles: Tiles, load: Load, strips: int) -> Tiles:
+def _as_dense(tiles: Tiles, load: ExpertLoad, strips: int) -> Tiles:
     """The tiles of a dense product that has as many jobs of `strips` strips as the load."""
     return tiles._replace(rows=load.blocks * ceil_div(tiles.strips, strips) * strips * STRIP_ROWS)

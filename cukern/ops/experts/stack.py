@@ -10,6 +10,7 @@ from cukern.devices import download, upload_beside
 from cukern.errors import wrong_value
 from cukern.ops.experts.matrices import (
     first_array,
+    first_matrix,
     new_beside,
     require_same_part,
     shape_of,
@@ -34,8 +35,8 @@ OTHER_ARRAYS = ("factors", "orders", "bias")
 
 
 @dataclass(frozen=True, eq=False)
-class Form:
-    """All that a plan knows of a stack. It compares by identity, and `form_of` makes it."""
+class StackLayout:
+    """All that a plan knows of a stack. It compares by identity, and `stack_layout` makes it."""
 
     shape: Shape
     """(experts, rows, columns)"""
@@ -59,15 +60,11 @@ class Form:
         return self.shape[1] * self.shape[2] * bits // 8
 
 
-form_of = functools.lru_cache(maxsize=1024)(Form)
-
-
-def part_names(format: Format | None) -> list[str]:
-    return [*format.part_names] if format else ["codes"]
+stack_layout = functools.lru_cache(maxsize=1024)(StackLayout)
 
 
 class Stack(NamedTuple):
-    form: Form
+    layout: StackLayout
     held: dict[str, Array]
     """Each part and each of OTHER_ARRAYS, or None. "orders" has, for each expert whose groups were
     shuffled, the column of x that each of its columns now takes."""
@@ -77,31 +74,34 @@ class Stack(NamedTuple):
         cls, name: str, matrices: Any, bias: Array | None, target: Target, gate_first: bool
     ) -> "Stack":
         """On the current stream. This waits for the GPU a few times, however many the experts."""
-        first = matrices[0] if isinstance(matrices, list) else matrices
+        first = first_matrix(matrices)
         if isinstance(first, QuantizedArray):
             spec, decoding, held = _quantized(name, matrices, gate_first)
         else:
             spec, (decoding, held) = None, _plain(matrices, target, gate_first)
         if bias is not None:
             held["bias"] = as_float32(copy(_gate_up_pairs(bias, gate_first)).reshape(-1))
-        form = form_of(shape_of(matrices), first.dtype, spec, decoding, gate_first)
-        return cls(form, {n: held.get(n) for n in (*part_names(form.format), *OTHER_ARRAYS)})
+        layout = stack_layout(shape_of(matrices), first.dtype, spec, decoding, gate_first)
+        parts = spec.format.part_names if spec else ["codes"]
+        return cls(layout, {name: held.get(name) for name in (*parts, *OTHER_ARRAYS)})
 
     def matrices(self) -> Any:
         """The weight in the order that it came in."""
-        form, held = self
-        if not form.spec:
-            if not form.decoding:
-                return held["codes"].reshape(form.shape)
-            weight = new_beside(held["codes"], form.shape, form.dtype)
-            as_tiles = _as_tiles(weight, form.gate_first)
+        layout, held = self
+        if not layout.spec:
+            if not layout.decoding:
+                return held["codes"].reshape(layout.shape)
+            weight = new_beside(held["codes"], layout.shape, layout.dtype)
+            as_tiles = _as_tiles(weight, layout.gate_first)
             copy(held["codes"].reshape(as_tiles.shape), out=as_tiles)
             return weight
 
-        parts = {name: held[name] for name in form.spec.format.part_names}
-        if form.decoding:
-            parts = dict(tiling.TiledWeight.holding(form.spec, form.decoding, held).restored())
-        weight = QuantizedArray.assemble(form.spec._replace(shape=form.shape), form.dtype, parts)
+        parts = {name: held[name] for name in layout.spec.format.part_names}
+        if layout.decoding:
+            parts = dict(tiling.TiledWeight.holding(layout.spec, layout.decoding, held).restored())
+        weight = QuantizedArray.assemble(
+            layout.spec._replace(shape=layout.shape), layout.dtype, parts
+        )
         if held["orders"] is None:
             return weight
         inverses = tiling.sorting_order(download(held["orders"]))
@@ -115,8 +115,8 @@ class Stack(NamedTuple):
         """In float32, and in the order that it came in."""
         if (held := self.held["bias"]) is None:
             return None
-        bias = new_beside(held, self.form.shape[:2], FLOAT32)
-        pairs = _gate_up_pairs(bias, self.form.gate_first)
+        bias = new_beside(held, self.layout.shape[:2], FLOAT32)
+        pairs = _gate_up_pairs(bias, self.layout.gate_first)
         copy(held.reshape(pairs.shape), out=pairs)
         return bias
 
@@ -130,8 +130,8 @@ def _plain(
     matrices: Any, target: Target, gate_first: bool
 ) -> tuple[Decoding | None, dict[str, Array]]:
     (experts, rows, columns), first = shape_of(matrices), first_array(matrices)
-    is_operand = first.dtype == FLOAT16 or (first.dtype != FLOAT32 and target.has_mma)
-    if not is_operand or rows % STRIP_ROWS or columns % TILE_COLUMNS:
+    suits_tensor_cores = first.dtype == FLOAT16 or (first.dtype != FLOAT32 and target.has_mma)
+    if not suits_tensor_cores or rows % STRIP_ROWS or columns % TILE_COLUMNS:
         if isinstance(matrices, list):
             matrices = stacked(matrices)
         dense = matrices if matrices.flags.c_contiguous else copy(matrices)

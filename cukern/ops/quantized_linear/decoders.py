@@ -59,4 +59,4 @@ DECODERS = {  # the quickest first
     )
 }
 PLAIN = Decoder("Plain", "plain", 16, 30)
-"""For plain experts, which are no format's."""
+"""For experts whose weights are plain 16-bit floats. No quantized format takes it."""

@@ -32,7 +32,8 @@ class Cost:
 
         A schedule that counts on a multiprocessor for each block then takes up to twice as long,
         or starts late if a block takes all of one. A schedule with two blocks on most of them does
-        neither, so a large layer prefers that.
+        neither, so a large layer prefers that. `counts_as_large` gives a layer of any size that
+        preference.
         """
         schedule, tiles = self._schedule, self._schedule.tiles
         if not schedule.by_mma:

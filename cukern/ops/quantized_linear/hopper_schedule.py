@@ -124,7 +124,11 @@ def blocks_for(decoder: Decoder, tokens: int) -> list[tuple[int, int, int]]:
 
 
 def grouped_blocks_for(decoder: Decoder, tokens: int) -> list[tuple[int, int, int]]:
-    """Those of a grouped product, for one of the GROUPED_WIDTHS. It has fewer variants."""
+    """`blocks_for`, in a grouped product with one of the GROUPED_WIDTHS.
+
+    Above 8 tokens a warp always takes two steps, which saves variants. Above 16, the kernel has no
+    split-K.
+    """
     blocks = blocks_for(decoder, tokens)
     if tokens <= 8:
         return blocks

@@ -32,13 +32,14 @@ def _plan(
 ) -> list[Launch]:
     tiles, tokens = decoding.tiles, integer("rows of x", x.count, 1, MAX_EXTENT)
     copies, token_factors = list[Launch](), plan_token_factors(target, x.dtype, tokens, scratch)
-    if order or token_factors or not takes(x):
+    if order or token_factors or not can_read(x):
         copies, x = tiled.plan_padding(x, order, scratch, token_factors)
     product, schedule = tiled.Product(factors, bias, out), choose(tiles, tokens, target)
     return [*copies, launch(weight, decoding, x, product, schedule, token_factors)]
 
 
-def takes(x: Rows) -> bool:
+def can_read(x: Rows) -> bool:
+    """Whether the rows of x are whole, aligned vectors, as cp.async needs them."""
     return tiled.starts_aligned(x) and x.columns % per_vector(x.dtype) == 0
 
 
