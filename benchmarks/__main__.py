@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from benchmarks import (
     dequantize,
     formats,
+    fusion,
     gated_activation,
     host,
     join_rows,
@@ -65,6 +66,7 @@ def quantized_layers(suites: Iterable[linear_suites.Suite]) -> Part:
 SECTIONS: dict[str, dict[str, Part]] = {
     "measured linear": {"quantized_linear": quantized_layers(linear_suites.OWN_CODE)},
     "measured formats": {"linear_formats": table("Each format", linear_formats.rows)},
+    "measured fusion": {"fusion": table("4096 × 4096 in NF4", fusion.rows)},
     "measured experts": {"experts": experts.own_code},
     "measured attention": {
         "decoding": table("attention, one token", attention.decoding),

@@ -20,7 +20,7 @@ from benchmarks.read import time_read
 from benchmarks.weights import usual_weight
 from notebooks.llama import Llama
 
-SLOTS, PROMPT = 512, 448
+SLOTS, PROMPT, MANY_SLOTS = 512, 448, 8192
 LLAMA_3_8B = {
     "vocab_size": 128256,
     "hidden_size": 4096,
@@ -47,10 +47,12 @@ def rows() -> list[list[str]]:
         "transformers, graph": time_by_events([_captured(their_step)]),
     }
     peer = times["transformers, graph"]
-    return [["Decoder", "A token", "Tokens/s", "Against transformers in a graph"]] + [
-        [name, f"{taken:,.0f}", f"{1e6 / taken:.0f}", f"{peer / taken:.2f}×"]
-        for name, taken in times.items()
-    ]
+    table = [["Decoder", "A token", "Tokens/s", "Against transformers in a graph"]]
+    table += [[name, *_speed(taken), f"{peer / taken:.2f}×"] for name, taken in times.items()]
+
+    ours, filled = Llama(theirs.config.to_dict(), tensors, MANY_SLOTS), MANY_SLOTS - SLOTS + PROMPT
+    ours.read(torch.randint(ours.vocabulary, (filled,)).tolist())
+    return [*table, [f"cukern, graph, {MANY_SLOTS} slots", *_speed(_step_time(ours, filled)), ""]]
 
 
 def swap_rows() -> list[list[str]]:
@@ -81,7 +83,7 @@ def format_rows() -> list[list[str]]:
         tensors = _random_tensors(config, format_of)
         (model := Llama(config.to_dict(), tensors, SLOTS)).read([0] * PROMPT)
         read, taken = _read_time(tensors), _step_time(model)
-        table.append([title, f"{read:,.0f}", f"{taken:,.0f}", f"{1e6 / taken:.0f}"])
+        table.append([title, f"{read:,.0f}", *_speed(taken)])
     return table
 
 
@@ -114,8 +116,12 @@ def _read_time(tensors: dict[str, Any]) -> float:
     return time_read(sum(each.nbytes for name, each in tensors.items() if "embed" not in name))
 
 
-def _step_time(model: Llama) -> float:
-    return time_by_events([model.stepper(cupy.asarray([0]), cupy.asarray([PROMPT]))])
+def _speed(microseconds: float) -> list[str]:
+    return [f"{microseconds:,.0f}", f"{1e6 / microseconds:.0f}"]
+
+
+def _step_time(model: Llama, position: int = PROMPT) -> float:
+    return time_by_events([model.stepper(cupy.asarray([0]), cupy.asarray([position]))])
 
 
 def _random_model() -> tuple[Any, dict[str, Any]]:

@@ -1,19 +1,6 @@
 // out = x / sqrt(mean(x^2) + eps) * (weight + weight_shift), over each row.
 #include "common/norm.cuh"
 
-// Squares need no sign. Without it they do not unpack the floats that are scaled later, so the
-// compiler keeps a held row packed until then, in half the registers.
-template <class T>
-__device__ float sum_of_squares(Vector<T> x) {
-  if constexpr (sizeof(T) == 2) {
-    for (u32& word : x.words) word &= 0x7fff7fff;
-  }
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < kPerVector<T>; ++i) sum = fmaf(x[i], x[i], sum);
-  return sum;
-}
-
 // A null `weight` reads as zeros. The scalars come first to share x's line of the constant cache,
 // which is fetched before the wait: in a line of their own, they would miss between the sum and
 // the stores.

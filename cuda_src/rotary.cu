@@ -3,9 +3,12 @@
 //
 // A thread moves two runs of one head: vectors if every array allows, or else single elements.
 // Products and sums are rounded one by one, so both ways give NumPy's bits.
+//
+// With kNormed, the heads of q and k may be RMS-normalised first. A head then has a team within one
+// warp, whose size depends only on its width, and whose threads take its pairs of runs in turn.
 #include "common/heads.cuh"
-#include "common/rows.cuh"
-#include "common/vector.cuh"
+#include "common/rms.cuh"
+#include "common/team.cuh"
 #include "ptx/dependent_launch.cuh"
 
 constexpr int kThreads = 256;
@@ -22,6 +25,7 @@ struct Rotation {
   Divisor per_head, heads, tokens;  // threads; and the heads of q, k and v together
   i64 threads;
   i64 positions;  // those below this have both a row in the tables and a slot in the cache
+  int run_pairs;  // of a head
   int q_heads, kv_heads, width, value_width, pairs;
   Pages pages;
 };
@@ -89,15 +93,33 @@ struct Runs<T, false> {
   }
 };
 
-template <class T, class W, bool kInterleaved, bool kVectors>
-__global__ void __launch_bounds__(kThreads, kResident)
+// Where a thread's two runs start in a head. The first threads of a head take the turned columns,
+// and the others the rest. In either part, a thread's runs lie half the part apart, so that a
+// warp's accesses are adjacent.
+template <int kRun, bool kInterleaved>
+struct RunColumns {
+  int first, second;
+  bool turned;
+
+  __device__ RunColumns(const Rotation& rotation, int run_pair) {
+    const int at = run_pair * kRun, pairs = rotation.pairs;
+    turned = at < pairs;
+    first = turned ? at : at + pairs;
+    second = at + (turned ? pairs : rotation.run_pairs * kRun);
+    if (kInterleaved && kRun == 1) first = 2 * at, second = first + 1;
+  }
+};
+
+template <class T, class W, bool kInterleaved, bool kVectors, bool kNormed>
+__global__ void __launch_bounds__(kThreads, kNormed ? 3 : kResident)
     rotary(Rotation rotation, Indexes positions, Rows<const W> cos, Rows<const W> sin,
            Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> out, Heads<T> k_cache,
-           Heads<T> v_cache) {
-  constexpr int N = kVectors ? kPerVector<T> : 1;
+           Heads<T> v_cache, RmsNorm<T> q_norm, RmsNorm<T> k_norm) {
+  using Columns = RunColumns<kVectors ? kPerVector<T> : 1, kInterleaved>;
   const i64 index = i64(blockIdx.x) * kThreads + threadIdx.x;
-  if (index >= rotation.threads) return;
-  const i64 row = index / rotation.per_head, item = row / rotation.heads;
+  const bool exists = index < rotation.threads;
+  if (!exists && !kNormed) return;  // a team's shuffles need the whole warp
+  const i64 row = (exists ? index : 0) / rotation.per_head, item = row / rotation.heads;
   const i64 batch = item / rotation.tokens, token = item % rotation.tokens;
 
   int head = row % rotation.heads;
@@ -107,22 +129,25 @@ __global__ void __launch_bounds__(kThreads, kResident)
   if (of_v) head -= rotation.kv_heads;
   const T* const from = (of_v ? v : cached ? k : q).at(batch, token, head);
   T* to = (of_v ? v_cache : cached ? k_cache : out).at(batch, cached ? 0 : token, head);
-
-  // The first threads of a head take the turned columns, and the others the rest. In either part,
-  // a thread's runs lie half the part apart, so that a warp's accesses are adjacent.
-  const int at = index % rotation.per_head * N, pairs = rotation.pairs;
-  int first = at < pairs ? at : at + pairs;
-  int second = at + (at < pairs ? pairs : int(rotation.per_head.value) * N);
-  if (kInterleaved && !kVectors) first = 2 * at, second = first + 1;
   const int width = of_v ? rotation.value_width : rotation.width;
-  if (first >= width) return;
-  const bool whole = second < width;
+
+  const int member = index % rotation.per_head, members = rotation.per_head.value;
+  const RmsNorm<T> norm = cached ? k_norm : q_norm;
+  const bool normed = kNormed && exists && norm.enabled && !of_v;
+  const Columns own(rotation, member);
+  if (own.first >= width && !kNormed) return;
+  if (normed) norm.weight.prefetch(width, member, members);
   await_earlier_kernels();
 
   const i64 position = positions(batch, token);
   Runs<T, kVectors> runs;
-  runs.read(0, from + first);
-  if (whole) runs.read(1, from + second);
+  const auto read = [&](Columns columns) {
+    runs.read(0, from + columns.first);
+    if (columns.second < width) runs.read(1, from + columns.second);
+  };
+  float squares = 0;
+  if (normed) squares = share_of_squares(from, width, member, members);
+  if (!kNormed) read(own);
 
   bool known = u64(position) < u64(rotation.positions);
   i64 slot = position;
@@ -134,14 +159,34 @@ __global__ void __launch_bounds__(kThreads, kResident)
     }
   }
 
-  if (!known) {
-    if (cached) return;
-    runs.fill(position < 0 ? padding<T>() : convert<T>(not_a_number()));
-  } else if (at < pairs && !of_v) {
-    runs.template turn<kInterleaved>(cos.data + position * cos.stride,
-                                     sin.data + position * sin.stride, first, second);
+  const auto turn_and_write = [&](Columns columns) {
+    if (!known) {
+      if (cached) return;
+      runs.fill(position < 0 ? padding<T>() : convert<T>(not_a_number()));
+    } else if (columns.turned && !of_v) {
+      runs.template turn<kInterleaved>(cos.data + position * cos.stride,
+                                       sin.data + position * sin.stride, columns.first,
+                                       columns.second);
+    }
+    const i64 slot_stride = of_v ? v_cache.token_stride : k_cache.token_stride;
+    T* const target = cached ? to + slot * slot_stride : to;
+    runs.write(0, target + columns.first);
+    if (columns.second < width) runs.write(1, target + columns.second);
+  };
+  if constexpr (kNormed) {
+    squares = warp_reduce(squares, members, Plus());
+    const RowNormalizer<T> normalize(norm, from, width, normed ? squares : width);
+    __syncwarp();  // `out` may be q, of which the team has now read all that it shares
+#pragma unroll 1
+    for (int run_pair = member; exists && run_pair < rotation.run_pairs; run_pair += members) {
+      const Columns columns(rotation, run_pair);
+      if (columns.first >= width) continue;
+      read(columns);
+      if (normed) runs.runs[0] = normalize(runs.runs[0], columns.first);
+      if (normed && columns.second < width) runs.runs[1] = normalize(runs.runs[1], columns.second);
+      turn_and_write(columns);
+    }
+  } else {
+    turn_and_write(own);
   }
-  if (cached) to += slot * (of_v ? v_cache.token_stride : k_cache.token_stride);
-  runs.write(0, to + first);
-  if (whole) runs.write(1, to + second);
 }

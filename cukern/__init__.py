@@ -4,6 +4,7 @@ from cukern import geometry, reference, testing
 from cukern.checkpoint import load_checkpoint, save_checkpoint
 from cukern.emulator import emulate
 from cukern.errors import CukernError
+from cukern.fusion import LoRA, RMSNorm
 from cukern.ops.attention import attention
 from cukern.ops.dequantize import dequantize
 from cukern.ops.embedding import embedding
@@ -34,8 +35,10 @@ __all__ = [
     "CukernError",
     "Experts",
     "Kernel",
+    "LoRA",
     "QuantizedArray",
     "QuantizedLinear",
+    "RMSNorm",
     "activate",
     "add_layer_norm",
     "add_rms_norm",

@@ -119,45 +119,50 @@ class Llama:
             value = tensors[unused.pop(name)]
             return value.astype(dtype, copy=False) if isinstance(value, xp.ndarray) else value
 
-        def layer(weights: list[Any], biases: list[Array], to: str | None) -> Layer:
+        def layer(weights: list[Any], biases: list[Array], to: str | None, **fused: Any) -> Layer:
             bias = xp.concatenate(biases) if biases[0] is not None else None
             if isinstance(weights[0], cukern.QuantizedArray):
-                return cukern.QuantizedLinear(cukern.join_rows(weights), bias)
+                return cukern.QuantizedLinear(cukern.join_rows(weights), bias, **fused)
+            weight = xp.concatenate(weights)
             if to:
-                return cukern.QuantizedLinear(cukern.quantize(xp.concatenate(weights), to), bias)
-            return functools.partial(cukern.linear, weight=xp.concatenate(weights), bias=bias)
+                return cukern.QuantizedLinear(cukern.quantize(weight, to), bias, **fused)
+            return functools.partial(cukern.linear, weight=weight, bias=bias, **fused)
 
-        def projection(*names: str, to: str | None = to) -> Layer:
+        def projection(*names: str, to: str | None = to, gated: bool = False) -> Layer:
             """Layers that read the same input become one, where neighbours are of one kind."""
             weights = [take(f"{name}.weight") for name in names]
             biases = [take(f"{n}.bias") if f"{n}.bias" in unused else None for n in names]
             kinds = [(kind_of(w), b is None) for w, b in zip(weights, biases, strict=True)]
-            cuts = [i for i in range(1, len(names)) if kinds[i] != kinds[i - 1]]
+            if not (cuts := [i for i in range(1, len(names)) if kinds[i] != kinds[i - 1]]):
+                return layer(weights, biases, to, activation="silu" if gated else None, gated=gated)
             runs = itertools.pairwise([0, *cuts, len(names)])
             layers = [layer(weights[a:b], biases[a:b], to) for a, b in runs]
             starts = [0, *itertools.accumulate(weight.shape[0] for weight in weights)]
 
-            def side_by_side(x: Array) -> Array:
+            def side_by_side(x: Array, norm: cukern.RMSNorm) -> Array:
                 out = xp.empty((*x.shape[:-1], starts[-1]), x.dtype)
                 parts = xp.split(out, [starts[i] for i in cuts], axis=-1)
                 for each, part in zip(layers, parts, strict=True):
-                    each(x, out=part)
-                return out
+                    each(x, norm=norm, out=part)
+                return cukern.gated_activation(*parts) if gated else out
 
-            return side_by_side if cuts else layers[0]
+            return side_by_side
+
+        def norm(name: str) -> cukern.RMSNorm:
+            return cukern.RMSNorm(take(name), config["rms_norm_eps"], cast_before_weight=True)
 
         self.blocks = [
             (
-                take(f"{block}.input_layernorm.weight"),
+                norm(f"{block}.input_layernorm.weight"),
                 projection(*(f"{block}.self_attn.{each}_proj" for each in "qkv")),
                 projection(f"{block}.self_attn.o_proj"),
-                take(f"{block}.post_attention_layernorm.weight"),
-                projection(f"{block}.mlp.gate_proj", f"{block}.mlp.up_proj"),
+                norm(f"{block}.post_attention_layernorm.weight"),
+                projection(f"{block}.mlp.gate_proj", f"{block}.mlp.up_proj", gated=True),
                 projection(f"{block}.mlp.down_proj"),
             )
             for block in (f"model.layers.{i}" for i in range(config["num_hidden_layers"]))
         ]
-        self.last_norm = take("model.norm.weight")
+        self.last_norm = norm("model.norm.weight")
         if "lm_head.weight" in unused or not config.get("tie_word_embeddings"):
             self.head = projection("lm_head", to=None)
         if unused:
@@ -169,25 +174,21 @@ class Llama:
         self.cos, self.sin = map(xp.asarray, rotary_tables(config, self.width, slots))
         shape = (len(self.blocks), 2, 1, slots, self.kv_heads, self.width)
         self.caches = xp.empty(shape, dtype)
-        eps = config["rms_norm_eps"]
-        self.norm = functools.partial(cukern.add_rms_norm, eps=eps, cast_before_weight=True)
         self.seeds, self.sampling = xp.zeros(1, np.int64), {"temperature": 0.0}
 
     def forward(self, ids: Array, positions: Array) -> Array:
         """Adds tokens to the cache, and gives their last hidden states. It never asks the host."""
         xp, length = self.xp, positions[-1:] + 1
         x = self.embed(ids[None])
-        residual = xp.zeros_like(x)
         for block, (keys, values) in zip(self.blocks, self.caches, strict=True):
             first_norm, qkv, output, second_norm, gate_up, down = block
-            x, residual = self.norm(x, residual, first_norm)
-            heads = qkv(x).reshape(1, len(ids), -1, self.width)
+            heads = qkv(x, norm=first_norm).reshape(1, len(ids), -1, self.width)
             q, k, v = xp.split(heads, [self.heads, self.heads + self.kv_heads], axis=2)
             q = self.rotate(q, k, v, self.cos, self.sin, positions, keys, values)
-            x = cukern.attention(q, keys, values, length)
-            x, residual = self.norm(output(x.reshape(1, len(ids), -1)), residual, second_norm)
-            x = down(cukern.gated_activation(*xp.split(gate_up(x), 2, axis=2)))
-        return self.norm(x, residual, self.last_norm)[0][0]
+            attended = cukern.attention(q, keys, values, length).reshape(1, len(ids), -1)
+            x = output(attended, residual=x)
+            x = down(gate_up(x, norm=second_norm), residual=x)
+        return cukern.rms_norm(x[0], **self.last_norm._asdict())
 
     def read(self, ids: Sequence[int]) -> Array:
         """Starts a new sequence."""

@@ -191,9 +191,12 @@ struct Cluster {
 
 // A cluster is `blocks` of a job's gridDim.y, and one of the problem's splits. An item is 8 columns
 // of a row. Shared memory has [kWarps][items] Partials, and then an inbox for other blocks'.
+//
+// A warp has one run in flight, which keeps memory busy only if most multiprocessors have a block.
+// Otherwise it also asks L2 for the run that is `lookahead` steps on.
 template <class T, int kWidth, int kValueWidth, bool kExtended>
 __global__ void __launch_bounds__(kThreads, 1)
-    attention(SmallDivisor blocks, const __grid_constant__ Arrays<T> arrays,
+    attention(SmallDivisor blocks, int lookahead, const __grid_constant__ Arrays<T> arrays,
               const __grid_constant__ Problem problem) {
 #if __CUDA_ARCH__ >= 800
   constexpr int kItemsPerRow = kValueWidth / kPartialColumns;
@@ -207,8 +210,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   const JobPlace place = problem.place(blockIdx.x);
   const int likely = problem.lengths.data ? problem.lengths.peek(place.batch) : problem.slots;
   Job job = problem.job(place, likely);
-  if (!kExtended || !problem.pages.table.data) {
-    prefetch_runs<kWidth>(problem, arrays, job, job.keys.first + first_offset, step);
+  const bool is_dense = !kExtended || !problem.pages.table.data;
+#pragma unroll 1
+  for (int i = 0; is_dense && i < early_runs(job, step) && i * step < job.keys.size(); ++i) {
+    prefetch_run<kWidth>(problem, arrays, job, job.keys.first + first_offset + i * step);
   }
   const int items = job.rows.size() * kItemsPerRow, column = lane % kQuad * 8 + warp_number * 32;
   const T* const from_q = arrays.query(problem.query(job, job.rows.first + lane / kQuad)) + column;
@@ -254,6 +259,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll 1
   for (int run = job.keys.first + first_offset; run < job.keys.end; run += step) {
     const int next = run + step;
+    if (is_dense && lookahead) prefetch_run<kWidth>(problem, arrays, job, run + lookahead * step);
     float scores[4];
     warp.multiply_qk(query, scores);
     if (next < job.keys.end) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/arrays.cuh"
+#include "ptx/dependent_launch.cuh"
 #include "ptx/mma.cuh"
 
 constexpr int kRunKeys = 16;
@@ -85,20 +86,23 @@ struct Runs<T, true> {
   }
 };
 
-// Asks L2 for a warp's first few runs of a cache without pages, which start at `first`.
+// Asks L2 for a warp's run of a cache without pages, if the job has that run.
 template <int kWidth, class T>
-__device__ void prefetch_runs(const Problem& problem, const Arrays<T>& arrays, const Job& job,
-                              int first, int step) {
-  const int lane = threadIdx.x % kWarpSize;
+__device__ void prefetch_run(const Problem& problem, const Arrays<T>& arrays, const Job& job,
+                             int run) {
+  const int lane = threadIdx.x % kWarpSize, key = run + lane % kRunKeys;
+  if (key >= job.keys.end) return;
   const int width = lane < kRunKeys ? problem.width : problem.value_width;
-  const int end = min(job.keys.end, first + (job.keys.size() >= 16 * step ? 4 : 1) * step);
-#pragma unroll 1
-  for (int key = first + lane % kRunKeys; key < end; key += step) {
-    const T* head = lane < kRunKeys ? arrays.k.at(job.batch, key, job.kv_head)
-                                    : arrays.v.at(job.batch, key, job.kv_head);
+  const T* head = lane < kRunKeys ? arrays.k.at(job.batch, key, job.kv_head)
+                                  : arrays.v.at(job.batch, key, job.kv_head);
 #pragma unroll
-    for (int at = 0; at < kWidth; at += 64) {
-      if (at < width) prefetch_line(head + at);
-    }
+  for (int at = 0; at < kWidth; at += 64) {
+    if (at < width) prefetch_line(head + at);
   }
+}
+
+// How many of a warp's runs to prefetch at the start. With a dependent launch, those requests are
+// in the way of the last kernel's, so a short call makes fewer.
+__device__ inline int early_runs(const Job& job, int step) {
+  return !kDependentLaunch || job.keys.size() >= 16 * step ? 4 : 2;
 }

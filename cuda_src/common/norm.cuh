@@ -1,6 +1,7 @@
 // What rms_norm and layer_norm share: loading the row, and writing it whatever its magnitude.
 #pragma once
 
+#include "common/rms.cuh"
 #include "common/team_row.cuh"
 #include "ptx/dependent_launch.cuh"
 
@@ -26,14 +27,13 @@ class NormRow : public TeamRow<T, T, Form> {
 
   // Writes epilogue(normed, place), where normed(i) is normalize() of a vector's element i.
   //
-  // The squares of elements above about 1e19 overflow float32, and with a tiny eps those below
-  // 1e-15 lose their bits. That would turn a well-defined row into zeros or infinities. If
-  // `variance`, which includes eps, shows that, the row is normalised in float64 instead: about its
-  // mean, if kCentred. All the rows of its warp are then written by the element.
+  // If `variance` is out of range (see kLeastVariance), the row is normalised in float64 instead:
+  // about its mean, if kCentred. All the rows of its warp are then written by the element.
   template <bool kCentred, class Normalize, class Epilogue>
   __device__ void write_normed(float variance, float eps, team::Reducer& reduce,
                                Normalize normalize, Epilogue epilogue) const {
-    const bool out_of_range = this->width && !(variance >= 0x1p-100f && variance <= 0x1p127f);
+    const bool out_of_range =
+        this->width && !(variance >= kLeastVariance && variance <= kMostVariance);
     if (!__any_sync(kWholeWarp, out_of_range)) {
       return this->write([&](const Vector<T>& x, auto place) {
         return epilogue([&](int i) { return normalize(x[i]); }, place);

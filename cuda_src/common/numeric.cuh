@@ -28,6 +28,12 @@ __device__ To convert(From value) {
   }
 }
 
+// The nearest value of T, as a float.
+template <class T>
+__device__ float rounded_to(float value) {
+  return convert<float>(convert<T>(value));
+}
+
 // A compensated (Kahan) sum, whose error does not grow with its length. Terms are added to `low`,
 // and after every few of them, carry() moves to `high` as much as that can hold.
 struct CompensatedSum {

@@ -1,4 +1,4 @@
-// The scalar types, and the size of a warp.
+// The scalar types, and the sizes of a warp and of a cache line.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -32,5 +32,5 @@ __device__ __nv_bfloat162 native_pair_of(bf16);
 template <class T>
 using NativePair = decltype(native_pair_of(T()));
 
-constexpr int kWarpSize = 32;
+constexpr int kWarpSize = 32, kCacheLineBytes = 128;
 constexpr u32 kWholeWarp = 0xffffffff;

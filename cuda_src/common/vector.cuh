@@ -89,6 +89,11 @@ struct alignas(N < kPerVector<T> ? N * sizeof(T) : kVectorBytes) Vector {
   }
 };
 
+template <class T>
+__device__ Vector<float, kPerVector<T>> widened(Vector<T> x) {
+  return Vector<float, kPerVector<T>>::of([&](int i) { return x[i]; });
+}
+
 // The largest element that is not NaN, if any is not. 16-bit types are compared in pairs.
 template <class T>
 __device__ float largest_number(const Vector<T>& x) {
@@ -120,7 +125,31 @@ __device__ Vector<T, N> load(const T* address) {
   return *reinterpret_cast<const Vector<T, N>*>(address);
 }
 
-// Stores to global memory, under the same rule.
+// N elements of a row from `first` on, with zeros past its end. The row may lie anywhere.
+template <class T, int N = kPerVector<T>>
+__device__ Vector<T, N> load_padded(const T* row, u32 first, u32 columns) {
+  const T* const from = row + first;
+  if (first + N <= columns && reinterpret_cast<u64>(from) % alignof(Vector<T, N>) == 0) {
+    return load<T, N>(from);
+  }
+  // This is the rare case, so it is a short loop that shifts the elements in from the top.
+  constexpr int kWords = Vector<T, N>::kWords;
+  Vector<T, N> vector = {};
+#pragma unroll 1
+  for (u32 i = 0; i < N; ++i) {
+    const T element = first + i < columns ? from[i] : T{};
+    u32 top = 0;
+    memcpy(&top, &element, sizeof element);
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) {
+      const u32 above = w + 1 < kWords ? vector.words[(w + 1) % kWords] : top;
+      vector.words[w] = __funnelshift_rc(vector.words[w], above, 8 * sizeof(T));
+    }
+  }
+  return vector;
+}
+
+// Stores to global memory, on such a boundary as load() needs.
 template <class T, int N>
 __device__ void store(T* address, Vector<T, N> vector) {
   if constexpr (N <= kPerVector<T>) {

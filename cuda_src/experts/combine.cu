@@ -1,4 +1,5 @@
-// out = the sum over a token's choices of weight * result, in float32 and in the choices' order.
+// out = the sum over a token's choices of weight * result, in float32 and in the choices' order. A
+// residual is added to that once it is rounded.
 #include "common/vector.cuh"
 #include "linear/grouping.cuh"
 #include "ptx/dependent_launch.cuh"
@@ -9,7 +10,8 @@ constexpr int kThreads = 128;
 // room for whole vectors.
 template <class T, class W>
 __global__ void __launch_bounds__(kThreads)
-    combine_choices(Routing routing, Rows<const T> results, const W* weights, Rows<T> out) {
+    combine_choices(Routing routing, Rows<const T> results, const W* weights,
+                    Rows<const T> residual, Rows<T> out) {
   constexpr int N = kPerVector<T>, kInFlight = 8;
   const u32 k = routing.k.value, first_choice = blockIdx.x * k;
   const i64 column = (i64(blockIdx.y) * kThreads + threadIdx.x) * N;
@@ -18,6 +20,9 @@ __global__ void __launch_bounds__(kThreads)
   await_earlier_kernels();
   if (left <= 0) return;
 
+  const Vector<T> addends = residual.data
+                                ? load_padded(residual.row(blockIdx.x), column, out.columns.value)
+                                : Vector<T>{};
   float sums[N] = {};
   for (u32 first = 0; first < k; first += kInFlight) {
     const auto choice = [&](int i) { return first_choice + min(first + i, k - 1); };
@@ -43,6 +48,10 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 
+  if (residual.data) {
+#pragma unroll
+    for (int j = 0; j < N; ++j) sums[j] = add(rounded_to<T>(sums[j]), addends[j]);
+  }
   if (left >= N && phase(to) == 0) return store(to, Vector<T>::of([&](int j) { return sums[j]; }));
 #pragma unroll
   for (int j = 0; j < N; ++j) {

@@ -12,6 +12,9 @@ struct DecoderParams {
   // that, so that weights stay small, and sums of a large x do not overflow.
   u32 unit;
   u32 columns, block_size;
+  // In the weight as it is stored, modulo 2^32: the elements from one of the tiles' pairs of rows
+  // to the next, and from a pair's first row to its second.
+  u32 pair_stride, within_pair;
   Tiles tiles;
 };
 

@@ -13,6 +13,7 @@ struct TileDecoder {
   static constexpr int kBits = Codes::kBits, kSpan = Scales::kSpan,
                        kSharedBytes = Codes::kSharedBytes;
   static constexpr bool kCanScaleSums = kScalesSums<Scales>;
+  static constexpr bool kFewRegisters = kBits == 4 && kHasFewTerms<Scales>;
   using CodeWords = typename Codes::Words;
   using ScaleWords = typename Scales::Words;
   using Terms = typename Scales::Terms;

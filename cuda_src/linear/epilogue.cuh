@@ -1,102 +1,186 @@
-// The tiled kernels' epilogue: out = accumulator * gain * factors[row] + bias[row].
+// The epilogue of every linear kernel, from float32 sums to `out`:
+//
+//   y     sums + bias + the adapter's term, rounded to T
+//   z     y, or activation(y), or activation(gate) * up, rounded to T
+//   out   z, or z + residual, rounded to T
+//
+// Those are the roundings of the separate ops. A thread finishes pairs of neighbouring rows of the
+// weight. A gated product takes its gate and up rows in turn, so a pair then gives one column.
 #pragma once
 
 #include "common/activations.cuh"
-#include "common/pair.cuh"
+#include "common/parameters.cuh"
 #include "common/rows.cuh"
-#include "ptx/mma.cuh"
+#include "linear/tiles.cuh"
 
-// The factors and biases of a thread's two rows. Load them before the main loop, to have them at
-// hand after it.
-struct RowTerms {
-  float factor[2], bias[2];
+// The second half of a LoRA adapter, which adds scale * shrunk @ b.T. `shrunk` is x @ a.T.
+template <class T>
+struct Adapter {
+  const T* shrunk;
+  const void* b;  // rows of T, `b_stride` elements apart
+  i64 b_stride;
+  u32 rank;  // 0 if there is none
+  float scale;
+
+  __device__ const T* of_token(i64 token) const { return shrunk + token * rank; }
+  __device__ const T* of_row(i64 row) const { return static_cast<const T*>(b) + row * b_stride; }
+
+  __device__ float term(i64 token, i64 row) const {
+    float sum = 0;
+#pragma unroll 4
+    for (u32 i = 0; i < rank; ++i) {
+      sum = fmaf(convert<float>(of_token(token)[i]), convert<float>(of_row(row)[i]), sum);
+    }
+    return sum * scale;
+  }
 };
 
-// `row` is the first of a thread's two in a strip: see first_row_in(). Each store takes a strip's
-// Accumulator<kTokens>, of which a thread has two neighbouring tokens in every eight.
+// A thread's values for N tokens: [i][r] is that of its token i and of row r of its pair.
+template <int N>
+using RowPairs = float[N][2];
+
+// The residual's elements for a RowPairs<N>.
+template <class T, int N>
+struct Addends {
+  Vector<T, 2> pairs[N];
+};
+
+// Where a RowPairs<N> goes: to the pair that starts at `row`. Token i is Spacing::offset(i) after
+// `token`, and exists if that offset is below `tokens`. With several, the rows of `out` must be one
+// stride apart.
+template <class Spacing>
+struct Outputs {
+  i64 row, token;
+  int tokens;
+};
+
+struct Consecutive {
+  __device__ static constexpr int offset(int i) { return i; }
+};
+
+// From cukern/ops/linear/epilogue.py. Rows count as the kernel takes them, within one matrix.
 template <class T>
 struct Epilogue {
-  const float* factors;
-  const float* bias;
-  float gain;
+  Parameters<T> bias;
+  i64 rows;
+  u32 activation_number;  // 0 for none: see with_activation()
+  bool gated;             // whether rows 2i and 2i + 1 are a gate and an up row
+  bool gate_first;        // whether the caller's arrays have all the gate rows first
+  bool in_pairs;          // whether a pair gives two columns, aligned in `out` and `residual`
   Rows<T> out;
+  Rows<const T> residual;  // may be null, or `out` itself. Its rows are one stride apart.
+  Adapter<T> adapter;
 
-  __device__ RowTerms load(u32 row, u32 rows) const {
-    RowTerms terms;
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const u32 inside = min(row + r, rows - 1);
-      terms.factor[r] = factors[inside];
-      terms.bias[r] = bias ? bias[inside] : 0.0f;
-    }
-    return terms;
+  // Where the caller's weight, bias and adapter have a row. Past the edge, that is the last one.
+  template <class Index>
+  __device__ Index stored_row(Index row) const {
+    row = min(row, Index(rows) - 1);
+    return gate_first ? gate_first_row(row, Index(rows) >> 1) : row;
   }
 
-  // For any `out`, up to its edges.
-  template <int kTokens>
-  __device__ void store(const float* acc, RowTerms terms, u32 row, u32 first_token) const {
-    const u32 rows = out.columns.value, token = first_token + own_token();
-    const int left = row < rows ? u32(out.count) - token : 0;
-    if ((phase(out.data) | out.stride | rows) % 2 == 0) {
-      for_each_token<kTokens>(token, left, row, [&](int i, bool inside, T* to) {
-        store_if(inside, to, pair(acc, terms, i));
+  // This is apart from finish(), so that a kernel can have the loads in flight early.
+  template <int N, class Spacing>
+  __device__ Addends<T, N> load_residual(Outputs<Spacing> at) const {
+    Addends<T, N> addends = {};
+    if (!residual.data) return addends;
+    const T* const first = residual.data + at.token * residual.stride;
+    if (in_pairs) {
+      for_each_token<N>(first, residual.stride, at, [&](int i, bool exists, const T* from) {
+        if (exists) addends.pairs[i] = load<T, 2>(from);
       });
     } else {
-      for_each_token<kTokens>(token, left, row, [&](int i, bool inside, T* to) {
-        const u32 both = pair(acc, terms, i);
-        store_if(inside, to, u16(both));
-        store_if(inside && row + 1 < rows, to + 1, u16(both >> 16));
+      for_each_token<N>(first, residual.stride, at, [&](int i, bool exists, const T* from) {
+        const auto element = [&](int r) {
+          return exists && (!r || has_second(at.row)) ? from[r] : T{};
+        };
+        addends.pairs[i] = Vector<T, 2>::of(element);
       });
     }
+    return addends;
   }
 
-  // For the first `tokens`, where `out` has both rows in one aligned word.
-  template <int kTokens>
-  __device__ void store_aligned(const float* acc, RowTerms terms, u32 row, u32 first_token,
-                                u32 tokens) const {
-    for_each_token<kTokens>(
-        first_token + own_token(), tokens - own_token(), row,
-        [&](int i, bool inside, T* to) { store_if(inside, to, pair(acc, terms, i)); });
-  }
-
-  // For the first `tokens`: the thread's two rows are a gate and an up row, and give one column.
-  template <int kTokens>
-  __device__ void store_gated(const float* acc, RowTerms terms, u32 activation, u32 row,
-                              u32 first_token, u32 tokens) const {
-    float gates[kTokens / 4], ups[kTokens / 4];
-#pragma unroll
-    for (int i = 0; i < kTokens / 4; ++i) {
-      gates[i] = value(acc, terms, i, 0), ups[i] = value(acc, terms, i, 1);
+  // All that follows y. Experts activate y unrounded.
+  template <int N, class Spacing>
+  __device__ void finish(RowPairs<N>& y, const Addends<T, N>& addends, Outputs<Spacing> at,
+                         bool rounds_y = true) const {
+    if (activation_number) {
+      if (rounds_y) round(y);
+      activate(y);
     }
-    with_activation(activation, [&](auto function) {
+    if (residual.data) {
+      round(y);
 #pragma unroll
-      for (int i = 0; i < kTokens / 4; ++i) gates[i] = function.gated(gates[i], ups[i]);
-    });
-    for_each_token<kTokens>(first_token + own_token(), tokens - own_token(), row / 2,
-                            [&](int i, bool inside, T* to) {
-                              store_if(inside, to, u16(Pair<T>::of(gates[i], 0).bits));
-                            });
+      for (int i = 0; i < N; ++i) {
+        y[i][0] = add(y[i][0], addends.pairs[i][0]), y[i][1] = add(y[i][1], addends.pairs[i][1]);
+      }
+    }
+
+    T* const first = out.row(at.token);
+    if (sizeof(T) == 2 && in_pairs) {
+      return for_each_token<N>(first, out.stride, at, [&](int i, bool exists, T* to) {
+        store_if(exists, to, rounded(y[i]).words[0]);
+      });
+    }
+#pragma unroll 1
+    for (int r = 0;; ++r, swap_rows(y)) {
+      for_each_token<N>(first + r, out.stride, at, [&](int i, bool exists, T* to) {
+        const u32 word = rounded(y[i]).words[0];
+        if constexpr (sizeof(T) == 2) store_if(exists, to, u16(word));
+        if constexpr (sizeof(T) == 4) store_if(exists, to, word);
+      });
+      if (r || !has_second(at.row)) return;
+    }
   }
 
  private:
-  __device__ static u32 own_token() { return threadIdx.x % kQuad * 2; }
+  // Whether the pair that starts at `row` gives a second column.
+  __device__ bool has_second(i64 row) const { return !gated && row + 1 < rows; }
 
-  // Of the thread's token i and row r.
-  __device__ float value(const float* acc, RowTerms terms, int i, int r) const {
-    return fmaf(acc[i / 2 * 4 + i % 2 + 2 * r] * gain, terms.factor[r], terms.bias[r]);
-  }
-
-  __device__ u32 pair(const float* acc, RowTerms terms, int i) const {
-    return Pair<T>::of(value(acc, terms, i, 0), value(acc, terms, i, 1)).bits;
-  }
-
-  // Calls visit(i, inside, address) for each of the thread's tokens. `left` exist, from `token` on.
-  template <int kTokens, class Visit>
-  __device__ void for_each_token(u32 token, int left, u32 column, Visit visit) const {
-    T* to = out.data + token * out.stride + column;
+  // Calls visit(i, exists, address) for each of the thread's tokens. `row` is the first one's.
+  template <int N, class Element, class Spacing, class Visit>
+  __device__ void for_each_token(Element* row, i64 stride, Outputs<Spacing> at, Visit visit) const {
+    const int tokens = at.row < rows ? at.tokens : 0;
+    Element* address = row + (at.row >> gated);
 #pragma unroll
-    for (int i = 0; i < kTokens / 4; to += (i++ % 2 ? 7 : 1) * out.stride) {
-      visit(i, i / 2 * 8 + i % 2 < left, to);
+    for (int i = 0; i < N; ++i) {
+      visit(i, Spacing::offset(i) < tokens, address);
+      address += (Spacing::offset(i + 1) - Spacing::offset(i)) * stride;
+    }
+  }
+
+  // Two at a time, which is far quicker than one by one.
+  __device__ static Vector<T, 2> rounded(const float (&pair)[2]) {
+    return Vector<T, 2>::of([&](int r) { return pair[r]; });
+  }
+
+  template <int N>
+  __device__ static void round(RowPairs<N>& y) {
+#pragma unroll
+    for (auto& pair : y) {
+      const auto both = rounded(pair);
+      pair[0] = both[0], pair[1] = both[1];
+    }
+  }
+
+  template <int N>
+  __device__ static void swap_rows(RowPairs<N>& y) {
+#pragma unroll
+    for (auto& pair : y) {
+      const float first = pair[0];
+      pair[0] = pair[1], pair[1] = first;
+    }
+  }
+
+  // Without a gate, each row of a pair takes its turn as the gate of a 1. That halves the code.
+  template <int N>
+  __device__ void activate(RowPairs<N>& y) const {
+#pragma unroll 1
+    for (int r = 0; r < 2; ++r, swap_rows(y)) {
+      with_activation(activation_number, [&](auto function) {
+#pragma unroll
+        for (auto& pair : y) pair[0] = function.gated(pair[0], gated ? pair[1] : 1);
+      });
+      if (gated) return;
     }
   }
 };

@@ -50,16 +50,13 @@ struct Routing {
 // All zeros for a product with one matrix.
 struct Grouping {
   Routing routing;
-  u32 matrix_rows;
-  // 0, or the number of an activation (common/activations.cuh). Rows 2i and 2i + 1 are then a gate
-  // and an up row, and give column i of the result.
-  u32 activation;
-  bool gate_first;    // whether a weight that is not in tiles has all of a matrix's gate rows first
   bool x_has_tokens;  // whether x has a row for each token, and not for each choice
   // Whether the routing was complete before this kernel could start, so that it may be read before
   // the dependent launch's wait. That holds after a gather or a product of the same call: each of
   // those admits the next kernel only once it can read the routing itself.
   bool routing_is_complete;
+
+  __device__ explicit operator bool() const { return routing.experts; }
 
   __device__ u32 first_row_of_x(const TokenBlock& block) const {
     return x_has_tokens ? int(block.first) / routing.k : block.first;

@@ -32,7 +32,13 @@ struct WarpTile {
   u32 row, split;
 };
 
-enum NamedBarrier { kPrologueDone = 1, kMainloopDone, kPartialsStored, kFirstFreeBarrier };
+enum NamedBarrier {
+  kPrologueDone = 1,
+  kTokenStaged,
+  kMainloopDone,
+  kPartialsStored,
+  kFirstFreeBarrier
+};
 
 // A warp's Accumulator<N> in shared memory.
 template <int N>
@@ -49,7 +55,7 @@ struct Partials {
 
 template <int N>
 __device__ void add_partials(Partials<N>* partials, u32 count, Accumulator<N>& acc) {
-#pragma unroll 1
+#pragma unroll(N == 8 ? 4 : 1)
   for (Partials<N>* partial = partials; partial < partials + count; ++partial) {
 #pragma unroll
     for (int i = 0; i < Partials<N>::kVectors; ++i) {

@@ -1,12 +1,12 @@
-// out = x @ weight.T + bias, for so few tokens that reading the weight is all the work.
+// x @ weight.T and its epilogue, for so few tokens that reading the weight is all the work.
 //
 // The weight goes from memory straight to the tensor cores, as their A operand. An MMA takes 16
 // columns, four from each lane of a quad. Any 16 will do if x's are the same, so a lane's vector
 // serves two MMAs as it lies. That takes sm_80; before it, and for float32, plain FMAs do the work.
 #include "linear/strip.cuh"
 
-template <class T, class B>
-__device__ void multiply_by_fmas(const Rows<const T>& weight, const Rows<const T>& x, const B* bias,
+template <class T>
+__device__ void multiply_by_fmas(const Rows<const T>& weight, const Rows<const T>& x,
                                  const Strip<T, FmaAccumulator::kTokens>& strip) {
   const T* const rows[] = {weight.row(strip.row(0)), weight.row(strip.row(1))};
   const i64 columns = x.columns.value;
@@ -22,14 +22,14 @@ __device__ void multiply_by_fmas(const Rows<const T>& weight, const Rows<const T
       load_run(x.row(strip.first_token + token), column, columns, run);
     });
   }
-  strip.epilogue(accumulator, bias);
+  strip.finish(accumulator);
 }
 
 #if __CUDA_ARCH__ >= 800
 // A warp takes eight steps in a row, with the loads of kDepth of them in flight together.
 // `rows` are the lane's two of the weight, and then one of x for every eight tokens.
-template <int kTokens, bool kAligned, class T, class B>
-__device__ void multiply_by_mmas(const Rows<const T>& weight, const Rows<const T>& x, const B* bias,
+template <int kTokens, bool kAligned, class T>
+__device__ void multiply_by_mmas(const Rows<const T>& weight, const Rows<const T>& x,
                                  const Strip<T, kTokens>& strip) {
   // With 16 tokens, eight steps in flight would spill on sm_86, which also runs sm_80's PTX.
   constexpr int kDepth = !kAligned ? 1 : kTokens > 8 && __CUDA_ARCH__ < 900 ? 4 : 8;
@@ -38,22 +38,24 @@ __device__ void multiply_by_mmas(const Rows<const T>& weight, const Rows<const T
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int sweep = blockDim.x / kWarpSize * kChunk;
   const auto token = [&](int i) { return x.row(strip.first_token + min(i, strip.tokens - 1)); };
-  const T* const rows[] = {weight.row(strip.row(0)), weight.row(strip.row(1)), token(lane / kQuad),
-                           token(lane / kQuad + 8)};
+  const T* rows[] = {weight.row(strip.row(0)), weight.row(strip.row(1)), token(lane / kQuad),
+                     token(lane / kQuad + 8)};
   constexpr int kRows = 2 + kTokens / 8;
+  const int own = lane % kQuad * kRun;
+#pragma unroll
+  for (const T*& row : rows) row += warp * kChunk + own;
   await_earlier_kernels();
 
   MmaAccumulator<kTokens> accumulator;
-  for (i64 start = warp * kChunk; start < columns; start += sweep) {
+  for (i64 remaining = columns - warp * kChunk; remaining > 0; remaining -= sweep) {
 #pragma unroll 1
     for (int offset = 0; offset < kChunk; offset += kDepth * kStep) {
-      const i64 first = start + offset + lane % kQuad * kRun;
-      const int left = min(columns - first, i64(kChunk));
+      const int left = int(min(remaining, i64(kChunk))) - offset - own;
       Vector<T> runs[kDepth][kRows] = {};
 #pragma unroll
       for (int i = 0; i < kDepth * kRows; ++i) {
         const int at = i / kRows * kStep;
-        const T* const from = rows[i % kRows] + first + at;
+        const T* const from = rows[i % kRows] + offset + at;
         Vector<T>& run = runs[i / kRows][i % kRows];
         if constexpr (!kAligned) {
           run = Vector<T>::of([&](int j) { return at + j < left ? from[j] : T{}; });
@@ -74,44 +76,33 @@ __device__ void multiply_by_mmas(const Rows<const T>& weight, const Rows<const T
         }
       }
     }
+#pragma unroll
+    for (const T*& row : rows) row += sweep;
   }
-  strip.epilogue(accumulator, bias);
+  strip.finish(accumulator);
 }
 #endif
 
 // kAligned says that the rows of the weight and of x are whole, aligned vectors. It changes no bit.
-template <class T, class B, int kTokens, bool kAligned>
+template <class T, int kTokens, bool kAligned>
 __global__ void __launch_bounds__(kThreads, 2)
-    linear(Rows<const T> weight, Rows<const T> x, const B* bias, Rows<T> out) {
+    linear(Rows<const T> weight, Rows<const T> x, const __grid_constant__ Epilogue<T> epilogue) {
   const Grouping one_matrix = {};
 #if __CUDA_ARCH__ >= 800
   if constexpr (!kSame<T, float>) {
-    multiply_by_mmas<kTokens, kAligned>(weight, x, bias, {out, one_matrix});
+    multiply_by_mmas<kTokens, kAligned>(weight, x, {epilogue, one_matrix});
   } else
 #endif
   {
-    multiply_by_fmas(weight, x, bias, {out, one_matrix});
+    multiply_by_fmas(weight, x, {epilogue, one_matrix});
   }
 }
 
 // For plain experts that are not in tiles.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
-    grouped_linear(Rows<const T> weight, Rows<const T> x, const float* bias, Rows<T> out,
-                   Grouping grouping) {
-  Strip<T, FmaAccumulator::kTokens> strip{out, grouping};
-  if (strip.take_token_block()) multiply_by_fmas(weight, x, bias, strip);
-}
-
-// After cuBLAS, which cannot add a float32 bias to sums that it rounds to T. A block takes a row.
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    add_bias(const float* sums, const float* bias, Rows<T> out) {
-  T* row = out.row(blockIdx.x);
-  sums += blockIdx.x * out.columns.value;
-  await_earlier_kernels();
-#pragma unroll 4
-  for (i64 i = threadIdx.x; i < out.columns.value; i += kThreads) {
-    row[i] = convert<T>(sums[i] + bias[i]);
-  }
+    grouped_linear(Rows<const T> weight, Rows<const T> x,
+                   const __grid_constant__ Epilogue<T> epilogue, Grouping grouping) {
+  Strip<T, FmaAccumulator::kTokens> strip{epilogue, grouping};
+  if (strip.take_token_block()) multiply_by_fmas(weight, x, strip);
 }

@@ -1,28 +1,32 @@
 // What a tiled kernel computes: a product with one matrix, or a grouped one (grouping.cuh). The
-// main loops are the same for both. A Product has:
+// main loops are the same for both. A Product has its `tile_epilogue`, and:
 //
 //   await_jobs()               returns once the next two may be called
 //   job_count(jobs)            the jobs that there are. A grouped product's grid may have more.
 //   job<kTokens>(jobs, index)  one of them, with its `strip` within its matrix, and its row of x
-//   first_tiled_strip(job)     that strip among all the tiles
-//   matrix_rows()              the rows of one matrix
-//   tokens<kTokens>(job, x)    how many the job has
+//   earlier_rows(job)          those of the matrices before the job's
+//   outputs<kTokens>(job)      its OutputTile
 //   reads_once(jobs)           whether a tile is likely to be read by a single job
-//   load_terms(job, strip), store<kTokens>(acc, terms, job, strip)
-//                              the epilogue of a strip
 #pragma once
 
-#include "linear/epilogue.cuh"
 #include "linear/grouping.cuh"
 #include "linear/jobs.cuh"
-#include "linear/tiles.cuh"
+#include "linear/single_token.cuh"
+#include "linear/tile_epilogue.cuh"
 #include "ptx/dependent_launch.cuh"
+
+// A job's first strip among all the tiles.
+template <class Product, class Job>
+__device__ u32 first_tiled_strip(const Product& product, const Job& job) {
+  return product.earlier_rows(job) / kStripRows + job.strip;
+}
 
 template <class T>
 struct DenseProduct {
   static constexpr bool kGrouped = false;
   using Job = ::Job;
-  Epilogue<T> epilogue;
+  TileEpilogue<T> tile_epilogue;
+  SingleToken<T> single_token;  // all zeros, unless the kernel keeps one in shared memory
 
   __device__ void await_jobs() const {}
   __device__ u32 job_count(const Jobs& jobs) const { return jobs.row_blocks * jobs.token_blocks; }
@@ -32,34 +36,25 @@ struct DenseProduct {
     return job_at<kTokens>(jobs, index);
   }
 
-  __device__ u32 first_tiled_strip(const Job& job) const { return job.strip; }
-  __device__ u32 matrix_rows() const { return epilogue.out.columns.value; }
+  __device__ u32 earlier_rows(const Job&) const { return 0; }
 
   template <int kTokens>
-  __device__ u32 tokens(const Job& job, const Rows<const T>& x) const {
-    return min(u32(x.count) - job.token, u32(kTokens));
+  __device__ OutputTile outputs(const Job& job) const {
+    const u32 tokens = tile_epilogue.epilogue.out.count;
+    return {job.strip, job.token, min(tokens - job.token, u32(kTokens))};
   }
 
   __device__ bool reads_once(const Jobs& jobs) const { return jobs.token_blocks == 1; }
-
-  __device__ RowTerms load_terms(const Job&, u32 strip) const {
-    return epilogue.load(first_row_in(strip), matrix_rows());
-  }
-
-  template <int kTokens>
-  __device__ void store(const float* acc, RowTerms terms, const Job& job, u32 strip) const {
-    epilogue.template store<kTokens>(acc, terms, first_row_in(strip), job.token);
-  }
 };
 
-// Its matrices are whole strips, and the rows of its `out` start on vector boundaries.
+// Its matrices are whole strips.
 template <class T>
 struct GroupedProduct {
   static constexpr bool kGrouped = true;
   struct Job : ::Job {
     TokenBlock block;
   };
-  Epilogue<T> epilogue;
+  TileEpilogue<T> tile_epilogue;
   Grouping grouping;
   bool one_block_each;  // whether most experts are likely to have a single token block
 
@@ -78,34 +73,14 @@ struct GroupedProduct {
     return {{index % jobs.row_blocks * jobs.strips, grouping.first_row_of_x(block)}, block};
   }
 
-  __device__ u32 first_tiled_strip(const Job& job) const {
-    return job.block.expert * (matrix_rows() / kStripRows) + job.strip;
+  __device__ u32 earlier_rows(const Job& job) const {
+    return job.block.expert * u32(tile_epilogue.epilogue.rows);
   }
 
-  __device__ u32 matrix_rows() const { return grouping.matrix_rows; }
-
   template <int kTokens>
-  __device__ u32 tokens(const Job& job, const Rows<const T>&) const {
-    return job.block.count;
+  __device__ OutputTile outputs(const Job& job) const {
+    return {job.strip, job.block.first, job.block.count};
   }
 
   __device__ bool reads_once(const Jobs&) const { return one_block_each; }
-
-  __device__ RowTerms load_terms(const Job& job, u32 strip) const {
-    const u32 row = job.block.expert * matrix_rows() + first_row_in(strip);
-    return epilogue.load(row, grouping.routing.experts * matrix_rows());
-  }
-
-  template <int kTokens>
-  __device__ void store(const float* acc, RowTerms terms, const Job& job, u32 strip) const {
-    const u32 row = first_row_in(strip);
-    if (row >= matrix_rows()) return;
-    const TokenBlock& block = job.block;
-    if (grouping.activation) {
-      epilogue.template store_gated<kTokens>(acc, terms, grouping.activation, row, block.first,
-                                             block.count);
-    } else {
-      epilogue.template store_aligned<kTokens>(acc, terms, row, block.first, block.count);
-    }
-  }
 };

@@ -1,4 +1,4 @@
-// out = x @ W.T + bias for any GPU, shape, dtype and format, from a weight as it is stored.
+// x @ W.T and its epilogue, for any GPU, shape, dtype and format, from a weight as it is stored.
 // W may be a stack of experts: see grouping.cuh.
 //
 // A block takes a strip (strip.cuh) and 8 or 32 tokens. Its lanes decode their runs exactly as
@@ -70,16 +70,24 @@ struct GatheredRun {
   __device__ Group group_of(int i) const { return {codes, i < in_first ? scales[0] : scales[1]}; }
 };
 
-// `in_runs` says that the weight can fetch every run whole. 16-bit x with 8-bit codes is bound to
-// two blocks a multiprocessor: unbound (0), the compiler would spill to fit three.
+// The blocks that must fit a multiprocessor. Unbound (0), the compiler would spill some variants
+// for 16-bit x, to fit three.
 template <class T, class Weight>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits != 4 ? 2 : 0)
+#if __CUDA_ARCH__ >= 1000
+constexpr int kResident = sizeof(T) == 2 ? 2 : 0;
+#else
+constexpr int kResident = sizeof(T) == 2 && Weight::kTileBits != 4 ? 2 : 0;
+#endif
+
+// `in_runs` says that the weight can fetch every run whole.
+template <class T, class Weight>
+__global__ void __launch_bounds__(kThreads, kResident<T, Weight>)
     quantized_linear_general(Weight weight, Tiles tiles, bool in_runs, Rows<const T> x,
-                             const float* bias, Rows<T> out,
+                             const __grid_constant__ Epilogue<T> epilogue,
                              const __grid_constant__ Grouping grouping) {
   constexpr int kTokens = AccumulatorFor<T>::kTokens;
-  Strip<T, kTokens> strip{out, grouping};
-  if (grouping.matrix_rows && !strip.take_token_block()) return;
+  Strip<T, kTokens> strip{epilogue, grouping};
+  if (grouping && !strip.take_token_block()) return;
   const i64 columns = x.columns.value;
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
 
@@ -159,5 +167,5 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 && Weight::kTileBits 
     }
   }
 
-  strip.epilogue(accumulator, bias);
+  strip.finish(accumulator);
 }

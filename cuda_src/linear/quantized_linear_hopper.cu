@@ -1,5 +1,5 @@
-// out = x @ W.T + bias on Hopper, for a weight in tiles (tiles.cuh) and 16-bit x. W may be a stack
-// of experts: see products.cuh.
+// x @ W.T and its epilogue on Hopper, for a weight in tiles (tiles.cuh) and 16-bit x. W may be a
+// stack of experts: see products.cuh.
 //
 // The product is taken transposed. Decoded weights are wgmma's A operand, which can stay in
 // registers, and the tokens are its columns, which can be as few as 8. A job (jobs.cuh) has
@@ -9,12 +9,14 @@
 //
 // With the fewest tokens, decoding is the limit, and the consumers multiply by mma.sync instead.
 // That leaves more issue slots to the decoder, and lets a job have any number of strips, since no
-// warp waits for the rest of a warpgroup. Only a grouped product has jobs of a single token.
+// warp waits for the rest of a warpgroup.
 //
 // A small layer has too few jobs to fill the GPU, so it takes split-K: among a block's warps, and
 // among a cluster's blocks. Both reduce in shared memory, in a fixed order.
 //
-//   shared memory  | the decoder's table | stage 0 | stage 1 | ... |
+// A single token that is to be normalised is not in the stages: see single_token.cuh.
+//
+//   shared memory  | the decoder's table | any such token | stage 0 | stage 1 | ... |
 //   a stage        | x: [tiles_deep][tokens][64]  | W: [strips][tiles_deep] tiles |
 //
 // A stage is tiles_deep = warp_splits * kSteps tiles along K, of which each warp takes kSteps.
@@ -33,6 +35,7 @@ struct HopperSchedule {
   u32 k_blocks;     // the stages in all of K
   u32 stages, stage_bytes;
   u32 prefetch_stages;  // past the pipeline, into L2, at the start
+  u32 token_bytes;      // of the product's SingleToken, or 0 if x is in the stages
   // Whether K ends within a tile. The map of x then has whole rows, so that TMA pads their ends,
   // and a copy takes only one tile's columns. Otherwise its axes are column, token and tile.
   bool ragged;
@@ -79,6 +82,7 @@ template <class T, class Decoder, class Product, int kJobTokens, int kSteps>
 struct Block {
   static constexpr int kTokens = kJobTokens < 8 ? 8 : kJobTokens;  // an accumulator's columns
   static constexpr int kLineBytes = kTileColumns * sizeof(T);      // of one token, beside one tile
+  static constexpr bool kMayKeepToken = kJobTokens == 1 && !Product::kGrouped;
   static constexpr int kXBytes = kJobTokens * kLineBytes;
 
   u8* shared;  // split-K's partial sums overwrite it at the end
@@ -94,12 +98,16 @@ struct Block {
   u32 most_jobs = schedule.jobs.row_blocks * schedule.jobs.token_blocks,
       strips = schedule.jobs.strips;
   u32 tiles_deep = schedule.warp_splits * kSteps;
+  u32 token_bytes = kMayKeepToken ? schedule.token_bytes : 0;
+  u32 stage_x_bytes = token_bytes ? 0 : tiles_deep * kXBytes;
+
+  __device__ u8* token() const { return shared + Decoder::kSharedBytes; }
 
   __device__ u8* x_of(u32 stage) const {
-    return shared + Decoder::kSharedBytes + stage * schedule.stage_bytes;
+    return token() + token_bytes + stage * schedule.stage_bytes;
   }
 
-  __device__ u8* tiles_of(u32 stage) const { return x_of(stage) + tiles_deep * kXBytes; }
+  __device__ u8* tiles_of(u32 stage) const { return x_of(stage) + stage_x_bytes; }
 
   __device__ u32 job_count() const {
     return Product::kGrouped ? product.job_count(schedule.jobs) : most_jobs;
@@ -114,16 +122,17 @@ struct Block {
     product.await_jobs();
     const u32 jobs = job_count();
     const u64 policy = l2_policy(product.reads_once(schedule.jobs));
-    const u32 bytes = tiles_deep * (kXBytes + strips * tile_bytes);
+    const u32 bytes = stage_x_bytes + tiles_deep * strips * tile_bytes;
     auto now = job(blockIdx.y);
     if (Product::kGrouped && blockIdx.y >= jobs) return;
     const auto fetch_tiles = [&](u32 stage, u32 k) {
       barriers.full[stage].arrive_expecting(bytes);
-      tiles.copy(tiles_of(stage), 0, k * tiles_deep, product.first_tiled_strip(now),
+      tiles.copy(tiles_of(stage), 0, k * tiles_deep, first_tiled_strip(product, now),
                  barriers.full[stage], policy);
     };
     const auto fetch_x = [&](u32 stage, u32 k) {
       Barrier& full = barriers.full[stage];
+      if (token_bytes) return;
       if (!schedule.ragged) return x.copy(x_of(stage), 0, now.token, k * tiles_deep, full);
 #pragma unroll 1
       for (u32 i = 0; i < tiles_deep; ++i) {
@@ -137,22 +146,27 @@ struct Block {
 
     // The tiles are the layer's own, and were complete when it was made. So unlike all else, they
     // may be read while the kernel before this one still runs.
-    x.prefetch_descriptor();
+    if (!token_bytes) x.prefetch_descriptor();
     const u32 early = min(schedule.stages, end - begin);
     PipelineState state;
 #pragma unroll 1
     for (u32 i = 0; i < early; ++i, state.advance(schedule.stages)) fetch_tiles(i, begin + i);
+    // No stage will be free until x has come, and memory would stand idle meanwhile. A token that
+    // stays in shared memory takes longest, so these requests then go before the wait.
+    u32 k = begin + early;
+    const auto prefetch_tiles = [&] {
+#pragma unroll 1
+      for (u32 later = k; later < min(end, k + schedule.prefetch_stages); ++later) {
+        tiles.prefetch_to_l2(0, later * tiles_deep, first_tiled_strip(product, now));
+      }
+    };
+    if (token_bytes) prefetch_tiles();
     await_earlier_kernels<false>();
     // The next kernel starts a little sooner if it need not wait for x to be asked for.
     if (kByMma<Decoder, kTokens> && is_nearly_done(blockIdx.y, begin + early)) admit_next_kernel();
 #pragma unroll 1
     for (u32 i = 0; i < early; ++i) fetch_x(i, begin + i);
-    // No stage will be free until x has come, and memory would stand idle meanwhile.
-    u32 k = begin + early;
-#pragma unroll 1
-    for (u32 later = k; later < min(end, k + schedule.prefetch_stages); ++later) {
-      tiles.prefetch_to_l2(0, later * tiles_deep, product.first_tiled_strip(now));
-    }
+    if (!token_bytes) prefetch_tiles();
 
     for (u32 index = blockIdx.y; index < jobs; index += gridDim.y, k = begin) {
       now = job(index);
@@ -224,32 +238,29 @@ struct Block {
   }
 
   // A warp's part of one job, by mma.sync. One ldmatrix has x for half of a tile, and 8 tokens.
-  //
-  // A single token would waste seven eighths of that, and shared memory's bandwidth is the limit.
-  // So one ldmatrix of half the size loads its whole line instead, with Fragment f's part of it as
-  // column f of B. Each MMA gets zeros in the other columns, and the four are added at the end.
   __device__ void mainloop_by_mma(const Decoder& decoder, WarpTile warp, u32 strip,
                                   PipelineState& state, Accumulator<kTokens>& acc) const {
     const u32 first_tile = warp.split * kSteps;
     const u32 tiles_offset = (warp.row * tiles_deep + first_tile) * tile_bytes;
     constexpr bool kSingle = kJobTokens == 1;
-    const u32 line = kSingle ? 0 : threadIdx.x % 8;
-    const u32 vector = kSingle ? threadIdx.x % 4 * 2 + threadIdx.x / 8 % 2
-                               : threadIdx.x / 8 % 4 ^ line;  // as TMA swizzles
-    const u32 x_offset = pinned(first_tile * kXBytes + line * kLineBytes + vector * kVectorBytes);
+    const u32 line = threadIdx.x % 8, vector = threadIdx.x / 8 % 4 ^ line;  // as TMA swizzles
+    const u32 in_tile =
+        kSingle ? TokenLine::lane_offset() : line * kLineBytes + vector * kVectorBytes;
+    const u32 x_offset = pinned(first_tile * kXBytes + in_tile);
 
 #pragma unroll 1
     for (u32 k = begin; k < end; ++k, state.advance(schedule.stages)) {
       barriers.full[state.stage].wait(state.parity);
       const u8* tiles = tiles_of(state.stage) + tiles_offset;
-      const u32 x = shared_address(x_of(state.stage)) + x_offset;
+      const u8* lines = token_bytes ? token() + k * tiles_deep * kXBytes : x_of(state.stage);
+      const u32 x = shared_address(lines) + x_offset;
 #pragma unroll
       for (int first = 0; first < kSteps; first += Decoder::kSpan) {
         typename Decoder::ScaleWords scales;
         decoder.scales.load(SharedTile{tiles + first * tile_bytes}, scales);
         const auto terms = decoder.scales.unpack(scales);
         typename Decoder::CodeWords codes;
-        uint4 whole_line;
+        TokenLine whole_line;
         Accumulator<kTokens> unscaled = {};
         float* const sums = Decoder::kCanScaleSums ? unscaled : acc;
 #pragma unroll
@@ -261,12 +272,9 @@ struct Block {
           decoder.decode_for_sums(codes, terms, place, step, 2 * half, a[0]);
           decoder.decode_for_sums(codes, terms, place, step, 2 * half + 1, a[1]);
           if constexpr (kSingle) {
-            if (half == 0) whole_line = load_two_matrices(x + step * kXBytes);
-#pragma unroll
-            for (int f = 0; f < 2; ++f) {
-              const bool own = threadIdx.x % kWarpSize / kQuad == 2 * half + f;
-              mma<T>(sums, a[f], own ? whole_line.x : 0, own ? whole_line.y : 0);
-            }
+            if (half == 0) whole_line.load(x + step * kXBytes);
+            whole_line.multiply<T>(sums, a[0], 2 * half);
+            whole_line.multiply<T>(sums, a[1], 2 * half + 1);
           } else {
 #pragma unroll
             for (int token = 0; token < kTokens; token += 8) {
@@ -282,13 +290,7 @@ struct Block {
       __syncwarp();
       if (decoder.codes.in_first_lane()) barriers.empty[state.stage].arrive();
     }
-    if constexpr (kSingle) {
-#pragma unroll
-      for (int i = 0; i < 4; i += 2) {
-        acc[i] += acc[i + 1];
-        acc[i] += __shfl_xor_sync(kWholeWarp, acc[i], 1);
-      }
-    }
+    if constexpr (kSingle) TokenLine::sum_columns(acc);
   }
 
   // The split-K reduction of a job, which is then the block's only one. True for the warps that
@@ -319,13 +321,39 @@ struct Block {
     return true;
   }
 
+  __device__ OutputTile outputs(const typename Product::Job& job, WarpTile warp) const {
+    OutputTile tile = product.template outputs<kTokens>(job);
+    tile.strip += warp.row;
+    return tile;
+  }
+
+  // Waits for earlier kernels, and loads what a job needs from them besides the stages.
+  __device__ void await_inputs(RowTerms<T>& terms, OutputTile tile, u32 earlier_rows, WarpTile warp,
+                               bool is_first_job) const {
+    const u32 warps = strips * schedule.warp_splits;
+    if (!Product::kGrouped) await_earlier_kernels<false>();
+    if constexpr (kMayKeepToken) {
+      if (token_bytes && is_first_job) product.single_token.start(token(), threadIdx.x, warps);
+    }
+    if (warp.split == 0) {
+      product.tile_epilogue.template load_others<Product::kGrouped, kTokens>(terms, tile,
+                                                                             earlier_rows);
+    }
+    if constexpr (kMayKeepToken) {
+      if (token_bytes && is_first_job) product.single_token.finish(token(), threadIdx.x, warps);
+    }
+  }
+
   __device__ void consume(const Decoder& decoder, WarpTile warp) const {
     const u32 jobs = job_count();
     PipelineState state;
     for (u32 index = blockIdx.y; index < jobs; index += gridDim.y) {
       const auto now = job(index);
-      const u32 strip = now.strip + warp.row;
-      const RowTerms terms = product.load_terms(now, strip);
+      const u32 strip = now.strip + warp.row, earlier_rows = product.earlier_rows(now);
+      // A short call is a chain of latencies, so all that can be is worked out before the wait.
+      RowTerms<T> terms[] = {
+          product.tile_epilogue.template load_factors<Product::kGrouped>(strip, earlier_rows)};
+      await_inputs(terms[0], outputs(now, warp), earlier_rows, warp, index == blockIdx.y);
       Accumulator<kTokens> acc = {};
       if constexpr (kByMma<Decoder, kTokens>) {
         mainloop_by_mma(decoder, warp, uniform(strip), state, acc);
@@ -342,7 +370,10 @@ struct Block {
       }
       // A wide grouped product has no split-K, nor the registers for it.
       if ((!Product::kGrouped || kTokens <= 16) && !reduce_split_k(warp, acc)) return;
-      product.template store<kTokens>(acc, terms, now, strip);
+      // The compiler does not merge shuffles, so this spares the registers that would hold the job.
+      const auto done = !Product::kGrouped && kTokens >= 64 ? job(uniform(index)) : now;
+      product.tile_epilogue.template store<Product::kGrouped, kTokens>(acc, terms,
+                                                                       outputs(done, warp));
     }
   }
 };
@@ -352,8 +383,8 @@ template <class T, class Decoder, class Product, int kTokens, int kSteps>
 __global__ void __launch_bounds__(most_threads(kTokens, kSteps), 1)
     quantized_linear_hopper(const __grid_constant__ TensorMap tiles,
                             const __grid_constant__ TensorMap x,
-                            const __grid_constant__ DecoderParams params, Product product,
-                            HopperSchedule schedule) {
+                            const __grid_constant__ DecoderParams params,
+                            const __grid_constant__ Product product, HopperSchedule schedule) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   // 128 accumulators a thread fit only with the registers that a producer warpgroup gives up.
   constexpr bool kBorrows = kTokens == 256;
@@ -378,11 +409,14 @@ __global__ void __launch_bounds__(most_threads(kTokens, kSteps), 1)
     if (elected()) block.produce(tiles, x);
   } else {
     if constexpr (kBorrows) claim_registers<232>();
+    if constexpr (decltype(block)::kMayKeepToken) {
+      product.single_token.prefetch(threadIdx.x, consumers);
+    }
     Decoder::prepare(shared, params, threadIdx.x, consumers * kWarpSize);
     const Decoder decoder(shared, params);
     const u32 split = uniform(warp / block.strips);
     named_barrier_sync(kPrologueDone, consumers + 1);
-    await_earlier_kernels<false>();
+    if (Product::kGrouped) await_earlier_kernels<false>();  // even a block that has no job
     block.consume(decoder, {warp - split * block.strips, split});
   }
 #else

@@ -1,5 +1,5 @@
-// out = x @ W.T + bias by mma.sync, for a weight in tiles (tiles.cuh) and 16-bit x. It is for every
-// GPU but Hopper, from Turing on. W may be a stack of experts: see products.cuh.
+// x @ W.T and its epilogue by mma.sync, for a weight in tiles (tiles.cuh) and 16-bit x. It is for
+// every GPU but Hopper, from Turing on. W may be a stack of experts: see products.cuh.
 //
 // The product is taken transposed: decoded weights are the A operand, and the tokens are B's
 // columns, which can be as few as 8. A block takes one job (jobs.cuh), and each of its warps takes
@@ -11,6 +11,8 @@
 // only. That needs no workspace, no atomics and no second launch. The warps of one split are a
 // team, with pipeline stages and a named barrier of its own. The teams take turns along K, kSteps
 // tiles each.
+//
+// A single token needs no pipeline. It is copied whole, in place of the teams' stages.
 //
 //   block          (32, the warps of a team, teams); a team has a warp for every 16 tokens, or more
 //   shared memory  | the decoder's table | team 0: x stage 0, x stage 1 | team 1 | ... |
@@ -72,6 +74,20 @@ struct TilePipeline {
       decoder.codes.load(source, in_flight.codes[step][strip]);
       if (kSpan > 1 && step + kSpan > tiles_left) source.last = tile_bytes - 1;
       if (step % kSpan == 0) decoder.scales.load(source, in_flight.scales[step / kSpan][strip]);
+    }
+  }
+
+  // Asks L2 for the warp's next two stages, which start `turn` tiles apart. Without that, memory
+  // would stand idle from the first stage's arrival until x and the decoder are ready too.
+  __device__ void prefetch(u32 turn) const {
+    constexpr int kLanes = kWarpSize / kStrips;  // for each strip
+    const u32 strip = threadIdx.x / kLanes, offset = threadIdx.x % kLanes * kCacheLineBytes;
+#pragma unroll
+    for (int stage = 1; stage <= 2; ++stage) {
+      const u32 step = stage * turn;
+      if (exists(step + kSteps - 1, strip) && offset < kSteps * tile_bytes) {
+        prefetch_line(from + (u64(strip) * per_strip + step) * tile_bytes + offset);
+      }
     }
   }
 
@@ -165,9 +181,19 @@ struct XPipeline {
     cp_async_wait_all();
   }
 
-  __device__ void advance(u32 tiles) {
+  // After finish(): hands the full stage to the team, and starts on the one `tiles` further on.
+  __device__ void exchange(u32 tiles, u32 team, u32 team_warps) {
     from += tiles * kTileColumns, columns_left -= tiles * kTileColumns;
     filling = kStageBytes - filling;
+    // After the barrier one stage is full, and the whole team has left the other. Loads into
+    // registers need not wait for that, and ptxas cannot sink them into the product from here.
+    if (AsyncCopy::kThroughRegisters) start();
+    if (team_warps > 1) {
+      named_barrier_sync(kFirstFreeBarrier + team, team_warps);
+    } else {
+      __syncwarp();  // there are too few named barriers for 16 teams
+    }
+    if (!AsyncCopy::kThroughRegisters) start();
   }
 
   // Where ldmatrix finds B in the stage that is not in flight: for 16 columns, from `token` on.
@@ -209,15 +235,23 @@ __host__ __device__ constexpr int most_threads(int tokens, int strips) {
   return tokens * strips <= 32 ? 512 : tokens * strips <= 64 ? 384 : 256;
 }
 
+// The blocks that must fit a multiprocessor. With two, a single token has more loads in flight.
+template <class Decoder, int kTokens>
+constexpr int kResident = kTokens == 1 && Decoder::kFewRegisters ? 2 : 1;
+
 // The rows of x are whole vectors. With `token_factors`, which only Turing has, x holds what
 // pad_rows made of bfloat16.
-template <class T, class Decoder, class Product, int kTokens, int kStrips>
-__global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
+template <class T, class Decoder, class Product, int kJobTokens, int kStrips>
+__global__ void __launch_bounds__(most_threads(kJobTokens, kStrips), kResident<Decoder, kJobTokens>)
     quantized_linear_mma(const void* tiles, Rows<const T> x, const float* token_factors,
-                         const __grid_constant__ DecoderParams params, Product product, Jobs jobs) {
+                         const __grid_constant__ DecoderParams params,
+                         const __grid_constant__ Product product, Jobs jobs) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   __trap();  // no plan chooses this kernel for such a target
 #else
+  constexpr bool kSingle = kJobTokens == 1;
+  static_assert(!kSingle || kStrips == 1);
+  constexpr int kTokens = kSingle ? 8 : kJobTokens;  // an accumulator's columns
   using W = TilePipeline<Decoder, kStrips>;
   constexpr int kSteps = W::kSteps;
   using X = XPipeline<T, kTokens, kSteps>;
@@ -228,58 +262,68 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
   WarpJob<Product, kTokens, kStrips> job(product, jobs);
   if (Product::kGrouped && blockIdx.x >= product.job_count(jobs)) return await_earlier_kernels();
   const u32 first_tile = job.warp.split * kSteps;
-  const u32 strips = (product.matrix_rows() + kStripRows - 1) / kStripRows;
+  const u32 strips = (u32(product.tile_epilogue.epilogue.rows) + kStripRows - 1) / kStripRows;
   const u32 per_strip = (params.columns + kTileColumns - 1) / kTileColumns, turn = teams * kSteps;
 
   // The tiles are the layer's own, and were complete when it was made. So unlike all else, they
   // may be read while the kernel before this one still runs.
   const Decoder decoder(shared, params);
-  const u64 first = u64(product.first_tiled_strip(job)) * per_strip + first_tile;
+  const u64 first = u64(first_tiled_strip(product, job)) * per_strip + first_tile;
   const u32 tile_bytes = Decoder::tile_bytes(params);
   W w{static_cast<const u8*>(tiles) + first * tile_bytes, tile_bytes, per_strip,
       int(strips - job.strip), int(per_strip - first_tile)};
   w.start(decoder);
+  if constexpr (!Product::kGrouped && kTokens == 8) w.prefetch(turn);
 
+  const u32 warps = teams * team_warps;
+  const u32 thread = (job.warp.split * team_warps + job.warp.row) * kWarpSize + threadIdx.x;
+  const auto prepare_decoder = [&] { Decoder::prepare(shared, params, thread, warps * kWarpSize); };
+  const auto outputs = [&] { return product.template outputs<kTokens>(job); };
+  const u32 after_table = shared_address(shared) + Decoder::kSharedBytes;
+  X xs(after_table + job.warp.split * X::kBytes, x, job.token, outputs().tokens, first_tile);
   // The decoder's table is filled during the longest wait: for the last kernel, or else for x.
-  const auto prepare_decoder = [&] {
-    const u32 thread = (job.warp.split * team_warps + job.warp.row) * kWarpSize + threadIdx.x;
-    Decoder::prepare(shared, params, thread, teams * team_warps * kWarpSize);
-  };
-  const u32 stages = shared_address(shared) + Decoder::kSharedBytes + job.warp.split * X::kBytes;
-  X xs(stages, x, job.token, product.template tokens<kTokens>(job, x), first_tile);
   if (kDependentLaunch) prepare_decoder();
+  if constexpr (kSingle && kDependentLaunch) product.single_token.prefetch(thread, warps);
   await_earlier_kernels();
-  xs.start();
-  RowTerms terms[kStrips];
+  if constexpr (kSingle) {
+    product.single_token.start(shared + Decoder::kSharedBytes, thread, warps);
+  } else {
+    xs.start();
+  }
+  RowTerms<T> terms[kStrips];
   const auto load_terms = [&] {
+    OutputTile tile = outputs();
 #pragma unroll
-    for (int s = 0; s < kStrips; ++s) terms[s] = product.load_terms(job, job.strip + s);
+    for (int s = 0; s < kStrips; ++s, ++tile.strip) {
+      const auto& epilogue = product.tile_epilogue;
+      terms[s] =
+          epilogue.template load_factors<Product::kGrouped>(tile.strip, product.earlier_rows(job));
+      epilogue.template load_others<Product::kGrouped, kTokens>(terms[s], tile,
+                                                                product.earlier_rows(job));
+    }
   };
   constexpr bool kSpareRegisters = kTokens <= 64;
-  if (kSpareRegisters) load_terms();
+  if (kSpareRegisters && job.warp.split == 0) load_terms();
   if (!kDependentLaunch) prepare_decoder();
-  __syncthreads();
+  if constexpr (kSingle) {
+    product.single_token.finish(shared + Decoder::kSharedBytes, thread, warps);
+  } else {
+    __syncthreads();
+  }
+  const u32 token_address = kSingle ? pinned(after_table + TokenLine::lane_offset()) : 0;
 
   Accumulator<kStrips * kTokens> acc = {};
 #pragma unroll 1
   for (u32 k = first_tile; k < per_strip; k += turn) {
     typename W::Stage stage;
-    xs.finish();
+    if (!kSingle) xs.finish();
     w.take(stage);
     w.advance(turn);
     w.start(decoder);
-    xs.advance(turn);
-    // After the barrier one stage of x is full, and the whole team has left the other. Loads into
-    // registers need not wait for that, and ptxas cannot sink them into the product from here.
-    if (AsyncCopy::kThroughRegisters) xs.start();
-    if (team_warps > 1) {
-      named_barrier_sync(kFirstFreeBarrier + job.warp.split, team_warps);
-    } else {
-      __syncwarp();  // there are too few named barriers for 16 teams
-    }
-    if (!AsyncCopy::kThroughRegisters) xs.start();
+    if (!kSingle) xs.exchange(turn, job.warp.split, team_warps);
 
     typename Decoder::Terms scales[kStrips];
+    TokenLine line;
 #pragma unroll
     for (int i = 0; i < 4 * kSteps; ++i) {
       const int step = i / 4, fragment = i % 4;
@@ -292,30 +336,35 @@ __global__ void __launch_bounds__(most_threads(kTokens, kStrips), 1)
         const TilePlace place{job.strip + s, (k + step) * kTileColumns};
         decoder.decode(stage.codes[step][s], scales[s], place, step, fragment, a[s]);
       }
+      if constexpr (kSingle) {
+        if (fragment == 0) line.load(token_address + (k + step) * X::kLineBytes);
+        line.multiply<Operand<T>>(acc, a[0], fragment);
+      } else {
 #pragma unroll
-      for (int token = 0; token < kTokens; token += 16) {
-        multiply_tokens<T, kTokens>(a, xs.matrix_row(step, fragment, token), token, acc);
+        for (int token = 0; token < kTokens; token += 16) {
+          multiply_tokens<T, kTokens>(a, xs.matrix_row(step, fragment, token), token, acc);
+        }
       }
     }
   }
-  cp_async_wait_all();  // a last stage of zeros is in flight, where the partial sums may go
+  if constexpr (kSingle) {
+    TokenLine::sum_columns(acc);
+  } else {
+    cp_async_wait_all();  // a last stage of zeros is in flight, where the partial sums may go
+  }
 
   job = WarpJob<Product, kTokens, kStrips>(product, jobs);
   if (!kSpareRegisters) load_terms();
   auto* partials = reinterpret_cast<Partials<kStrips * kTokens>*>(shared);
   if (!reduce_among_warps(partials, job.warp, team_warps, teams, acc)) return;
-  if constexpr (!kSame<Operand<T>, T>) {
-    float& gain = product.epilogue.gain;
+  if constexpr (!kSame<Operand<T>, T>) {  // the gain goes first, or the product could overflow
+    const float gain = product.tile_epilogue.gain;
 #pragma unroll
     for (int i = 0; i < kStrips * kTokens / 2; ++i) {
       const u32 token = job.token + i % (kTokens / 2) / 4 * 8 + threadIdx.x % kQuad * 2 + i % 2;
       acc[i] = multiply(acc[i] * gain, token_factors[min(token, u32(x.count) - 1)]);
     }
-    gain = 1;  // it went first, or the product could overflow
   }
-#pragma unroll
-  for (int s = 0; s < kStrips; ++s) {
-    product.template store<kTokens>(acc + s * kTokens / 2, terms[s], job, job.strip + s);
-  }
+  product.tile_epilogue.template store<Product::kGrouped, kTokens>(acc, terms, outputs());
 #endif
 }

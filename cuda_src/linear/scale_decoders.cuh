@@ -23,6 +23,10 @@ constexpr int kScaleSetBytes = kStripRows * sizeof(f16);
 template <class Scales>
 constexpr bool kScalesSums = false;
 
+// Whether a span's Terms, and the work on them, take only a few registers.
+template <class Scales>
+constexpr bool kHasFewTerms = kScalesSums<Scales>;
+
 // A term as the tensor cores' type has it: see DecoderParams::unit.
 template <class T>
 __device__ Pair<T> in_units(Pair<T> terms, const DecoderParams& params) {
@@ -92,6 +96,9 @@ struct PlainScales {
   }
 };
 
+template <class T, class Codes, int kSets>
+constexpr bool kHasFewTerms<PlainScales<T, Codes, kSets>> = true;
+
 // For blocks of 64 or more that run on from one row into the next, so that a tile's row may
 // straddle two of them. It has scale set 0 up to the end of the first, and set 1 from there on.
 template <class T, class Codes>
@@ -99,20 +106,20 @@ struct StraddlingScales : PlainScales<T, Codes, 2> {
   using Base = PlainScales<T, Codes, 2>;
 
   // Each half of a word is for one of the lane's two rows. A block has at most 4096 elements.
-  u32 columns, mask;
+  u32 pair_stride, mask;
   u32 row_offsets;  // within their blocks, in strip 0
 
   __device__ explicit StraddlingScales(const DecoderParams& params)
-      : Base(params), columns(params.columns), mask(params.block_size - 1) {
-    const u32 start = first_row_in(0) * columns;
-    row_offsets = (start & mask) | ((start + columns) & mask) << 16;
+      : Base(params), pair_stride(params.pair_stride), mask(params.block_size - 1) {
+    const u32 start = first_row_in(0) / 2 * pair_stride;
+    row_offsets = (start & mask) | ((start + params.within_pair) & mask) << 16;
   }
 
   __device__ Pair<T> apply(const typename Base::Terms& terms, TilePlace place, int fragment, int i,
                            Pair<T> levels) const {
     // Columns count from 8 before the lane's first, so none is negative. Small integers have the
     // order of the float16 with their bits, and those can be compared two at a time.
-    const u32 tile_offset = (place.strip * kStripRows * columns + place.column) & mask;
+    const u32 tile_offset = (place.strip * (kStripRows / 2) * pair_stride + place.column) & mask;
     const u32 offsets = (row_offsets + tile_offset * kBothHalves) & mask * kBothHalves;
     const Pair<f16> block_ends{(mask + 1 + 8 - threadIdx.x % kQuad * 2) * kBothHalves - offsets};
     const u32 r = i % 2, column = 8 + 16 * fragment + i / 2 * 8;

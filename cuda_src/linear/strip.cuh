@@ -3,11 +3,9 @@
 // run of 8 neighbouring columns each, in two neighbouring rows.
 #pragma once
 
-#include "common/activations.cuh"
-#include "common/rows.cuh"
-#include "common/vector.cuh"
+#include "common/pipeline.cuh"
+#include "linear/epilogue.cuh"
 #include "linear/grouping.cuh"
-#include "linear/tiles.cuh"
 #include "ptx/dependent_launch.cuh"
 #include "ptx/mma.cuh"
 
@@ -76,69 +74,78 @@ struct MmaAccumulator {
 // A block's part of `out`, in a product with one matrix or in a grouped one (grouping.cuh).
 template <class T, int kTokens>
 struct Strip {
-  const Rows<T>& out;
+  const Epilogue<T>& epilogue;
   const Grouping& grouping;
-  i64 matrix_rows = grouping.matrix_rows ? grouping.matrix_rows : out.columns.value;
-  u32 strips = (matrix_rows + kStripRows - 1) / kStripRows;
-  i64 first_row = i64(blockIdx.x % strips) * kStripRows;  // within the matrix
-  i64 first_token = i64(blockIdx.x / strips) * kTokens;   // of x
-  int tokens = min(out.count - first_token, i64(kTokens));
+  u32 block = blockIdx.x;
+  u32 strips = (epilogue.rows + kStripRows - 1) / kStripRows;
+  i64 first_row = i64(block % strips) * kStripRows;  // within the matrix
+  i64 first_token = i64(block / strips) * kTokens;   // of x
+  i64 first_result = first_token;                    // of `out`
+  int tokens = min(epilogue.out.count - first_token, i64(kTokens));
   u32 earlier_rows = 0;  // of the matrices before the block's
-
-  __device__ TokenBlock token_block() const {
-    return grouping.routing.token_block(blockIdx.x / strips);
-  }
 
   // For a grouped product, before all else. False if the block has nothing to do.
   __device__ bool take_token_block() {
     await_earlier_kernels<false>();
-    if (blockIdx.x / strips >= grouping.routing.token_block_count()) return false;
-    const TokenBlock block = token_block();
-    first_token = grouping.first_row_of_x(block), tokens = block.count;
-    earlier_rows = block.expert * grouping.matrix_rows;
+    if (block / strips >= grouping.routing.token_block_count()) return false;
+    read_token_block();
     return tokens > 0;
   }
 
   // One of the lane's two rows, as tiles number them. Past the edge, it reads the last one again.
   __device__ i64 tiled_row(int r) const {
-    return earlier_rows + min(first_row + threadIdx.x % kWarpSize / kQuad * 2 + r, matrix_rows - 1);
+    return earlier_rows + min(own_row(r), epilogue.rows - 1);
   }
 
   // The same row in the weight as it is stored.
-  __device__ i64 row(int r) const {
-    if (!grouping.gate_first) return tiled_row(r);
-    return earlier_rows + gate_first_row(tiled_row(r) - earlier_rows, matrix_rows / 2);
-  }
+  __device__ i64 row(int r) const { return earlier_rows + epilogue.stored_row(own_row(r)); }
 
-  // Reduces the warps' accumulators, adds the bias, applies any gate, and stores.
-  template <class WarpAccumulator, class B>
-  __device__ void epilogue(const WarpAccumulator& accumulator, const B* bias) const {
-    __shared__ float totals[kWarps][kTokens][kStripRows];
+  // Reduces the warps' accumulators, and runs the epilogue.
+  template <class WarpAccumulator>
+  __device__ void finish(const WarpAccumulator& accumulator) const {
+    __shared__ Totals totals;
     accumulator.write(totals[threadIdx.x / kWarpSize], threadIdx.x % kWarpSize);
     __syncthreads();
-    const auto total = [&](int token, int r) {
-      float sum = 0;
+    // Since the compiler does not merge shuffles, a new Strip spares the registers that would hold
+    // this one throughout the main loop.
+    Strip anew{epilogue, grouping, uniform(blockIdx.x)};
+    if (grouping) anew.read_token_block();
+    anew.store(totals);
+  }
+
+ private:
+  using Totals = float[kWarps][kTokens][kStripRows];
+
+  __device__ void read_token_block() {
+    const TokenBlock own = grouping.routing.token_block(block / strips);
+    first_token = grouping.first_row_of_x(own), first_result = own.first, tokens = own.count;
+    earlier_rows = own.expert * u32(epilogue.rows);
+  }
+
+  __device__ i64 own_row(int r) const {
+    return first_row + threadIdx.x % kWarpSize / kQuad * 2 + r;
+  }
+
+  // A thread takes a pair of rows, for one token at a time.
+  __device__ void store(const Totals& totals) const {
+    constexpr int kPairs = kStripRows / 2;
+    const int pair = threadIdx.x % kPairs;
+#pragma unroll 1
+    for (int token = threadIdx.x / kPairs; token < tokens; token += blockDim.x / kPairs) {
+      const Outputs<Consecutive> at{first_row + 2 * pair, first_result + token, 1};
+      const auto addends = epilogue.template load_residual<1>(at);
+      RowPairs<1> y = {};
 #pragma unroll
-      for (int w = 0; w < kWarps; ++w) {
-        if (w * kWarpSize < blockDim.x) sum += totals[w][token][r];
+      for (int r = 0; r < 2; ++r) {
+#pragma unroll
+        for (int w = 0; w < kWarps; ++w) {
+          if (w * kWarpSize < blockDim.x) y[0][r] += totals[w][token][2 * pair + r];
+        }
+        const i64 stored = epilogue.stored_row(at.row + r);
+        y[0][r] += epilogue.bias[earlier_rows + stored];
+        if (epilogue.adapter.rank) y[0][r] += epilogue.adapter.term(at.token, stored);
       }
-      if (bias) sum += convert<float>(bias[earlier_rows + first_row + r]);
-      return sum;
-    };
-    // Reading the token block again spares the registers that would hold it throughout.
-    const i64 first_result =
-        grouping.matrix_rows ? token_block().first : i64(blockIdx.x / strips) * kTokens;
-    const int r = threadIdx.x % kStripRows;
-    if (first_row + r >= matrix_rows || (grouping.activation && r % 2)) return;
-    for (int token = threadIdx.x / kStripRows; token < tokens; token += blockDim.x / kStripRows) {
-      float value = total(token, r);
-      if (grouping.activation) {
-        const float up = total(token, r + 1);
-        with_activation(grouping.activation,
-                        [&](auto function) { value = function.gated(value, up); });
-      }
-      out.row(first_result + token)[(first_row + r) >> bool(grouping.activation)] =
-          convert<T>(value);
+      epilogue.finish(y, addends, at, !grouping);
     }
   }
 };

@@ -40,8 +40,9 @@ __device__ inline u32 first_row_in(u32 strip) {
 
 // A gated product takes gate and up rows in turn, so that a lane has one of each. This is where row
 // `row` of those lies in a matrix that has its `gate_rows` gate rows first.
-__device__ inline u32 gate_first_row(u32 row, u32 gate_rows) {
-  return row / 2 + row % 2 * gate_rows;
+template <class Index>
+__device__ Index gate_first_row(Index row, Index gate_rows) {
+  return (row >> 1) + (row & 1) * gate_rows;
 }
 
 constexpr u32 kExponentBits = 0x7f800000;

@@ -63,7 +63,7 @@ def _check(
     return results
 
 
-def _plan(
+def plan(
     target: Target,
     x: Rows,
     residual: Rows | None,
@@ -95,7 +95,7 @@ def _op(add: bool) -> Op:
         norms.OUTPUTS,
         options={"eps": norms.not_negative, "weight_shift": finite, "cast_before_weight": flag},
         check=_check,
-        plan=_plan,
+        plan=plan,
         reference=reference.add_rms_norm if add else reference.rms_norm,
     )
 

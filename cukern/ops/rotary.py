@@ -4,7 +4,9 @@ from typing import Any
 
 from cukern import reference
 from cukern.errors import wrong_value
+from cukern.fusion import RMSNorm
 from cukern.geometry import ceil_div, product, require
+from cukern.ops import fused_norm
 from cukern.runtime.declaration import Launch, built_in, combinations
 from cukern.runtime.heads import (
     Heads,
@@ -20,7 +22,8 @@ from cukern.runtime.layout import Layout, Rows, per_vector
 from cukern.runtime.op import Op, Outputs
 from cukern.runtime.operands import Operand
 from cukern.runtime.structs import declare_struct
-from cukern.values import FLOAT32, FLOATS, Array, Updated, flag, require_dtype
+from cukern.runtime.team import WARP
+from cukern.values import FLOAT32, FLOATS, Array, DType, Updated, flag, require_dtype
 
 
 def rotary(
@@ -30,6 +33,7 @@ def rotary(
     positions: Array,
     *,
     interleaved: bool = False,
+    norm: RMSNorm | None = None,
     out: Array | None = None,
     stream: Any = None,
 ) -> Array:
@@ -38,9 +42,11 @@ def rotary(
     `x` is (batch, tokens, heads, width), and `positions` (batch, tokens) or (tokens,). A token
     takes its position's row of the tables, which have a column for each pair: columns i and
     i + pairs, or if `interleaved` 2i and 2i + 1. Any further columns of a head are copied.
-    A position outside the tables makes its token NaN. `out` may be `x`.
+    A position outside the tables makes its token NaN. A `norm` applies to each head first. `out`
+    may be `x`.
     """
-    return _ROTARY.run([x, cos, sin, positions, out], (interleaved,), stream)[0]
+    weight, option = fused_norm.split("norm", norm)
+    return _ROTARY.run([x, cos, sin, positions, weight, out], (interleaved, option), stream)[0]
 
 
 def rotary_append(
@@ -55,6 +61,8 @@ def rotary_append(
     *,
     interleaved: bool = False,
     pages: Array | None = None,
+    q_norm: RMSNorm | None = None,
+    k_norm: RMSNorm | None = None,
     out: Array | None = None,
     stream: Any = None,
 ) -> Array:
@@ -62,10 +70,13 @@ def rotary_append(
 
     The caches are (batch, slots, kv_heads, width), or with `pages` as `attention` takes them. The
     heads of v may be narrower. A position outside the caches or the tables stores nothing, and
-    makes its token of q NaN. A sequence's positions must differ from one another.
+    makes its token of q NaN. A sequence's positions must differ from one another. `q_norm` and
+    `k_norm` apply to each head first.
     """
-    arrays = [q, k, v, cos, sin, positions, pages, out, k_cache, v_cache]
-    return _APPEND.run(arrays, (interleaved,), stream)[0]
+    q_weight, q_option = fused_norm.split("q_norm", q_norm)
+    k_weight, k_option = fused_norm.split("k_norm", k_norm)
+    arrays = [q, k, v, cos, sin, positions, pages, q_weight, k_weight, out, k_cache, v_cache]
+    return _APPEND.run(arrays, (interleaved, q_option, k_option), stream)[0]
 
 
 def _check_rotation(name: str, q: Layout, cos: Layout, sin: Layout, positions: Layout) -> Outputs:
@@ -82,6 +93,12 @@ def _check_rotation(name: str, q: Layout, cos: Layout, sin: Layout, positions: L
     return [(q.shape, q.dtype)]
 
 
+def _check(x: Layout, cos: Layout, sin: Layout, positions: Layout, norm: RMSNorm | None) -> Outputs:
+    result = _check_rotation("x", x, cos, sin, positions)
+    fused_norm.check("norm", norm, x)
+    return result
+
+
 def _check_append(
     q: Layout,
     k: Layout,
@@ -91,8 +108,12 @@ def _check_append(
     positions: Layout,
     pages: Layout | None,
     k_cache: Layout,
+    q_norm: RMSNorm | None,
+    k_norm: RMSNorm | None,
 ) -> Outputs:
     result = _check_rotation("q", q, cos, sin, positions)
+    fused_norm.check("q_norm", q_norm, q)
+    fused_norm.check("k_norm", k_norm, q)
     require_heads("k", k)
     (batch, tokens, _, width), kv_heads = q.shape, k.shape[2]
     outer = require_cache("k_cache", k_cache, pages, batch)
@@ -104,9 +125,17 @@ def _check_append(
 
 
 def _plan(
-    x: Heads, cos: Rows, sin: Rows, positions: Indexes, out: Heads, interleaved: bool
+    x: Heads,
+    cos: Rows,
+    sin: Rows,
+    positions: Indexes,
+    out: Heads,
+    interleaved: bool,
+    norm: RMSNorm | None,
 ) -> Launch | list[Launch]:
-    return _plan_append(x, None, None, cos, sin, positions, None, out, None, None, interleaved)
+    return _plan_append(
+        x, None, None, cos, sin, positions, None, out, None, None, interleaved, norm, None
+    )
 
 
 def _plan_append(
@@ -121,21 +150,34 @@ def _plan_append(
     k_cache: Heads | None,
     v_cache: Heads | None,
     interleaved: bool,
+    q_norm: RMSNorm | None,
+    k_norm: RMSNorm | None,
 ) -> Launch | list[Launch]:
     (batch, tokens, q_heads, width), kv_heads = q.shape, k.shape[2] if k else 0
     arrays: dict[str, Any] = {"q": q, "k": k, "v": v, "out": out}
     arrays |= {"k_cache": k_cache, "v_cache": v_cache}
     aligned = all(each.aligned for each in (cos, sin, *arrays.values()) if each)
     vectors = aligned and cos.columns % per_vector(q.dtype) == 0
-    per_head = ceil_div(width, 2 * per_vector(q.dtype) if vectors else 2)
+    run_pairs, normed = (
+        ceil_div(width, 2 * per_vector(q.dtype) if vectors else 2),
+        bool(q_norm or k_norm),
+    )
+    per_head = _team_size(width, q.dtype) if normed else run_pairs
     heads = q_heads + 2 * kv_heads
     if not (threads := product(batch, tokens, heads, per_head)):
         return []
     limit = min(cos.count, slots_of(k_cache, pages)) if k_cache else cos.count
     rotation = {"per_head": per_head, "heads": heads, "tokens": tokens, "threads": threads}
-    rotation |= {"positions": limit, "q_heads": q_heads, "kv_heads": kv_heads}
+    rotation |= {
+        "positions": limit,
+        "run_pairs": run_pairs,
+        "q_heads": q_heads,
+        "kv_heads": kv_heads,
+    }
     rotation |= {"width": width, "value_width": (v or q).shape[3], "pairs": cos.columns}
-    variant = _KERNEL.variant(T=q.dtype, W=cos.dtype, kInterleaved=interleaved, kVectors=vectors)
+    variant = _KERNEL.variant(
+        T=q.dtype, W=cos.dtype, kInterleaved=interleaved, kVectors=vectors, kNormed=normed
+    )
     return variant.launch(
         grid=ceil_div(threads, _THREADS),
         block=_THREADS,
@@ -144,32 +186,41 @@ def _plan_append(
         cos=cos,
         sin=sin,
         **arrays,
+        q_norm=q_norm,
+        k_norm=k_norm,
     )
+
+
+def _team_size(width: int, dtype: DType) -> int:
+    """For a head that is normalised. It decides the order of a sum, so no layout may change it."""
+    return min(1 << (ceil_div(width, 2 * per_vector(dtype)) - 1).bit_length(), WARP)
 
 
 declare_struct(
     "Rotation",
     """Divisor per_head, heads, tokens; i64 threads, positions;
-    int q_heads, kv_heads, width, value_width, pairs; Pages pages""",
+    int run_pairs, q_heads, kv_heads, width, value_width, pairs; Pages pages""",
 )
 _THREADS = 256  # kThreads
-_CHOICES = combinations(T=FLOATS, W=FLOATS, kInterleaved=(False, True), kVectors=(True, False))
+_CHOICES = combinations(
+    T=FLOATS, W=FLOATS, kInterleaved=(False, True), kVectors=(True, False), kNormed=(False, True)
+)
 _KERNEL = built_in(
     "rotary.cu",
     "rotary",
     """Rotation rotation; Indexes positions; Rows<const W> cos, sin;
-    Heads<const T> q, k, v; Heads<T> out, k_cache, v_cache""",
+    Heads<const T> q, k, v; Heads<T> out, k_cache, v_cache; RmsNorm<T> q_norm, k_norm""",
     [each for each in _CHOICES if each["W"] in (each["T"], FLOAT32)],
-    optional=("k", "v", "k_cache", "v_cache"),
+    optional=("k", "v", "k_cache", "v_cache", "q_norm", "k_norm"),
 )
 _ANGLES = [Operand("cos", -1), Operand("sin", -1), Operand("positions", view=Indexes.of)]
 _OUT = Operand("out", view=Heads.of)
 _ROTARY = Op(
     _KERNEL,
-    [Operand("x", in_place=True, view=Heads.of), *_ANGLES],
+    [Operand("x", in_place=True, view=Heads.of), *_ANGLES, fused_norm.operand("norm")],
     [_OUT],
-    options={"interleaved": flag},
-    check=lambda x, cos, sin, positions: _check_rotation("x", x, cos, sin, positions),
+    options={"interleaved": flag, "norm": fused_norm.parse},
+    check=_check,
     plan=_plan,
     reference=reference.rotary,
 )
@@ -179,9 +230,10 @@ _APPEND = Op(
         *(Operand(name, in_place=name == "q", view=Heads.of) for name in "qkv"),
         *_ANGLES,
         Operand("pages", optional=True, view=Indexes.of),
+        *map(fused_norm.operand, ("q_norm", "k_norm")),
     ],
     [_OUT, *(Operand(name, updated=True, view=Heads.of) for name in ("k_cache", "v_cache"))],
-    options={"interleaved": flag},
+    options={"interleaved": flag, "q_norm": fused_norm.parse, "k_norm": fused_norm.parse},
     check=_check_append,
     plan=_plan_append,
     reference=reference.rotary_append,

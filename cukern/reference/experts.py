@@ -7,6 +7,7 @@ from cukern.quantized import QuantizedArray
 from cukern.reference.dequantize import dequantize
 from cukern.reference.gated_activation import gated_activation
 from cukern.reference.linear import linear
+from cukern.reference.rms_norm import rounded_sum
 
 Matrices = np.ndarray | QuantizedArray | Sequence[np.ndarray] | Sequence[QuantizedArray]
 
@@ -27,13 +28,21 @@ class Experts:
     interleaved: bool | None = None
 
     @np.errstate(all="ignore")
-    def __call__(self, x: np.ndarray, weights: np.ndarray, experts: np.ndarray) -> np.ndarray:
+    def __call__(
+        self,
+        x: np.ndarray,
+        weights: np.ndarray,
+        experts: np.ndarray,
+        *,
+        residual: np.ndarray | None = None,
+    ) -> np.ndarray:
         count = self.down.shape[0] if isinstance(self.down, QuantizedArray) else len(self.down)
         results = np.full((*experts.shape, x.shape[-1]), np.nan)
         inputs = np.broadcast_to(x[..., None, :], results.shape)
         for expert in np.unique(experts[(experts >= 0) & (experts < count)]):
             results[experts == expert] = self._mlp(expert, inputs[experts == expert])
-        return np.asarray((weights.astype(np.float64)[..., None] * results).sum(-2), x.dtype)
+        total = np.asarray((weights.astype(np.float64)[..., None] * results).sum(-2), x.dtype)
+        return total if residual is None else rounded_sum(total, residual)
 
     def _mlp(self, expert: int, x: np.ndarray) -> np.ndarray:
         both = _product(x.astype(np.float64), self.gate_up, self.gate_up_bias, expert)

@@ -1,5 +1,7 @@
 import numpy as np
 
+from cukern.fusion import RMSNorm
+
 
 @np.errstate(all="ignore")
 def rms_norm(
@@ -40,6 +42,11 @@ def add_rms_norm(
         summed, weight, eps=eps, weight_shift=weight_shift, cast_before_weight=cast_before_weight
     )
     return normed, summed
+
+
+def normalized(x: np.ndarray, norm: RMSNorm | None) -> np.ndarray:
+    """x, after any norm that an op is given to fuse."""
+    return rms_norm(x, **norm._asdict()) if norm else x
 
 
 def rounded_sum(x: np.ndarray, residual: np.ndarray) -> np.ndarray:

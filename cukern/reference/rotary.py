@@ -1,5 +1,7 @@
 import numpy as np
 
+from cukern.fusion import RMSNorm
+from cukern.reference.rms_norm import normalized
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, DType
 
 _PADDING_BITS = {BFLOAT16: 0x7FD5, FLOAT16: 0x7EA8, FLOAT32: 0x7FD50000}
@@ -23,6 +25,7 @@ def rotary(
     positions: np.ndarray,
     *,
     interleaved: bool = False,
+    norm: RMSNorm | None = None,
 ) -> np.ndarray:
     """(a cos - b sin, b cos + a sin) for each pair (a, b), with every step rounded to float32."""
     pairs = np.arange(cos.shape[1])
@@ -31,7 +34,7 @@ def rotary(
     known = (positions >= 0) & (positions < len(cos))
     c, s = (table[positions[known], None].astype(np.float32) for table in (cos, sin))
 
-    heads = x[known].astype(np.float32)
+    heads = normalized(x[known], norm).astype(np.float32)
     a, b = heads[..., first], heads[..., second]
     heads[..., first], heads[..., second] = a * c - b * s, b * c + a * s
     result = np.full(x.shape, np.nan, x.dtype)
@@ -51,6 +54,8 @@ def rotary_append(
     *,
     interleaved: bool = False,
     pages: np.ndarray | None = None,
+    q_norm: RMSNorm | None = None,
+    k_norm: RMSNorm | None = None,
 ) -> np.ndarray:
     """rotary(q), after storing rotary(k) and v in the caches, at their positions."""
     pages = np.arange(len(q))[:, None] if pages is None else pages
@@ -63,6 +68,6 @@ def rotary_append(
     stored = (page >= 0) & (page < len(k_cache))
     positions[known & ~stored] = len(cos)
     slots = page[stored], positions[stored] % page_size
-    k_cache[slots] = rotary(k, cos, sin, positions, interleaved=interleaved)[stored]
+    k_cache[slots] = rotary(k, cos, sin, positions, interleaved=interleaved, norm=k_norm)[stored]
     v_cache[slots] = v[stored]
-    return rotary(q, cos, sin, positions, interleaved=interleaved)
+    return rotary(q, cos, sin, positions, interleaved=interleaved, norm=q_norm)

@@ -60,7 +60,7 @@ def has_bias_epilogue(weight: Rows) -> bool:
 
 
 class Product(NamedTuple):
-    """out = x @ weight.T, summed in float32, plus the bias or what `out` holds.
+    """out = factor * x @ weight.T, summed in float32, plus the bias or what `out` holds.
 
     All are dense and aligned. `out` has x's dtype or float32, and a bias has that of `out`.
     """
@@ -71,6 +71,7 @@ class Product(NamedTuple):
     workspace: Rows
     bias: Rows | None = None
     accumulates: bool = False
+    factor: float = 1
 
     def enqueue(self, addresses: Sequence[int], stream: int, scalars: object = ()) -> None:
         capture.relaxed(lambda: self._multiply(addresses, stream))  # cuBLAS allocates on first use
@@ -88,7 +89,7 @@ class Product(NamedTuple):
         _call(
             "cublasLtMatmul",
             *(_handle(device), operation),
-            *(_ONE, weight, problem.weight, x, problem.x),
+            *(ctypes.byref(ctypes.c_float(self.factor)), weight, problem.weight, x, problem.x),
             *(_ONE if self.accumulates else _ZERO, out, problem.out, out, problem.out),
             problem.algorithm,
             *(workspace, ctypes.c_size_t(WORKSPACE_BYTES), ctypes.c_void_p(stream)),

@@ -36,7 +36,7 @@ def run(
         if isinstance(step, Product):
             x, weight, out = (_matrix(rows, slots[rows.slot].array) for rows in step[:3])
             with np.errstate(all="ignore"):
-                sums = x.astype(FLOAT32) @ weight.astype(FLOAT32).T
+                sums = x.astype(FLOAT32) @ weight.astype(FLOAT32).T * np.float32(step.factor)
                 if addend := step.out if step.accumulates else step.bias:
                     sums += _matrix(addend, slots[addend.slot].array)
                 out[...] = sums

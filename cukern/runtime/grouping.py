@@ -13,11 +13,7 @@ declare_struct(
     """Indexes choices; const u32* token_blocks; const int* rows; u32 experts, choice_count;
     SmallDivisor k""",
 )
-declare_struct(
-    "Grouping",
-    """Routing routing; u32 matrix_rows, activation;
-    bool gate_first, x_has_tokens, routing_is_complete""",
-)
+declare_struct("Grouping", "Routing routing; bool x_has_tokens, routing_is_complete")
 
 
 class Routing(NamedTuple):
@@ -31,8 +27,5 @@ class Routing(NamedTuple):
 
 class Grouping(NamedTuple):
     routing: Routing
-    matrix_rows: int
-    activation: int
-    gate_first: bool
     x_has_tokens: bool
     routing_is_complete: bool

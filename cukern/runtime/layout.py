@@ -10,11 +10,16 @@ import numpy as np
 
 from cukern.geometry import product
 from cukern.runtime.structs import Pointer, declare_struct
-from cukern.values import Array, DType, Shape
+from cukern.values import FLOAT32, Array, DType, Shape
 
 VECTOR_BYTES = 16
 
 declare_struct("Rows<T>", "T* data; i64 count, stride, jump; Divisor columns, group")
+declare_struct(
+    "Parameters<T>",  # made from the Rows of a bias or a norm's weight
+    "const void* data; bool in_float32",
+    lambda _, vector: {"data": vector, "in_float32": vector.dtype == FLOAT32},
+)
 
 
 def per_vector(dtype: DType) -> int:

@@ -82,9 +82,6 @@ class Op:
 
     `check` and `plan` must be pure, since they are traced: see cukern/tracing.py.
     `kernel` is one of the op's kernels. Plans target the architecture that it was loaded for.
-
-    Scratch in a captured graph is memory nodes, and no kernel starts early across one. That costs a
-    short call 1.5 µs, which `graph_keeps_scratch` trades for memory: see `with_scratch`.
     """
 
     def __init__(
@@ -100,11 +97,9 @@ class Op:
         plan: Callable[..., Launch | Sequence[Step]],
         reference: Callable[..., Any] | None = None,
         skips_empty: bool = True,
-        graph_keeps_scratch: bool = False,
     ) -> None:
         self.kernel, self.operands, self.first_output = kernel, [*inputs, *outputs], len(inputs)
         self._options, self._skips_empty = options, skips_empty
-        self._graph_keeps_scratch = graph_keeps_scratch
         self.size_options = [place for place, name in enumerate(options) if name in sizes]
         self._private = [slot for slot, operand in enumerate(self.operands) if operand.private]
         self.scalars = {n: Scalar(i, cpp.SCALARS[scalars[n]]) for i, n in enumerate(scalars)}
@@ -276,7 +271,7 @@ class Op:
         if self._private and (kept := capture.kept_by_graph(stream)) is not None:
             kept.append([arrays[slot] for slot in self._private])
         if call.scratch:
-            _enqueue_with_scratch(call, addresses, stream, scalars, self._graph_keeps_scratch)
+            _enqueue_with_scratch(call, addresses, stream, scalars)
         else:
             call.enqueue(addresses, stream.ptr, scalars)
         return arrays[self.first_output :]
@@ -286,8 +281,11 @@ class Op:
         for operand, array in zip(self.operands, arrays, strict=True):
             if operand.part_of:
                 values.setdefault(operand.part_of[0], {})[operand.part_of[1]] = array
-            else:
+            elif not operand.field:
                 values[operand.name] = array
+            elif array is not None:
+                option, *path = operand.field
+                values[option] = _with_field(values[option], path, array)
         return values
 
     def _run_elsewhere(
@@ -357,12 +355,18 @@ class Op:
 
 
 def _enqueue_with_scratch(
-    call: Call, addresses: list[int], stream: Any, scalars: Sequence[bytes], may_keep: bool
+    call: Call, addresses: list[int], stream: Any, scalars: Sequence[bytes]
 ) -> None:
     def enqueue(scratch: list[int]) -> None:
         call.enqueue(addresses + scratch, stream.ptr, scalars)
 
-    restride.with_scratch(call.scratch, stream, enqueue, may_keep)
+    restride.with_scratch(call.scratch, stream, enqueue)
+
+
+def _with_field(whole: Any, path: Sequence[str], value: Any) -> Any:
+    if not path:
+        return value
+    return whole._replace(**{path[0]: _with_field(getattr(whole, path[0]), path[1:], value)})
 
 
 def _by_name(function: Callable[..., Any]) -> Callable[[dict[str, Any]], Any]:

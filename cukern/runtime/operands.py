@@ -33,6 +33,9 @@ class Operand(NamedTuple):
     """For a kernel that takes something other than rows: it stands in for `Layout.rows`."""
     part_of: tuple[str, str] | None = None
     """For one of several arrays that the functions take as a dictionary: its parameter and key."""
+    field: tuple[str, ...] = ()
+    """For an array that the functions find inside an option: its name, and a path of NamedTuples'
+    fields from there."""
 
     def addressed(self, layout: Layout, slot: int) -> Any:
         """What the plan gets, or None if the kernel cannot address this layout."""

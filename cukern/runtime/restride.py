@@ -15,7 +15,7 @@ from cukern.runtime.layout import VECTOR_BYTES, Layout, merge_axes
 from cukern.runtime.structs import declare_struct
 
 _THREADS = 256
-_MOST_KEPT_BYTES = 256 * 1024
+_MOST_KEPT_BYTES = 512 * 1024
 _WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)} | {VECTOR_BYTES: "uint4"}
 
 declare_struct("Axis", "Divisor extent; i64 source_stride, target_stride")
@@ -51,12 +51,11 @@ def plan_copy(source: Layout, source_slot: int, target: Layout, target_slot: int
     )
 
 
-def with_scratch(
-    sizes: Sequence[int], stream: Any, work: Callable[[list[int]], None], may_keep: bool = False
-) -> None:
+def with_scratch(sizes: Sequence[int], stream: Any, work: Callable[[list[int]], None]) -> None:
     """Gives `work` the addresses of buffers, for what it enqueues on `stream`, the current one.
 
-    With `may_keep`, a graph that CuPy captures holds small ones for as long as it lives.
+    A graph that CuPy captures holds small ones for as long as it lives. Others become its memory
+    nodes, across which no kernel starts early. That would cost a short call 1.5 µs.
     """
     cupy = import_extra("cupy")
     cuda = cupy.cuda
@@ -64,11 +63,7 @@ def with_scratch(
         buffers = [cuda.alloc(size) for size in sizes]
         return work([buffer.ptr for buffer in buffers])
 
-    if (
-        may_keep
-        and sum(sizes) <= _MOST_KEPT_BYTES
-        and (kept := capture.kept_by_graph(stream)) is not None
-    ):
+    if sum(sizes) <= _MOST_KEPT_BYTES and (kept := capture.kept_by_graph(stream)) is not None:
         buffers = capture.relaxed(lambda: [*map(cupy.get_default_memory_pool().malloc, sizes)])
         kept.append(buffers)
         return work([buffer.ptr for buffer in buffers])

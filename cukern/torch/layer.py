@@ -46,6 +46,8 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
     ) -> None:
         torch.nn.Module.__init__(self)  # nn.Linear's own would allocate a dense weight
         if isinstance(weight, QuantizedLinear):
+            if weight.activation:
+                raise wrong_value("weight", "a layer with no activation", repr(weight.activation))
             if bias is None and weight.bias is not None:
                 bias = tensor_of(weight.bias).clone()
             weight = weight.weight

@@ -136,4 +136,6 @@ def _with_tensors(value: Any, convert: Callable[[Any], Tensor]) -> Any:
 
 
 def _like(sequence: Any, items: list[Any]) -> Any:
+    if hasattr(sequence, "_fields"):  # a record, such as an RMSNorm
+        return type(sequence)(*items)
     return items if isinstance(sequence, list) else tuple(items)

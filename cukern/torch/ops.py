@@ -95,9 +95,7 @@ def for_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _register_flat(function: Callable[..., Any], signature: Signature) -> Callable[..., Any]:
-    def by_name(args: Sequence[Any]) -> dict[str, Any]:
-        pairs = zip(signature.names, args, strict=False)
-        return {name: value for name, value in pairs if value is not None}
+    by_name = signature.by_name
 
     def kernel(*args: Any) -> Any:
         try:
@@ -109,7 +107,7 @@ def _register_flat(function: Callable[..., Any], signature: Signature) -> Callab
         return function(**by_name(args), stream=SHAPES)
 
     op = register(function.__name__, signature.schema(), kernel, fake)
-    return lambda arguments: op(**arguments)
+    return lambda arguments: op(**signature.flattened(arguments))
 
 
 def _register_nested(function: Callable[..., Any], signature: Signature) -> Callable[..., Any]:
@@ -146,9 +144,10 @@ def _describe(name: str, arguments: nested.Outline) -> tuple[str, nested.Outline
 
 
 def _check_arguments(op: str, signature: Signature, arguments: Mapping[str, Any]) -> None:
-    for name, value in arguments.items():
-        if name not in signature.names and name not in signature.outs:
-            raise wrong_type(op, f"arguments among {signature.names + signature.outs}", name)
+    for name in arguments:
+        if name not in signature.known:
+            raise wrong_type(op, f"arguments among {signature.known}", name)
+    for name, value in signature.flattened(arguments).items():
         if name in signature.tensors and value is not None:
             for each in value if isinstance(value, list | tuple) else [value]:
                 require_tensor(name, each)

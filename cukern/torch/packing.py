@@ -11,7 +11,7 @@ import cukern
 from cukern.devices import on_device
 from cukern.errors import wrong_value
 from cukern.ops import quantized_linear
-from cukern.ops.linear import check_input
+from cukern.ops.linear.fusion import check_input
 from cukern.ops.quantized_linear.decoding import Decoding, decoding_of
 from cukern.ops.quantized_linear.router import Router, TiledRouter
 from cukern.ops.quantized_linear.tiles import tiles_for
@@ -144,9 +144,9 @@ def _multiply(x: Tensor, bias: Tensor | None, held: list[Tensor], packing: str) 
 def _fake_multiply(x: Tensor, bias: Tensor | None, held: list[Tensor], packing: str) -> Tensor:
     common_device({"weight": held[0], "x": x})
     layout = Layout(tuple(x.shape), (), tensors.numpy_dtype("x", x.dtype))
-    (result,) = check_input(layout, *Packing.from_text(packing).spec.shape)
-    assert result
-    return x.new_empty(result[0])
+    rows, columns = Packing.from_text(packing).spec.shape
+    check_input(layout, columns)
+    return x.new_empty((*x.shape[:-1], rows))
 
 
 def _dequantize(held: list[Tensor], packing: str, dtype: Any) -> Tensor:

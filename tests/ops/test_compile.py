@@ -17,9 +17,9 @@ from cukern.toolchain.source import BUILT_IN
 from cukern.values import FLOAT32
 from tests.support.variants import to_compile
 
-NARROW = ("add_bias", "attention_general", "bicubic_weights", "resize_across", "patchify_elements")
+NARROW = ("finish_sums", "attention_general", "bicubic_weights", "resize_across")
 NARROW += ("join_groups", "split_rows", "attention_merge", "attention_segments")
-NARROW += ("route", "sort_choices")
+NARROW += ("patchify_elements", "route", "sort_choices")
 # The compiler may spill a register pair by choice, to fit one more block on a multiprocessor.
 SPILLED_BY_CHOICE = 8
 # Between them, these have the headers and structs that a host compiler is most apt to refuse.
@@ -88,7 +88,7 @@ def test_for_hopper(file, variants):
         elif variant.kernel.name == "patchify":
             assert re.search(r"st\.global\.v[24]", ptx)
         elif file.stem not in ("restride", "probes", "tiles") and not narrow:
-            reads_most = file.stem.startswith(("quantize", "linear", "sample", "top_k"))
+            reads_most = file.stem.startswith(("quantize", "linear", "sample", "top_k", "shrink"))
             narrows = variant.template.get("Out", FLOAT32) != FLOAT32 == variant.template.get("T")
             wide = "(ld|st)" if narrows else "ld" if reads_most else "st"
             assert re.search(rf"{wide}\.global\.(v4|v2\.[buf]64)", ptx), "no 16-byte access"

@@ -24,6 +24,7 @@ from tests.quantized.test_formats import integers
 from tests.support import KINDS, READ_ONLY, assert_same_bits, get, put
 from tests.support.attention import assert_each_key_counts_once, call_of, error_bound, inputs
 from tests.support.experts import exact_layer, random_routing, small_tokens
+from tests.support.fusion import WEIGHTS, lora_of
 from tests.support.images import CLIP, noise
 from tests.support.linear import exact_weight, slack, whole_numbers
 from tests.support.weights import TILED_KINDS
@@ -191,6 +192,25 @@ def linear(kernel, tokens, columns, dtype, arch="sm_80"):
     return Call(kernel, (tokens, columns, dtype), cukern.linear, make, lambda *_: {"ulps": 0}, arch)
 
 
+def fused(kernels, kind, tokens, dtype=BFLOAT16, arch="sm_80"):
+    """Every form at once. x is 4 or -4 throughout, so that its norm leaves the sums exact."""
+
+    def make():
+        rows, columns = (weight := WEIGHTS[kind](dtype)).shape
+        x = np.where(whole_numbers((tokens, columns)) < 0, -4, 4).astype(dtype)
+        others = (whole_numbers(shape, dtype) for shape in [(columns,), (tokens, rows // 2)])
+        return weight, x, *others, *lora_of(weight.shape, 6, dtype)[:2]
+
+    def function(weight, x, norm_weight, residual, a, b):
+        forms = {"norm": cukern.RMSNorm(norm_weight, cast_before_weight=True), "residual": residual}
+        forms["lora"], gate = cukern.LoRA(a, b, 0.25), {"activation": "relu", "gated": True}
+        if isinstance(weight, cukern.QuantizedArray):
+            return cukern.QuantizedLinear(weight, **gate)(x, **forms)
+        return cukern.linear(x, weight, **gate, **forms)
+
+    return Call(kernels, ("fused", kind, tokens), function, make, lambda *_: {"ulps": 0}, arch)
+
+
 def attention(kernels, way, dtype, width, arch="sm_80"):
     def make():
         return inputs(way, dtype, width)
@@ -228,6 +248,17 @@ def rotary(dtype, width):
         return random_floats((2, 3, 5, width), dtype), cos, sin, np.array([8, 0, 3], np.int32)
 
     return Call("rotary", (dtype, width), cukern.rotary, make)
+
+
+def normed_rotary(width):
+    def function(x, cos, sin, positions):
+        return cukern.rotary(x, cos, sin, positions, norm=cukern.RMSNorm(x[0, 0, 0]))
+
+    def make():
+        x, *others = rotary(BFLOAT16, width).make()
+        return whole_numbers(x.shape, BFLOAT16), *others
+
+    return Call("rotary", ("normed", width), function, make, lambda *_: {"ulps": 1, "atol": 0.1})
 
 
 def gated(shape, dtype):
@@ -307,11 +338,16 @@ CALLS = [
     layer("quantized_linear_mma", "nf4", (95, 576), 9, BFLOAT16, "sm_75"),
     layer("quantized_linear_general", "nf4", (37, 203), 20),
     layer("untile dequantize", "nf4", (95, 576), 70, FLOAT32),
-    layer("dequantize add_bias", "dynamic8", (40, 637), 70),
+    layer("dequantize finish_sums", "dynamic8", (40, 637), 70),
     loaded_layer("permute_codes pad_rows quantized_linear_mma", "gptq-shuffled", 1021, BFLOAT16),
     loaded_layer("pad_rows untile quantized_linear_general", "gptq-shuffled", 1021, FLOAT32),
     loaded_layer("quantized_linear_mma", "q5_1", 1056, BFLOAT16, "sm_75"),
     loaded_layer("quantized_linear_mma", "q6_k", 1024, FLOAT16),
+    fused("shrink pad_rows quantized_linear_mma", "nf4", 1),
+    fused("rms_norm quantized_linear_mma", "ragged", 21),
+    fused("rms_norm quantized_linear_mma", "nf4", 1, arch="sm_75"),
+    fused("shrink linear", "plain", 3),
+    fused("finish_sums", "plain", 400),
     route(130),
     experts("quantized_linear_mma combine_choices", "table", 2),
     experts("sort_choices gather_choices quantized_linear_mma", "plain", 170),
@@ -335,6 +371,7 @@ CALLS = [
     patchify("patchify_elements", (2, 6, 10, 3), 1),
     rotary(BFLOAT16, 64),
     rotary(FLOAT32, 6),
+    normed_rotary(96),
     gated((5, 576), BFLOAT16),
     gated((3, 203), FLOAT16),
     patch_layout("patch_layout", (21, 3, 2, 14, 14)),

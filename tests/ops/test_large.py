@@ -13,6 +13,7 @@ from cukern.testing.data import random_floats, random_quantized
 from cukern.values import BFLOAT16, FLOAT32
 from tests.support import assert_same_bits, get, put
 from tests.support.experts import exact_layer, random_routing, small_tokens
+from tests.support.fusion import layer_of, lora_of
 from tests.support.images import QWEN2, noise
 from tests.support.linear import assert_exact, exact_weight, is_tiled, layer_in, whole_numbers
 from tests.support.weights import TILED_KINDS
@@ -179,6 +180,20 @@ def test_linear_of_many_tokens(cupy, shape, block_size):
     tail = whole_numbers((2, shape[1]), BFLOAT16)
     y = layer_in(cupy, weight)(ending_in(cupy, (1048579, shape[1]), tail))
     assert_exact(y[-2:], weight, None, tail)
+
+
+def test_the_fused_forms_on_many_tokens(cupy):
+    weight, tokens = exact_weight((8192, 256)), 1048579
+    a, b, scale = lora_of(weight.shape, 8, BFLOAT16)
+    x, residual = whole_numbers((2, 256), BFLOAT16), whole_numbers((2, 4096), BFLOAT16)
+    gate = {"activation": "relu", "gated": True}
+    expected = layer_of(np, weight, **gate)(x, lora=cukern.LoRA(a, b, scale), residual=residual)
+    lora, y = (
+        cukern.LoRA(put(cupy, a), put(cupy, b), scale),
+        ending_in(cupy, (tokens, 4096), residual),
+    )
+    layer_of(cupy, weight, **gate)(ending_in(cupy, (tokens, 256), x), lora=lora, residual=y, out=y)
+    assert (get(y[-2:]) == expected).all()
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_many_tokens_are_rounded_only_after_the_bias(xp, dtype, tokens, shape):
 def test_a_bias_needs_no_more_scratch(monkeypatch, dtype, rows):
     monkeypatch.setattr(cublas, "library", object)  # as if it were installed
     layouts = [Layout.dense(shape, dtype) for shape in [(32768, 384), (rows, 384), (rows,)]]
-    assert plan_of(_OP, H100, layouts)[1] == [cublas.WORKSPACE_BYTES]
+    assert plan_of(_OP, H100, layouts, None)[1] == [cublas.WORKSPACE_BYTES]
 
 
 @every_dtype

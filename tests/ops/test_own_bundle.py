@@ -97,6 +97,8 @@ def decoder_results(cupy, dtype):
     }
     weight = put(cupy, whole_numbers((40, 200), dtype))
     found |= {f"linear {n}": cukern.linear(weight[:n], weight, weight[0, :40]) for n in (3, 12, 20)}
+    lora = cukern.LoRA(weight[:4], weight[:, :4])
+    found["linear fused"] = cukern.linear(weight[:20], weight, lora=lora, activation="relu")
     for kind, tokens in itertools.product(("plain", "int4", "untiled"), (1, 300)):
         layer, _ = exact_layer(cupy, kind, (5, 128, 128), dtype)
         arrays = small_tokens((tokens, 128), dtype), *random_routing(tokens, 2, 5)

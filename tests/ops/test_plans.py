@@ -38,10 +38,10 @@ def planner(request, monkeypatch):
     monkeypatch.setattr(cukern, "join_rows", lambda arrays: join_by_kernel(arrays, np.zeros))
     monkeypatch.setattr(cublas, "library", object)  # as if it were installed
 
-    def as_on_the_gpu(layer, x, weights, experts):
+    def as_on_the_gpu(layer, x, weights, experts, residual=None):
         layer, target = copy.copy(layer), planner.target  # its tiles will hold nothing
         stacks = layer._twin(target, hopper.OP if target.has_wgmma else mma.OP)
-        return stacks.run(x, weights, experts, None, None)
+        return stacks.run(x, weights, experts, residual, None, None)
 
     monkeypatch.setattr(cukern.Experts, "__call__", as_on_the_gpu)
     return planner
@@ -90,6 +90,8 @@ def call_layers(dtype, target):
             x = np.empty((tokens, shape[1]), dtype)
             layer(x)
             cukern.linear(x, np.empty(shape, dtype), layer.bias)
+            lora = cukern.LoRA(np.empty((6, shape[1]), dtype), np.empty((shape[0], 6), dtype))
+            layer(x, norm=cukern.RMSNorm(x[0]), lora=lora, residual=layer(x))
 
 
 def call_loaded_formats(dtype, target):

@@ -11,6 +11,7 @@ from cukern.testing.data import random_floats
 from cukern.testing.layouts import LAYOUTS, WRITABLE
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, FLOATS
 from tests.support import assert_same_bits, dtypes, get, put, seeds
+from tests.support.linear import whole_numbers
 
 every_style = pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
 
@@ -69,6 +70,49 @@ def calls(draw, append):
             cache = Sample(shape, dtype, layout=draw(written), seed=draw(seeds), in_place=True)
             call[f"{name}_cache"] = cache
     return call
+
+
+@every_style
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("width", [2, 46, 80, 128, 1032])
+def test_a_norm_of_each_head_has_the_bits_of_rms_norm(xp, interleaved, dtype, width):
+    """On whole numbers, the sum of whose squares has no order."""
+    q, k, v = (put(xp, whole_numbers((2, 5, n, width), dtype, n)) for n in (3, 2, 2))
+    angles = [put(xp, each) for each in (*tables(6, max(width // 16 * 4, 1)), np.arange(-1, 4))]
+    q_norm = cukern.RMSNorm(put(xp, random_floats((width,), dtype)), cast_before_weight=True)
+    k_norm = cukern.RMSNorm(put(xp, random_floats((width,), FLOAT32)), 0.5, weight_shift=1)
+
+    def results(q, k, **norms):
+        caches = put(xp, np.zeros((2, 2, 6, 2, width), dtype))
+        out = cukern.rotary_append(q, k, v, *angles, *caches, interleaved=interleaved, **norms)
+        return get(out), get(caches)
+
+    normed_q, normed_k = (cukern.rms_norm(x, **n._asdict()) for x, n in [(q, q_norm), (k, k_norm)])
+    expected = results(normed_q, normed_k)
+    for actual in (
+        results(q, k, q_norm=q_norm, k_norm=k_norm),
+        results(normed_q, k, k_norm=k_norm),
+    ):
+        for pair in zip(actual, expected, strict=True):
+            assert_same_bits(*pair)
+    cukern.rotary(q, *angles, interleaved=interleaved, norm=q_norm, out=q)
+    assert_same_bits(get(q), expected[0])
+
+
+@pytest.mark.parametrize("size", [1e-30, 1, 1e30])
+def test_a_normalised_head_of_any_size_in_any_layout(xp, size):
+    x = (random_floats((1, 4, 3, 128), FLOAT32) * np.float32(size)).astype(BFLOAT16)
+    angles, weight = (*tables(4, 64), np.arange(4)), random_floats((128,))
+    expected = reference.rotary(x, *angles, norm=cukern.RMSNorm(weight, eps=0))
+
+    def result(layout):
+        heads, placed = (Guarded(xp, each, layout).array for each in (x, weight))
+        there = (put(xp, each) for each in angles)
+        return get(cukern.rotary(heads, *there, norm=cukern.RMSNorm(placed, eps=0)))
+
+    testing.assert_close(result("dense"), expected, ulps=1, atol=0.03)  # a term may be 1 ulp off
+    for layout in WRITABLE:
+        assert_same_bits(result(layout), result("dense"))
 
 
 @pytest.mark.against_reference

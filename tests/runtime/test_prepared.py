@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import cukern
+from cukern.ops.linear.fusion import UNFUSED, Arguments
 from cukern.ops.quantized_linear import hopper, mma
 from cukern.ops.quantized_linear.tiling import plan_tiles
 from cukern.runtime import loader, prepared
@@ -28,14 +29,24 @@ def blank(*shape, dtype=BFLOAT16):
     return np.empty(shape, dtype)
 
 
-def tiled(kernel):
+def tiled(kernel, fused=lambda n: UNFUSED):
     held = blank(DECODING.tiles.nbytes, dtype=UINT8), blank(512, dtype=FLOAT32), None, None
-    return lambda n, stream: kernel.OP.run([*held, blank(n, 1024), None], (DECODING,), stream)
+
+    def call(n, stream):
+        arrays, option = fused(n)
+        return kernel.OP.run([*held, blank(n, 1024), *arrays, None], (DECODING, option), stream)
+
+    return call
+
+
+def every_form(n):
+    lora = cukern.LoRA(blank(8, 1024), blank(512, 8))
+    return Arguments.of(cukern.RMSNorm(blank(1024)), lora, "silu", False, blank(n, 512))
 
 
 def experts(n, stream):
     routing = blank(n, 2, dtype=FLOAT32), blank(n, 2, dtype=np.int32)
-    return _stacks(stream.target).run(blank(n, 64), *routing, None, stream)
+    return _stacks(stream.target).run(blank(n, 64), *routing, None, None, stream)
 
 
 @functools.cache
@@ -74,6 +85,7 @@ CALLS = {
     ),
     "hopper": tiled(hopper),
     "mma": tiled(mma),
+    "fused": tiled(mma, every_form),
     "general": lambda n, stream: cukern.QuantizedLinear(WEIGHT)(blank(n, 1024), stream=stream),
     "patchify": lambda n, **more: cukern.patchify(
         blank(600, 40 + n, 3, dtype=UINT8), size=(280, 28 + n // 56 * 28), **QWEN2, **more

@@ -167,6 +167,20 @@ def _dense_inputs(rows, seed):
     return {name: whole_numbers(shape, BFLOAT16, seed) for name, shape in shapes.items()}
 
 
+def _fused_linear(x, weight, norm_weight, a, b, residual, **options):
+    norm, lora = cukern.RMSNorm(norm_weight, cast_before_weight=True), cukern.LoRA(a, b)
+    forms = {"norm": norm, "lora": lora, "activation": "relu", "gated": True, "residual": residual}
+    return cukern.linear(x, weight, **forms, **options)
+
+
+def _fused_inputs(rows, seed):
+    """x is 4 or -4 throughout, so that its norm leaves the sums exact."""
+    shapes = {"x": (rows, 40), "weight": (24, 40), "norm_weight": (40,), "residual": (rows, 12)}
+    shapes |= {"a": (4, 40), "b": (24, 4)}
+    arrays = {name: whole_numbers(shape, BFLOAT16, seed) for name, shape in shapes.items()}
+    return arrays | {"x": np.where(arrays["x"] < 0, -4, 4).astype(BFLOAT16)}
+
+
 def _join(codes, scales, **options):
     q = _int8_array(codes, scales)
     joined = cukern.join_rows([q, q[:2]], **options)
@@ -212,6 +226,7 @@ CASES = [
     _experts(),
     Case("route", lambda x, **options: cukern.route(x, 3, **options), _weights, (), ulps=16),
     Case("linear", cukern.linear, _dense_inputs),
+    Case("linear_fused", _fused_linear, _fused_inputs),
     Case("join_rows", _join, _int8_parts, ()),
     Case("rotary", cukern.rotary, _rotary_inputs),
     Case("gated_activation", cukern.gated_activation, _gated_inputs, ulps=1),

@@ -244,3 +244,9 @@ forbid_compiling()
 print({layer(x[:n])[-1, -1].item() for n in range(1, 301)})
 """
     assert run_python(code) == "{1024.0}"
+
+
+def test_a_layers_activation_is_not_dropped():
+    layer = cukern.QuantizedLinear(exact_weight((32, 64)), activation="silu")
+    with pytest.raises(ValueError, match="weight: expected a layer with no activation"):
+        ours.Linear(layer)

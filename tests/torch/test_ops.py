@@ -37,6 +37,15 @@ CALLS = {  # from a size and a seed, the arguments by position and by name
     ),
     "gated_activation": lambda n, s: (floats(s, (n, 64), (n, 64)), {"activation": "gelu"}),
     "linear": lambda n, s: (floats(s, (4 * n, 64), (24, 64), (24,)), {}),
+    "linear fused": lambda n, s: (
+        floats(s, (n, 64), (24, 64)),
+        {"norm": cukern.RMSNorm(floats(s, (64,))[0], 0.5), "residual": floats(s, (n, 12))[0]}
+        | {"lora": cukern.LoRA(*floats(s, (4, 64), (24, 4))), "activation": "gelu", "gated": True},
+    ),
+    "rotary normed": lambda n, s: (
+        [*floats(s, (2, n, 2, 16)), *angles(n, s)],
+        {"norm": cukern.RMSNorm()},
+    ),
     "patch_layout": lambda n, s: (floats(s, (n, 3, 2, 8)), {"dtype": FLOAT16}),
     "rotary": lambda n, s: ([*floats(s, (2, n, 2, 16)), *angles(n, s)], {"interleaved": True}),
     "rotary_append": lambda n, s: (
@@ -64,11 +73,13 @@ CALLS = {  # from a size and a seed, the arguments by position and by name
     "patchify": lambda n, s: ([noise(9 * n, 50, 3, seed=s)], {**QWEN2, "size": (28, 56)}),
     "patchify list": lambda n, s: ([[noise(28, 28 * i, 3, seed=s) for i in (n, 1)]], QWEN2),
 }
-WITH_SYMBOLIC_SIZES = list(CALLS)[:14]
+WITH_SYMBOLIC_SIZES = list(CALLS)[:16]
 every_op = pytest.mark.parametrize("name", CALLS)
 
 
 def converted(value, plain, quantized, dtype=lambda each: each):
+    if isinstance(value, cukern.RMSNorm | cukern.LoRA):
+        return value._make(converted(tuple(value), plain, quantized, dtype))
     if isinstance(value, list | tuple):
         return type(value)(converted(each, plain, quantized, dtype) for each in value)
     if isinstance(value, dict):

@@ -17,6 +17,7 @@ _SMALL_BLOCK = 128  # the threads of attention_ffma, attention_merge and attenti
 _WARPS = 8  # of the other kernels at most, besides Hopper's producers
 _DECODE_ROWS, _PREFILL_ROWS = 8, 128
 _DECODE_KEYS = 16 * _WARPS  # that a block takes in a step
+_LOOKAHEAD = 2  # steps, where a third of the multiprocessors or more have no block
 _MOST_REPEATED_STEPS = 16  # of a multiprocessor, over keys that another job reads too
 _STEP_KEYS, _SLOW_STEP_KEYS = 128, 32  # about a microsecond's, with tensor cores and without
 _PARTIAL_COLUMNS, _PARTIAL_BYTES = 8, 48
@@ -46,6 +47,7 @@ def decoding(target: Target, call: Call) -> Grid | None:
 
     problem.splits, blocks = splits.for_decoding(target, problem.jobs, steps)
     items = min(problem.rows, problem.job_rows) * per_row
+    is_sparse = 3 * problem.jobs * problem.splits * blocks <= 2 * target.processors
     inbox = ceil_div(items, blocks) * blocks * (blocks > 1)
     launch = {
         "grid": (problem.jobs, problem.splits * blocks),
@@ -53,6 +55,7 @@ def decoding(target: Target, call: Call) -> Grid | None:
         "block": _WARPS * WARP,
         "shared_bytes": (items * _WARPS + inbox) * _PARTIAL_BYTES,
         "blocks": blocks,
+        "lookahead": _LOOKAHEAD if is_sparse else 0,
     }
     return Grid(variant, problem, launch)
 

@@ -39,7 +39,9 @@ def _for_tensor_cores(
 
 
 DECODE = _for_tensor_cores(
-    "attention", "SmallDivisor blocks; Arrays<T> arrays; Problem problem", DECODE_WIDTHS
+    "attention",
+    "SmallDivisor blocks; int lookahead; Arrays<T> arrays; Problem problem",
+    DECODE_WIDTHS,
 )
 PROMPT = _for_tensor_cores("attention_prompt", _CALL, PREFILL_WIDTHS, superseded=True)
 HOPPER = _for_tensor_cores(

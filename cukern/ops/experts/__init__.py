@@ -67,21 +67,23 @@ class Experts:
         weights: Array,
         experts: Array,
         *,
+        residual: Array | None = None,
         out: Array | None = None,
         stream: Any = None,
     ) -> Array:
         """`x` is (..., hidden), and so is the result. `weights` and `experts` are (..., k).
 
-        A token with an index that is no expert's gives NaN.
+        A token with an index that is no expert's gives NaN. A `residual` is added to the rounded
+        sum, and `out` may be it.
         """
         if not self._reference:
             stacks = self._stacks
         elif emulation := emulator.CURRENT.get():
             stacks = self._twin(emulated.target_of(emulation), mma.OP)
         else:
-            arrays = [first_array(self._reference.gate_up), x, weights, experts, out]
+            arrays = [first_array(self._reference.gate_up), x, weights, experts, residual, out]
             return plan.ON_HOST.run(arrays, (self._spec, self._reference), stream)[0]
-        return stacks.run(x, weights, experts, out, stream)
+        return stacks.run(x, weights, experts, residual, out, stream)
 
     @property
     def shape(self) -> Shape:
@@ -150,5 +152,14 @@ class _Stacks:
         self.arrays = [*self.gate_up.held.values(), *self.down.held.values()]
         self._options = (layer_spec, *layouts, given.activation)
 
-    def run(self, x: Array, weights: Array, experts: Array, out: Array, stream: Any) -> Array:
-        return self._op.run([*self.arrays, x, weights, experts, out], self._options, stream)[0]
+    def run(
+        self,
+        x: Array,
+        weights: Array,
+        experts: Array,
+        residual: Array | None,
+        out: Array,
+        stream: Any,
+    ) -> Array:
+        arrays = [*self.arrays, x, weights, experts, residual, out]
+        return self._op.run(arrays, self._options, stream)[0]

@@ -14,12 +14,13 @@ import numpy as np
 from cukern import reference
 from cukern.errors import wrong_value
 from cukern.geometry import ceil_div, integer, require
-from cukern.ops import linear
 from cukern.ops.experts import schedule
 from cukern.ops.experts.matrices import LayerSpec
 from cukern.ops.experts.routing import plan_combine, plan_gather, plan_sort
 from cukern.ops.experts.stack import OTHER_ARRAYS, StackLayout
-from cukern.ops.gated_activation import GATED_ACTIVATIONS
+from cukern.ops.linear import product as plain
+from cukern.ops.linear.epilogue import Epilogue
+from cukern.ops.linear.fusion import check_input, check_residual
 from cukern.ops.quantized_linear import general, hopper, mma, tiled
 from cukern.ops.quantized_linear.tiles import MAX_EXTENT
 from cukern.ops.quantized_linear.tiling import plan_untile
@@ -34,12 +35,13 @@ from cukern.runtime.operands import Operand
 from cukern.runtime.target import Target
 from cukern.values import FLOAT32, UINT32, DType, require_dtype
 
-_ACTIVATION_NUMBERS = {name: n for n, name in enumerate(GATED_ACTIVATIONS, 1)}  # with_activation()
 
-
-def _check(x: Layout, weights: Layout, experts: Layout, layer_spec: LayerSpec) -> Outputs:
+def _check(
+    x: Layout, weights: Layout, experts: Layout, residual: Layout | None, layer_spec: LayerSpec
+) -> Outputs:
     require_dtype("x", x.dtype, *layer_spec.dtypes)
-    outputs = linear.check_input(x, layer_spec.hidden, layer_spec.hidden)
+    check_input(x, layer_spec.hidden)
+    check_residual(residual, x.shape, x.dtype)
     require_dtype("weights", weights.dtype, *dict.fromkeys((FLOAT32, x.dtype)))
     require_dtype("experts", experts.dtype, *INDEX_TYPES)
     if len(experts.shape) != len(x.shape) or experts.shape[:-1] != x.shape[:-1]:
@@ -47,7 +49,7 @@ def _check(x: Layout, weights: Layout, experts: Layout, layer_spec: LayerSpec) -
     require("weights", experts.shape, weights.shape)
     integer("the size of experts", experts.size, 0, MAX_EXTENT)
     integer("the last axis of experts", experts.shape[-1], 1, MAX_EXTENT)
-    return outputs
+    return [(x.shape, x.dtype)]
 
 
 class _Products:
@@ -76,9 +78,9 @@ class _Products:
         self.routing = routing
 
     def multiply(
-        self, layout: StackLayout, held: Parts, x: Rows, x_has_tokens: bool, activation: int
+        self, layout: StackLayout, held: Parts, x: Rows, x_has_tokens: bool, activation: str | None
     ) -> Rows:
-        """Gives the result, which has a row for each choice. `activation` is a Grouping's."""
+        """Gives the result, which has a row for each choice. An `activation` is gated."""
         target, routing, load = self._target, self.routing, self._load
         by_tiles, token_factors = self._is_tiled(layout), None
         if by_tiles:
@@ -94,13 +96,14 @@ class _Products:
             x, x_has_tokens = gathered, False
 
         rows = layout.shape[1]
-        grouping = Grouping(
-            routing, rows, activation, layout.gate_first, x_has_tokens, bool(self.steps)
-        )
+        grouping = Grouping(routing, x_has_tokens, bool(self.steps))
         out = self._rows(rows // 2 if activation else rows)
+        epilogue = Epilogue(
+            out, held["bias"], None, activation, bool(activation), layout.gate_first
+        )
         if layout.decoding and by_tiles:
             product = tiled.Product(
-                held["factors"], held["bias"], out, grouping, load.one_block_each
+                held["factors"], epilogue, grouping=grouping, one_block_each=load.one_block_each
             )
             tiles = layout.decoding.tiles._replace(rows=rows)
             if target.has_wgmma:
@@ -112,22 +115,22 @@ class _Products:
                     held["codes"], layout.decoding, x, product, by_mma, token_factors
                 )
         else:
-            launch = self._without_tiles(layout, held, x, out, grouping)
+            launch = self._without_tiles(layout, held, x, epilogue, grouping)
         self.steps.append(launch)
         return out
 
     def _without_tiles(
-        self, layout: StackLayout, held: Parts, x: Rows, out: Rows, grouping: Grouping
+        self, layout: StackLayout, held: Parts, x: Rows, epilogue: Epilogue, grouping: Grouping
     ) -> Launch:
-        jobs = ceil_div(layout.shape[1], linear.STRIP_ROWS) * self._most_blocks
+        jobs = ceil_div(layout.shape[1], plain.STRIP_ROWS) * self._most_blocks
         if not layout.spec:
-            return linear.launch_grouped(held["codes"], x, held["bias"], out, jobs, grouping)
+            return plain.launch_grouped(held["codes"], x, epilogue, jobs, grouping)
         parts: Parts = {name: held[name] for name in layout.spec.format.part_names}
         if (decoding := layout.decoding) and self._untiles(layout):
             untile, parts = plan_untile(parts, layout.spec, decoding, self._scratch, self._counts)
             self.steps.append(untile)
             decoding = None
-        return general.launch(parts, layout.spec, decoding, x, held["bias"], out, jobs, grouping)
+        return general.launch(parts, layout.spec, decoding, x, epilogue, jobs, grouping)
 
     def _rows(self, columns: int) -> Rows:
         """One for each choice, with room for whole vectors."""
@@ -149,7 +152,7 @@ class _Products:
         if self._is_tiled(layout):
             return max(schedule.widths_of_tiled_kernel(self._target))
         return (
-            general.job_tokens(self._target, self._dtype) if layout.spec else linear.GROUPED_TOKENS
+            general.job_tokens(self._target, self._dtype) if layout.spec else plain.GROUPED_TOKENS
         )
 
 
@@ -160,6 +163,7 @@ def _plan(
     x: Rows,
     weights: Rows,
     experts: Indexes,
+    residual: Rows | None,
     out: Rows,
     layer_spec: LayerSpec,
     gate_up_layout: StackLayout,
@@ -169,10 +173,9 @@ def _plan(
 ) -> list[Launch]:
     unsorted = Routing(experts, layer_spec.experts, weights.size, k=weights.shape[-1])
     products = _Products(target, unsorted, [gate_up_layout, down_layout], x.dtype, scratch)
-    number = _ACTIVATION_NUMBERS[activation]
-    inner = products.multiply(gate_up_layout, gate_up, x, x_has_tokens=True, activation=number)
-    results = products.multiply(down_layout, down, inner, x_has_tokens=False, activation=0)
-    return [*products.steps, plan_combine(products.routing, results, weights, out)]
+    inner = products.multiply(gate_up_layout, gate_up, x, x_has_tokens=True, activation=activation)
+    results = products.multiply(down_layout, down, inner, x_has_tokens=False, activation=None)
+    return [*products.steps, plan_combine(products.routing, results, weights, residual, out)]
 
 
 def _held(name: str, format: Format | None) -> list[Operand]:
@@ -182,7 +185,12 @@ def _held(name: str, format: Format | None) -> list[Operand]:
     return [each._replace(private=True) for each in (*parts, *others)]
 
 
-_INPUTS = [Operand("x", row_axis=-1), Operand("weights"), Operand("experts", view=Indexes.flat)]
+_INPUTS = [
+    Operand("x", row_axis=-1),
+    Operand("weights"),
+    Operand("experts", view=Indexes.flat),
+    Operand("residual", row_axis=-1, optional=True, in_place=True),
+]
 _OUTPUTS = [Operand("out", row_axis=-1)]
 
 
@@ -198,14 +206,17 @@ def op(tiled_kernel: Declaration, gate_up: Format | None, down: Format | None) -
         ),
         check=_check,
         plan=_plan,
-        graph_keeps_scratch=True,
     )
 
 
 def _reference(
-    x: np.ndarray, weights: np.ndarray, experts: np.ndarray, layer: reference.Experts
+    x: np.ndarray,
+    weights: np.ndarray,
+    experts: np.ndarray,
+    residual: np.ndarray | None,
+    layer: reference.Experts,
 ) -> np.ndarray:
-    return layer(x, weights, experts)
+    return layer(x, weights, experts, residual=residual)
 
 
 ON_HOST = Op(

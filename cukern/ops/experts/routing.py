@@ -56,13 +56,16 @@ def plan_gather(
     )
 
 
-def plan_combine(routing: Routing, results: Rows, weights: Rows, out: Rows) -> Launch:
+def plan_combine(
+    routing: Routing, results: Rows, weights: Rows, residual: Rows | None, out: Rows
+) -> Launch:
     return _COMBINE.variant(T=out.dtype, W=weights.dtype).launch(
         grid=(out.count, ceil_div(out.columns, _COMBINE_THREADS * per_vector(out.dtype))),
         block=_COMBINE_THREADS,
         routing=routing,
         results=results,
         weights=weights,
+        residual=residual,
         out=out,
     )
 
@@ -84,6 +87,7 @@ _GATHER = built_in(
 _COMBINE = built_in(
     "experts/combine.cu",
     "combine_choices",
-    "Routing routing; Rows<const T> results; const W* weights; Rows<T> out",
+    "Routing routing; Rows<const T> results; const W* weights; Rows<const T> residual; Rows<T> out",
     [each for each in combinations(T=FLOATS, W=FLOATS) if each["W"] in (each["T"], FLOAT32)],
+    optional=("residual",),
 )

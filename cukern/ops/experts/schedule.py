@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cukern.geometry import ceil_div
-from cukern.ops.linear import STRIP_ROWS
+from cukern.ops.linear.product import STRIP_ROWS
 from cukern.ops.quantized_linear import hopper_schedule, mma_schedule
-from cukern.ops.quantized_linear.hopper_cost import Cost
+from cukern.ops.quantized_linear.hopper_cost import estimated_time
+from cukern.ops.quantized_linear.jobs import FusedWork
 from cukern.ops.quantized_linear.tiles import Tiles
 from cukern.runtime.grouping import Routing
 from cukern.runtime.target import Target
@@ -24,6 +25,7 @@ _SPARE_DEVIATIONS = 2.5
 # how full the last one is. Small thread blocks, several to a multiprocessor, lose the least then.
 _MANY_STRIPS = 36
 _LEAST_JOB_TILES = 96  # that a job of such a small thread block should have on Hopper
+_IN_A_MODEL = FusedWork(in_a_model=True)
 _NARROW_STAGES = 3  # pipeline stages, for token blocks of up to 8
 
 
@@ -100,7 +102,9 @@ def _quickest_on_hopper(tiles: Tiles, load: ExpertLoad, target: Target) -> hoppe
     def schedules(blocks: list[tuple[int, int, int, int]]) -> list[hopper_schedule.Schedule]:
         configs = (hopper_schedule.Config(load.width, n, k, s, 1, r) for n, k, s, r in blocks)
         every = (
-            hopper_schedule.Schedule(each, _as_dense(tiles, load, each.strips), load.width, target)
+            hopper_schedule.Schedule(
+                each, _as_dense(tiles, load, each.strips), load.width, target, _IN_A_MODEL
+            )
             for each in configs
         )
         return [each for each in every if each.fits]
@@ -114,7 +118,7 @@ def _quickest_on_hopper(tiles: Tiles, load: ExpertLoad, target: Target) -> hoppe
     usable = [
         each for each in fitting if each.persistent or not _has_many_strips(tiles, load, target)
     ]
-    return min(usable, key=lambda each: Cost(each).in_a_model(counts_as_large=True)).config
+    return min(usable, key=estimated_time).config
 
 
 @decision

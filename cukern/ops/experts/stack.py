@@ -18,7 +18,7 @@ from cukern.ops.experts.matrices import (
     without_groups,
 )
 from cukern.ops.join_rows import join_rows
-from cukern.ops.linear import STRIP_ROWS
+from cukern.ops.linear.product import STRIP_ROWS
 from cukern.ops.quantized_linear import as_float32, tiling
 from cukern.ops.quantized_linear.decoders import PLAIN
 from cukern.ops.quantized_linear.decoding import Decoding, decoding_of
@@ -46,8 +46,8 @@ class StackLayout:
     decoding: Decoding | None
     """If it is in tiles."""
     gate_first: bool
-    """Whether the weight as it is stored has an expert's gate rows before its up rows. Tiles, their
-    factors and the bias always have the two in turn."""
+    """Whether the stored weight and the bias have an expert's gate rows before its up rows. Tiles
+    and their factors always have the two in turn."""
 
     @property
     def format(self) -> Format | None:
@@ -80,7 +80,7 @@ class Stack(NamedTuple):
         else:
             spec, (decoding, held) = None, _plain(matrices, target, gate_first)
         if bias is not None:
-            held["bias"] = as_float32(copy(_gate_up_pairs(bias, gate_first)).reshape(-1))
+            held["bias"] = as_float32(copy(bias).reshape(-1))
         layout = stack_layout(shape_of(matrices), first.dtype, spec, decoding, gate_first)
         parts = spec.format.part_names if spec else ["codes"]
         return cls(layout, {name: held.get(name) for name in (*parts, *OTHER_ARRAYS)})
@@ -112,18 +112,9 @@ class Stack(NamedTuple):
         ]
 
     def bias(self) -> Array | None:
-        """In float32, and in the order that it came in."""
-        if (held := self.held["bias"]) is None:
-            return None
-        bias = new_beside(held, self.layout.shape[:2], FLOAT32)
-        pairs = _gate_up_pairs(bias, self.layout.gate_first)
-        copy(held.reshape(pairs.shape), out=pairs)
-        return bias
-
-
-def _gate_up_pairs(bias: Array, gate_first: bool) -> Array:
-    """A view whose row-major order has gate and up rows in turn."""
-    return bias.reshape(len(bias), 2, -1).transpose(0, 2, 1) if gate_first else bias
+        """In float32."""
+        held = self.held["bias"]
+        return None if held is None else held.reshape(self.layout.shape[:2])
 
 
 def _plain(

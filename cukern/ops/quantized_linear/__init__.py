@@ -1,5 +1,6 @@
 """A linear layer with a quantized weight."""
 
+import copy
 import functools
 from typing import Any
 
@@ -8,7 +9,9 @@ from numpy.typing import DTypeLike
 from cukern import emulator
 from cukern.devices import place_of
 from cukern.errors import type_name, wrong_type, wrong_value
+from cukern.fusion import LoRA, RMSNorm
 from cukern.geometry import require
+from cukern.ops.linear.fusion import Arguments, check_gated, parse_activation
 from cukern.ops.patch_layout import patch_layout
 from cukern.ops.quantized_linear import hopper, mma
 from cukern.ops.quantized_linear.router import Held, Router, TiledRouter
@@ -27,12 +30,26 @@ from cukern.values import FLOAT32, FLOATS, Array, Shape, require_dtype
 class QuantizedLinear:
     """x @ W.T + bias, for a weight of shape (N, K) and x of shape (..., K), summed in float32.
 
+    An `activation` follows the product. If `gated`, the weight's first N / 2 rows are gates for the
+    others, and the result has N / 2 columns.
+
     The layer lives where its weight does. On a GPU it reorders the codes once, and keeps only
     those. Making one waits for the GPU; calling one does not.
     """
 
-    def __init__(self, weight: QuantizedArray, bias: Array | None = None) -> None:
+    def __init__(
+        self,
+        weight: QuantizedArray,
+        bias: Array | None = None,
+        *,
+        activation: str | None = None,
+        gated: bool = False,
+    ) -> None:
         device = _check(weight, bias)
+        self._activation, self._gated = parse_activation(activation, gated)
+        if self._gated:
+            check_gated(weight.shape)
+        self._own_fusion = Arguments.of(None, None, self._activation, self._gated, None)
         self._dtype, self._spelling = weight.dtype, weight._spelling
         self._router = Router(weight.spec)
         self._held: Held = weight.parts
@@ -44,18 +61,30 @@ class QuantizedLinear:
         else:
             run_on(device, None, functools.partial(self._prepare, weight, bias, device))
 
-    def __call__(self, x: Array, *, out: Array | None = None, stream: Any = None) -> Array:
-        """The result has shape (..., N), and x's dtype."""
+    def __call__(
+        self,
+        x: Array,
+        *,
+        norm: RMSNorm | None = None,
+        lora: LoRA | None = None,
+        residual: Array | None = None,
+        out: Array | None = None,
+        stream: Any = None,
+    ) -> Array:
+        """The result has x's dtype. `norm`, `lora` and `residual` are as for `linear`."""
+        layer, fused = self, self._own_fusion
         if self._twins is not None and (emulation := emulator.CURRENT.get()):
-            return self._twin(emulated.target_of(emulation))(x, out=out, stream=stream)
-        return self._router.run(self._held, self._bias, x, out, stream)
+            layer = self._twin(emulated.target_of(emulation))
+        if norm is not None or lora is not None or residual is not None:
+            fused = Arguments.of(norm, lora, self._activation, self._gated, residual)
+        return layer._router.run(layer._held, layer._bias, x, out, stream, fused)
 
     def warm_up(self, max_tokens: int, dtype: DTypeLike) -> None:
         """Compiles now, side by side, the kernels for every x of `dtype` and up to so many rows."""
         if (device := common_device({"weight": self._held["codes"]})) is not None:
             held = {name: placed_layout(a) for name, a in self._held.items() if a is not None}
             bias = None if self._bias is None else placed_layout(self._bias)
-            self._router.warm_up(held, bias, device, max_tokens, dtype)
+            self._router.warm_up(held, bias, device, max_tokens, dtype, self._own_fusion)
 
     @property
     def shape(self) -> Shape:
@@ -78,14 +107,24 @@ class QuantizedLinear:
         """In float32."""
         return self._bias
 
+    @property
+    def activation(self) -> str | None:
+        return self._activation
+
+    @property
+    def gated(self) -> bool:
+        return self._gated
+
     def __reduce__(self) -> tuple[Any, ...]:
         """In the checkpoint's order, since another GPU may want another."""
-        return type(self), (self.weight, self._bias)
+        make = functools.partial(type(self), activation=self._activation, gated=self._gated)
+        return make if self._activation else type(self), (self.weight, self._bias)
 
     def __repr__(self) -> str:
+        fused = f"activation={self._activation!r}, gated={self._gated}, " * bool(self._activation)
         return (
             f"QuantizedLinear(format={self._router.spec.format.name!r}, shape={self.shape}, "
-            f"bias={self._bias is not None}, tiled={self._router.decoding is not None}, "
+            f"bias={self._bias is not None}, {fused}tiled={self._router.decoding is not None}, "
             f"nbytes={self.nbytes:_}, device={place_of(self._held['codes'])!r})"
         )
 
@@ -102,14 +141,14 @@ class QuantizedLinear:
     def _twin(self, target: Target) -> "QuantizedLinear":
         assert self._twins is not None
         if target.arch not in self._twins:
-            twin = QuantizedLinear(self.weight, self._bias)
+            twin = copy.copy(self)
             twin._twins = None
             twin._tile(self.weight, mma.OP, target)
             self._twins[target.arch] = twin
         return self._twins[target.arch]
 
     def _tile(self, weight: QuantizedArray, op: Op, target: Target) -> None:
-        if tiled := tile(weight):
+        if tiled := tile(weight, weight.shape[0] // 2 * self._gated):
             self._router = TiledRouter(weight.spec, tiled.decoding, op, target)
             self._held = tiled.held
 

@@ -6,7 +6,7 @@ is an estimate from data sheets: the kernel's own costs were measured on an H100
 
 import math
 
-from cukern.ops.linear import STRIP_ROWS
+from cukern.ops.linear.product import STRIP_ROWS
 from cukern.ops.quantized_linear.tiles import TILE_COLUMNS, Tiles
 from cukern.runtime.target import Target
 

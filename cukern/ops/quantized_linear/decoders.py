@@ -28,6 +28,8 @@ class Decoder(NamedTuple):
     """kSpan: the tiles whose terms it takes at once."""
     straddles: bool = False
     """Whether a row of a tile may lie in two blocks, of 64 or more."""
+    has_few_registers: bool = False
+    """kFewRegisters: whether two of the mma kernel's largest blocks fit, for a single token."""
 
     @property
     def shared_bytes(self) -> int:
@@ -45,11 +47,13 @@ class Decoder(NamedTuple):
 DECODERS = {  # the quickest first
     each.name: each
     for each in (
-        Decoder("Table64", "table", 4, 67, scale=(64,)),
-        Decoder("Table32", "table", 4, 71, scale=(32,)),
+        Decoder("Table64", "table", 4, 67, scale=(64,), has_few_registers=True),
+        Decoder("Table32", "table", 4, 71, scale=(32,), has_few_registers=True),
         Decoder("Straddling", "table", 4, 116, scale=(32,), straddles=True),
         Decoder("Table16", "table", 4, 78, sub_scale=(16,)),
-        Decoder("Int4", "integers", 4, 67, scale=(128,), zero=(128,), span=2),
+        Decoder(
+            "Int4", "integers", 4, 67, scale=(128,), zero=(128,), span=2, has_few_registers=True
+        ),
         Decoder("Affine4", "integers", 4, 100, _ANY, _ANY, _ANY, sub_scale=(32,), span=2),
         Decoder("Affine5", "integers", 5, 117, _ANY, _ANY, _ANY, sub_scale=(32,), span=2),
         Decoder("Int6", "integers", 6, 104, scale=(128,), sub_scale=(16,), span=2),

@@ -20,7 +20,10 @@ TOP = 2.0**14
 _EXPONENT, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF  # of a float32's bits
 _E4M3_SIZE = {FLOAT16: 2.0**-8, BFLOAT16: 2.0**-120}  # what from_e4m3_bytes() makes of 1
 
-declare_struct("DecoderParams", "u16 table[16]; u32 unit, columns, block_size; Tiles tiles")
+declare_struct(
+    "DecoderParams",
+    "u16 table[16]; u32 unit, columns, block_size, pair_stride, within_pair; Tiles tiles",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +77,8 @@ class Decoding:
             "unit": int(np.full(2, unit, BFLOAT16).view(np.uint32)[0]),
             "columns": tiles.columns,
             "block_size": tiling.run_on or 0,
+            "pair_stride": tiles.columns * (1 if self.gate_rows else 2),
+            "within_pair": tiles.columns * (self.gate_rows or 1) % 2**32,
             "tiles": tiles,
         }
         return params, tiling.gain / (size * (multiple if tiling.table else unit))

@@ -5,7 +5,10 @@ import functools
 from cukern import reference
 from cukern.geometry import ceil_div, integer
 from cukern.ops import dequantize
-from cukern.ops.linear import STRIP_ROWS, check_input, plan_by_cublas
+from cukern.ops.linear.epilogue import Epilogue
+from cukern.ops.linear.fusion import OPERANDS, Fusion
+from cukern.ops.linear.product import STRIP_ROWS, plan_by_cublas
+from cukern.ops.linear.prologue import plan_prologue
 from cukern.ops.quantized_linear.decoding import Decoding
 from cukern.ops.quantized_linear.tiled import plan_padding
 from cukern.ops.quantized_linear.tiles import MAX_EXTENT
@@ -33,17 +36,18 @@ def op(format: Format) -> Op:
     held = [*part_operands("weight", format), *others]
     return Op(
         _KERNEL.declaration(format),
-        [*(each._replace(private=True) for each in held), Operand("x", row_axis=-1)],
+        [*(each._replace(private=True) for each in held), Operand("x", row_axis=-1), *OPERANDS],
         [Operand("out", row_axis=-1)],
-        options={"spec": unchecked, "decoding": unchecked},
-        check=lambda x, spec: check_input(x, *spec.shape),
+        options={"spec": unchecked, "decoding": unchecked, "fusion": Fusion.parse},
+        check=lambda x, spec, fusion: fusion.check(x, *spec.shape),
         plan=_plan,
         reference=_reference,
     )
 
 
-def _reference(weight: Parts, bias: Array | None, x: Array, spec: Spec) -> Array:
-    return reference.QuantizedLinear(QuantizedArray.assemble(spec, FLOAT32, weight), bias)(x)
+def _reference(weight: Parts, bias: Array | None, x: Array, spec: Spec, fusion: Fusion) -> Array:
+    values = reference.dequantize(QuantizedArray.assemble(spec, FLOAT32, weight))
+    return reference.linear(x, values, bias, **fusion._asdict())
 
 
 def _plan(
@@ -55,24 +59,25 @@ def _plan(
     out: Rows,
     spec: Spec,
     decoding: Decoding | None,
+    fusion: Fusion,
     scratch: Scratch,
 ) -> list[Step]:
     if decoding and x.dtype != FLOAT32:  # only cuBLAS takes this, so it must not be too many for it
         integer("rows of x", x.count, MOST_TOKENS + 1, MAX_EXTENT)
     by_cublas = x.count > MOST_TOKENS and cublas.takes(target, x.count, *spec.shape)
-    steps: list[Step] = []
+    steps, x, _, epilogue = plan_prologue(target, fusion, x, bias, out, scratch)
     if order:
         copies, padded = plan_padding(x, order, scratch)
-        steps, x = [*copies], padded._replace(shape=x.shape, columns=x.columns)
+        steps, x = [*steps, *copies], padded._replace(shape=x.shape, columns=x.columns)
 
     if decoding and (by_cublas or not spec.format.read_from_tiles):
         untile, weight = plan_untile(weight, spec, decoding, scratch)
         steps, decoding = [*steps, untile], None
     if by_cublas:
         steps.append(dequantize.plan(weight, dense := scratch(spec.shape, x.dtype), spec))
-        return steps + plan_by_cublas(x, dense, bias, out, scratch)
-    jobs = ceil_div(out.columns, STRIP_ROWS) * ceil_div(out.count, job_tokens(target, x.dtype))
-    return [*steps, launch(weight, spec, decoding, x, bias, out, jobs)]
+        return steps + plan_by_cublas(x, dense, epilogue, scratch)
+    jobs = ceil_div(epilogue.rows, STRIP_ROWS) * ceil_div(out.count, job_tokens(target, x.dtype))
+    return [*steps, launch(weight, spec, decoding, x, epilogue, jobs)]
 
 
 def job_tokens(target: Target, dtype: DType) -> int:
@@ -85,8 +90,7 @@ def launch(
     spec: Spec,
     decoding: Decoding | None,
     x: Rows,
-    bias: Rows | None,
-    out: Rows,
+    epilogue: Epilogue,
     jobs: int,
     grouping: Grouping | None = None,
 ) -> Launch:
@@ -103,8 +107,7 @@ def launch(
         tiles=decoding.tiles if decoding else None,
         in_runs=whole_runs and spec.format.can_fetch(spec, weight, _RUN),
         x=x,
-        bias=bias,
-        out=out,
+        epilogue=epilogue,
         grouping=grouping,
     )
 
@@ -113,7 +116,7 @@ _THREADS, _RUN = 256, 8  # kThreads, kRun
 _KERNEL = WeightKernel(
     "linear/quantized_linear_general.cu",
     "quantized_linear_general",
-    "Tiles tiles; bool in_runs; Rows<const T> x; const float* bias; Rows<T> out; Grouping grouping",
+    "Tiles tiles; bool in_runs; Rows<const T> x; Epilogue<T> epilogue; Grouping grouping",
     {"T": FLOATS},
-    optional=("tiles", "bias", "grouping"),
+    optional=("tiles", "grouping"),
 )

@@ -1,9 +1,11 @@
 """The tiled kernel for Hopper, on TMA, and on wgmma for all but the fewest tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from cukern.geometry import integer
+from cukern.ops.linear.fusion import Fusion
+from cukern.ops.linear.prologue import plan_prologue
 from cukern.ops.quantized_linear import tiled
 from cukern.ops.quantized_linear.decoders import Decoder
 from cukern.ops.quantized_linear.decoding import Decoding
@@ -18,7 +20,7 @@ from cukern.ops.quantized_linear.hopper_schedule import (
 from cukern.ops.quantized_linear.tiles import LINE_BYTES, MAX_EXTENT, TILE_COLUMNS
 from cukern.runtime.declaration import Launch
 from cukern.runtime.layout import Rows, whole_vectors
-from cukern.runtime.op import Scratch
+from cukern.runtime.op import Scratch, Step
 from cukern.runtime.target import Target
 from cukern.runtime.tensor_map import TensorMap
 
@@ -28,20 +30,19 @@ _WORD_BYTES = 8  # an axis of TMA's box has at most 256 elements, and a tile may
 def _plan(
     target: Target,
     weight: Rows,
-    factors: Rows,
-    order: Rows | None,
-    bias: Rows | None,
+    held: Mapping[str, Rows | None],
     x: Rows,
     out: Rows,
     decoding: Decoding,
+    fusion: Fusion,
     scratch: Scratch,
-) -> list[Launch]:
+) -> list[Step]:
     tiles, tokens = decoding.tiles, integer("rows of x", x.count, 1, MAX_EXTENT)
-    copies = list[Launch]()
-    if order or not tiled.starts_aligned(x):
-        copies, x = tiled.plan_padding(x, order, scratch)
-    schedule = choose(tiles, tokens, target)
-    return [*copies, launch(weight, decoding, x, tiled.Product(factors, bias, out), schedule)]
+    schedule = choose(tiles, tokens, target, tiled.fused_work(fusion, tiles, held["order"]))
+    columns = schedule.token_columns
+    prologue = plan_prologue(target, fusion, x, held["bias"], out, scratch, columns > 0)
+    steps, x, product = tiled.plan_operands(prologue, held, columns, tiled.starts_aligned, scratch)
+    return [*steps, launch(weight, decoding, x, product, schedule)]
 
 
 def launch(
@@ -70,7 +71,9 @@ def launch(
             strides=(tiles.tile_bytes, tiles.tile_bytes * tiles.per_strip),
             box=(words, schedule.tiles_deep, config.strips),
         ),
-        x=TensorMap(
+        x=None
+        if product.single_token
+        else TensorMap(
             x.slot,
             x.dtype.itemsize,
             shape=x_shape,
@@ -98,5 +101,6 @@ KERNEL = tiled.TiledKernel(
     _sizes(WIDTHS, blocks_for),
     _sizes(GROUPED_WIDTHS, grouped_blocks_for),
     specialized=True,
+    optional=("x",),
 )
 OP = KERNEL.op(_plan)

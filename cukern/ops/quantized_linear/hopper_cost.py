@@ -1,6 +1,7 @@
 """The time that a schedule of Hopper's kernel takes, in rough nanoseconds.
 
-The figures were fitted on an H100, only to rank schedules.
+The figures were fitted on an H100, only to rank schedules. Those for mma.sync come from decoders'
+layers, each timed both inside its model and in a run of its own calls: see benchmarks/schedules.py.
 """
 
 from typing import TYPE_CHECKING
@@ -11,10 +12,13 @@ from cukern.ops.quantized_linear.jobs import slowest
 if TYPE_CHECKING:
     from cukern.ops.quantized_linear.hopper_schedule import Schedule
 
-_MANY_TILES = 22_000  # from which a layer counts as large: see in_a_model
+
+def estimated_time(schedule: "Schedule") -> float:
+    cost = _Cost(schedule)
+    return cost.by_mma() if schedule.by_mma else cost.by_wgmma()
 
 
-class Cost:
+class _Cost:
     def __init__(self, schedule: "Schedule") -> None:
         config, target = schedule.config, schedule.target
         blocks = schedule.jobs.total * config.block_splits
@@ -22,51 +26,47 @@ class Cost:
         self._mean_blocks = blocks / target.processors  # on a multiprocessor
         self._most_blocks = ceil_div(blocks, target.usable_processors(config.block_splits))
         self._waves = ceil_div(self._most_blocks, config.resident)
-        self._stages = ceil_div(schedule.k_blocks, config.block_splits)  # of a block
+        self._stages = schedule.block_stages
         self._bytes = schedule.tiles.nbytes / target.processors
         # How much of the next kernel finds no room to start early.
         self._crowding = min(max(2 - config.resident / self._mean_blocks, 0), 1)
 
-    def in_a_model(self, counts_as_large: bool = False) -> float:
-        """While decoding, blocks start wherever the last kernel's have ended, which is uneven.
-
-        A schedule that counts on a multiprocessor for each block then takes up to twice as long,
-        or starts late if a block takes all of one. A schedule with two blocks on most of them does
-        neither, so a large layer prefers that. `counts_as_large` gives a layer of any size that
-        preference.
-        """
-        schedule, tiles = self._schedule, self._schedule.tiles
-        if not schedule.by_mma:
-            return self._by_wgmma()
-        is_large = counts_as_large or tiles.strips * tiles.per_strip >= _MANY_TILES
-        if not is_large or self._mean_blocks > 1.4:
-            return self._by_mma()
-        return self._by_mma() * (1.3 if schedule.config.resident == 2 else 1.13)
-
-    def _by_mma(self) -> float:
+    def by_mma(self) -> float:
         schedule, turns = self._schedule, self._waves * self._stages
         tokens, strips, warp_splits, steps, split, resident = schedule.config
-        instructions = schedule.tiles.decoder.instructions
+        decoder, in_a_model = schedule.tiles.decoder, schedule.work.in_a_model
+        stage_tiles = schedule.tiles_deep * strips
         warps = self._most_blocks * ceil_div(strips * warp_splits, 4)  # of the busiest scheduler
-        issuing = warps * self._stages * (steps * (0.73 * instructions + 1.54 * tokens) + 11)
-        reduction = (split > 1) * 205 + 160 * schedule.received + 27 * (warp_splits - 1)
+        issuing = (
+            warps * self._stages * (steps * (1.02 * decoder.instructions + 1.07 * tokens) + 46.4)
+        )
+        per_tile = 2.56 + 2.19 * bool(decoder.shared_bytes) + 0.202 * tokens  # in shared memory
+        working = slowest(issuing, self._most_blocks * self._stages * stage_tiles * per_tile)
+        copying_x = 0 if schedule.token_bytes else 6.24 * (2.7 if schedule.ragged else 1)
+        # Two blocks may land on a multiprocessor that was to have one: see Schedule.spreads.
+        may_double = resident == 2 and self._most_blocks == 1 and not schedule.spreads
+        # In a run of such calls, the next one's early loads hold up this one's x.
+        early_tiles = min(schedule.stages, self._stages) * stage_tiles * (resident == 2)
+        reduction = (split > 1) * 108 + 1120 * schedule.received + 25.5 * (warp_splits - 1)
         return (
             slowest(
-                issuing,
-                turns * (steps * 1.14 * instructions + 73),  # a warp's chain of waits
-                turns * 1000 / (schedule.stages - 1),  # the latency that the pipeline hides
-                turns * schedule.tiles_deep * (42 if schedule.ragged else 15.6),  # copying x
-                self._bytes / 34.7,
+                working,
+                turns * (steps * 1.33 * decoder.instructions + 301),  # a warp's chain of waits
+                turns * 1350 / (schedule.stages - 1),  # the latency that the pipeline hides
+                turns * schedule.tiles_deep * copying_x,
+                self._bytes / 97,
             )
-            + 790
-            + 6400 * (0 if schedule.persistent else self._waves - 1)
-            + 370 * self._mean_blocks
-            + (445 + 0.04 * issuing) * self._crowding
-            + 655 * (resident == 1)
+            + working * may_double * (0.727 if in_a_model else 0.00916)
+            + (0 if in_a_model else early_tiles * schedule.tiles.tile_bytes * 0.00484)
+            + 75.2 * stage_tiles
+            + 4560 * (0 if schedule.persistent else self._waves - 1)
+            + 720 * self._mean_blocks
+            + 1150 * self._crowding
+            + 1700 * (resident == 1)
             + self._waves * reduction
         )
 
-    def _by_wgmma(self) -> float:
+    def by_wgmma(self) -> float:
         schedule, turns = self._schedule, self._waves * self._stages
         tokens, strips, warp_splits, steps, split, resident = schedule.config
         tiles = self._most_blocks * self._stages * schedule.tiles_deep * strips

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from cukern.geometry import ceil_div
 from cukern.ops.quantized_linear.decoders import Decoder
-from cukern.ops.quantized_linear.hopper_cost import Cost
-from cukern.ops.quantized_linear.jobs import Jobs, partial_bytes, rounded
+from cukern.ops.quantized_linear.hopper_cost import estimated_time
+from cukern.ops.quantized_linear.jobs import NO_WORK, FusedWork, Jobs, partial_bytes, rounded
 from cukern.ops.quantized_linear.tiles import LINE_BYTES, TILE_COLUMNS, Tiles
 from cukern.runtime.structs import declare_struct
 from cukern.runtime.target import Target
@@ -27,18 +27,20 @@ _WGMMA_BLOCKS = {
     192: [(8, 1, 1)],
     256: [(8, 1, 1)],
 }
-WIDTHS = (8, *_WGMMA_BLOCKS)
+WIDTHS = (1, 8, *_WGMMA_BLOCKS)
 GROUPED_WIDTHS = (1, 8, 16, 32, 64, 96)
 _MOST_MMA_WARPS = 15  # with the producer, half of a multiprocessor's
 _SPLITS = (1, 2, 3, 4, 6, 8)
 
 _FIXED_BYTES = 2 * 1024  # of a block: what the driver keeps, and the barriers
+_PAST_HALF_BYTES = 1024  # see Schedule.spreads
 _FEWEST_STAGES, _MOST_STAGES = 3, 12  # the second is kMaxStages
 _MOST_WORKERS = 65535
 
 declare_struct(
     "HopperSchedule",
-    "Jobs jobs; u32 warp_splits, k_blocks, stages, stage_bytes, prefetch_stages; bool ragged",
+    """Jobs jobs; u32 warp_splits, k_blocks, stages, stage_bytes, prefetch_stages, token_bytes;
+    bool ragged""",
 )
 
 
@@ -75,8 +77,10 @@ def by_mma(decoder: Decoder, tokens: int) -> bool:
 class Schedule:
     """All that follows from a configuration."""
 
-    def __init__(self, config: Config, tiles: Tiles, tokens: int, target: Target) -> None:
-        self.config, self.tiles, self.target = config, tiles, target
+    def __init__(
+        self, config: Config, tiles: Tiles, tokens: int, target: Target, work: FusedWork = NO_WORK
+    ) -> None:
+        self.config, self.tiles, self.target, self.work = config, tiles, target, work
         self.warp_splits = config.warp_splits
         self.tiles_deep = config.warp_splits * config.steps
         self.jobs = Jobs.covering(tiles, tokens, config.strips, config.tokens)
@@ -88,14 +92,42 @@ class Schedule:
         room = target.processors * config.resident
         self.workers = min(self.jobs.total, room) if self.persistent else self.jobs.total
 
+        self.token_columns = self.token_bytes = 0
+        """Those of a SingleToken, padded; or 0 if x comes in the stages."""
         x_bytes, tile_bytes = config.tokens * LINE_BYTES, config.strips * tiles.tile_bytes
-        self.stage_bytes = 1024 * ceil_div(self.tiles_deep * (x_bytes + tile_bytes), 1024)
-        # All of its share, or two of the kernel's blocks might crowd one multiprocessor.
+        if work.normalizes and config.tokens == 1:
+            lines, x_bytes = self.k_blocks * self.tiles_deep, 0
+            self.token_columns = lines * TILE_COLUMNS
+            self.token_bytes = _padded(lines * LINE_BYTES + work.norm_weight_bytes)
+        self.stage_bytes = _padded(self.tiles_deep * (x_bytes + tile_bytes))
+        # All of its share, so that no more than `resident` blocks crowd one multiprocessor.
         self.shared_bytes = target.processor_shared_bytes // config.resident - _FIXED_BYTES
-        pipeline_bytes = self.shared_bytes - tiles.decoder.shared_bytes
+        if self.by_mma and config.resident == 2:
+            self.shared_bytes += _PAST_HALF_BYTES if self.spreads else -_PAST_HALF_BYTES
+        pipeline_bytes = self.shared_bytes - tiles.decoder.shared_bytes - self.token_bytes
         self.stages = min(pipeline_bytes // self.stage_bytes, _MOST_STAGES)
+        if config.tokens == 1 and config.resident == 2:
+            # A short call that staged all its tiles early would hold up the last kernel's loads.
+            self.stages = min(self.stages, max(ceil_div(self.block_stages, 2), _FEWEST_STAGES))
         # A prefetch helps only if memory is the limit.
         self.prefetch_stages = 2 if 2 * x_bytes <= tile_bytes else 0
+
+    @property
+    def block_stages(self) -> int:
+        """Those that a block takes of a job."""
+        return ceil_div(self.k_blocks, self.config.block_splits)
+
+    @property
+    def spreads(self) -> bool:
+        """Whether a block takes just over half of a multiprocessor's shared memory.
+
+        Blocks start wherever there is room, so two of them may share a multiprocessor while another
+        has none. This rules that out, and leaves room for a block that takes just under half. So
+        it suits a layer that adds a residual, whose neighbours in a model add none.
+        """
+        blocks = self.workers * self.config.block_splits
+        shares = self.by_mma and self.config.resident == 2
+        return shares and self.work.adds_residual and blocks <= self.target.processors
 
     @property
     def fits(self) -> bool:
@@ -106,7 +138,7 @@ class Schedule:
             and self.stages >= _FEWEST_STAGES
             and config.block_splits <= min(self.k_blocks, target.cluster_blocks)
             and self.workers <= _MOST_WORKERS
-            and partials * partial_bytes(max(config.tokens, 8)) <= self.shared_bytes
+            and partials * partial_bytes(config.tokens) <= self.shared_bytes
         )
 
     @property
@@ -114,6 +146,11 @@ class Schedule:
         """The most partial sums that a block gets from the others of its cluster."""
         splits = self.config.block_splits
         return ceil_div(self.config.strips, splits) * (splits - 1)
+
+
+def _padded(nbytes: int) -> int:
+    """To where TMA's swizzle repeats."""
+    return 1024 * ceil_div(nbytes, 1024)
 
 
 def blocks_for(decoder: Decoder, tokens: int) -> list[tuple[int, int, int]]:
@@ -141,15 +178,19 @@ def _mma_blocks(strips: int, tokens: int) -> list[tuple[int, int, int]]:
     return [(strips, *each) for each in itertools.product(sorted(warp_splits), steps)]
 
 
-def candidates(tiles: Tiles, tokens: int, target: Target) -> Iterator[Schedule]:
+def candidates(
+    tiles: Tiles, tokens: int, target: Target, work: FusedWork = NO_WORK
+) -> list[Schedule]:
     """Those that fit, and that are not plainly too wide, too narrow or too finely split."""
-    widest = next((each for each in WIDTHS if each >= tokens), WIDTHS[-1])
-    if by_mma(tiles.decoder, widest):
-        configs = _mma_configs(tiles, widest, target)
-    else:
-        configs = _wgmma_configs(tiles, tokens, widest, target)
-    schedules = (Schedule(config, tiles, tokens, target) for config in dict.fromkeys(configs))
-    return (each for each in schedules if each.fits)
+    for widest in (each for each in WIDTHS if each >= min(tokens, WIDTHS[-1])):
+        if by_mma(tiles.decoder, widest):
+            configs = _mma_configs(tiles, widest, target)
+        else:
+            configs = _wgmma_configs(tiles, tokens, widest, target)
+        every = (Schedule(each, tiles, tokens, target, work) for each in dict.fromkeys(configs))
+        if fitting := [each for each in every if each.fits]:  # a long token may leave no room
+            return fitting
+    return []
 
 
 def _mma_configs(tiles: Tiles, width: int, target: Target) -> Iterator[Config]:
@@ -180,10 +221,10 @@ def _wgmma_configs(tiles: Tiles, tokens: int, widest: int, target: Target) -> It
                     yield Config(width, strips, warp_splits, steps, split, resident)
 
 
-def choose(tiles: Tiles, tokens: int, target: Target) -> Schedule:
-    return Schedule(_quickest(tiles, rounded(tokens), target), tiles, tokens, target)
+def choose(tiles: Tiles, tokens: int, target: Target, work: FusedWork = NO_WORK) -> Schedule:
+    return Schedule(_quickest(tiles, rounded(tokens), target, work), tiles, tokens, target, work)
 
 
 @decision
-def _quickest(tiles: Tiles, tokens: int, target: Target) -> Config:
-    return min(candidates(tiles, tokens, target), key=lambda each: Cost(each).in_a_model()).config
+def _quickest(tiles: Tiles, tokens: int, target: Target, work: FusedWork) -> Config:
+    return min(candidates(tiles, tokens, target, work), key=estimated_time).config

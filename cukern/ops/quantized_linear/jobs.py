@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from cukern.geometry import ceil_div
-from cukern.ops.linear import STRIP_ROWS
+from cukern.ops.linear.product import STRIP_ROWS
 from cukern.ops.quantized_linear.tiles import Tiles
 from cukern.runtime.structs import declare_struct
 
@@ -26,14 +26,28 @@ class Jobs(NamedTuple):
         return self.row_blocks * self.token_blocks
 
 
+class FusedWork(NamedTuple):
+    """What a schedule must know of a call's fused forms."""
+
+    in_a_model: bool = False
+    """Whether it has any. Its neighbours in the stream are then likely to be other kernels."""
+    adds_residual: bool = False
+    normalizes: bool = False
+    """Whether the kernel should, if the call has a single token."""
+    norm_weight_bytes: int = 0
+
+
+NO_WORK = FusedWork()
+
+
 def partial_bytes(tokens: int) -> int:
     """Those of one strip's sums, in a split-K reduction."""
-    return tokens * STRIP_ROWS * 4
+    return max(tokens, 8) * STRIP_ROWS * 4
 
 
 def rounded(tokens: int) -> int:
     """No schedule tells closer numbers of tokens apart, so they share one in a cache."""
-    grain = 8 if tokens <= 32 else 16 if tokens <= 64 else 32
+    grain = 1 if tokens == 1 else 8 if tokens <= 32 else 16 if tokens <= 64 else 32
     return grain * ceil_div(tokens, grain)
 
 

@@ -1,6 +1,10 @@
 """The tiled kernel for every GPU but Hopper, on mma.sync."""
 
+from collections.abc import Mapping
+
 from cukern.geometry import integer
+from cukern.ops.linear.fusion import Fusion
+from cukern.ops.linear.prologue import plan_prologue
 from cukern.ops.quantized_linear import tiled
 from cukern.ops.quantized_linear.decoding import TOP, Decoding
 from cukern.ops.quantized_linear.mma_schedule import (
@@ -13,7 +17,7 @@ from cukern.ops.quantized_linear.mma_schedule import (
 from cukern.ops.quantized_linear.tiles import MAX_EXTENT
 from cukern.runtime.declaration import Launch
 from cukern.runtime.layout import Rows, per_vector
-from cukern.runtime.op import Scratch
+from cukern.runtime.op import Scratch, Step
 from cukern.runtime.target import Target
 from cukern.runtime.team import WARP
 from cukern.values import FLOAT16, FLOAT32, DType
@@ -22,20 +26,24 @@ from cukern.values import FLOAT16, FLOAT32, DType
 def _plan(
     target: Target,
     weight: Rows,
-    factors: Rows,
-    order: Rows | None,
-    bias: Rows | None,
+    held: Mapping[str, Rows | None],
     x: Rows,
     out: Rows,
     decoding: Decoding,
+    fusion: Fusion,
     scratch: Scratch,
-) -> list[Launch]:
+) -> list[Step]:
     tiles, tokens = decoding.tiles, integer("rows of x", x.count, 1, MAX_EXTENT)
-    copies, token_factors = list[Launch](), plan_token_factors(target, x.dtype, tokens, scratch)
-    if order or token_factors or not can_read(x):
-        copies, x = tiled.plan_padding(x, order, scratch, token_factors)
-    product, schedule = tiled.Product(factors, bias, out), choose(tiles, tokens, target)
-    return [*copies, launch(weight, decoding, x, product, schedule, token_factors)]
+    token_factors = plan_token_factors(target, x.dtype, tokens, scratch)
+    work = tiled.fused_work(fusion, tiles, held["order"], token_factors)
+    schedule = choose(tiles, tokens, target, work)
+    columns = schedule.token_columns
+    normalizes = work.normalizes and columns > 0
+    prologue = plan_prologue(target, fusion, x, held["bias"], out, scratch, normalizes)
+    steps, x, product = tiled.plan_operands(
+        prologue, held, columns, can_read, scratch, token_factors
+    )
+    return [*steps, launch(weight, decoding, x, product, schedule, token_factors)]
 
 
 def can_read(x: Rows) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from cukern.devices import on_device, with_room
 from cukern.geometry import integer
+from cukern.ops.linear.fusion import UNFUSED, Arguments
 from cukern.ops.quantized_linear import crossover, general
 from cukern.ops.quantized_linear.decoding import Decoding
 from cukern.ops.quantized_linear.jobs import rounded
@@ -34,10 +35,18 @@ class Router:
     def __init__(self, spec: Spec, decoding: Decoding | None = None) -> None:
         self.spec, self.decoding = spec, decoding
 
-    def run(self, held: Held, bias: Array | None, x: Array, out: Array, stream: Any) -> Array:
-        spec = self.spec
-        arrays = [*map(held.get, spec.format.part_names), held.get("order"), bias, x, out]
-        return general.op(spec.format).run(arrays, (spec, self.decoding), stream)[0]
+    def run(
+        self,
+        held: Held,
+        bias: Array | None,
+        x: Array,
+        out: Array,
+        stream: Any,
+        fused: Arguments = UNFUSED,
+    ) -> Array:
+        spec, (others, option) = self.spec, fused
+        arrays = [*map(held.get, spec.format.part_names), held.get("order"), bias, x, *others, out]
+        return general.op(spec.format).run(arrays, (spec, self.decoding, option), stream)[0]
 
     def restored(self, held: Held) -> Parts:
         """The parts that the weight was made from, out of any tiles."""
@@ -46,14 +55,20 @@ class Router:
         return held
 
     def warm_up(
-        self, held: Held, bias: Layout | None, device: int, max_tokens: int, dtype: Any
+        self,
+        held: Held,
+        bias: Layout | None,
+        device: int,
+        max_tokens: int,
+        dtype: Any,
+        fused: Arguments = UNFUSED,
     ) -> None:
         """Loads every kernel for dense x of up to so many rows. `held` has the arrays' Layouts."""
         most = integer("max_tokens", max_tokens, 0, _MOST_WARMED_TOKENS)
         shape = self.spec.shape[1:]
         inputs = [Layout.dense((n, *shape), float_dtype("dtype", dtype)) for n in _edges(most)]
         collector = _Collector(device)
-        on_device(device, lambda: [self.run(held, bias, x, None, collector) for x in inputs])
+        on_device(device, lambda: [self.run(held, bias, x, None, collector, fused) for x in inputs])
 
         def load(variant: Variant) -> None:
             loader.enter(device)
@@ -68,20 +83,30 @@ class TiledRouter(Router):
 
     def __init__(self, spec: Spec, decoding: Decoding, op: Op, target: Target) -> None:
         super().__init__(spec, decoding)
-        self._op, self._target, self._options = op, target, (decoding,)
+        self._op, self._target = op, target
         tokens = max(crossover.most_tokens(decoding.tiles, target), general.MOST_TOKENS)
         self._most_elements = tokens * spec.shape[1]  # of x, for the tiled kernel
 
-    def run(self, held: Held, bias: Array | None, x: Array, out: Array, stream: Any) -> Array:
+    def run(
+        self,
+        held: Held,
+        bias: Array | None,
+        x: Array,
+        out: Array,
+        stream: Any,
+        fused: Arguments = UNFUSED,
+    ) -> Array:
         try:
             narrow, most = x.dtype.itemsize == 2, self._most_elements
             few = most == math.inf or math.prod(x.shape) <= most
         except AttributeError:
-            return with_native("x", x, stream, lambda view: self.run(held, bias, view, out, stream))
+            again = functools.partial(self.run, held, bias, out=out, stream=stream, fused=fused)
+            return with_native("x", x, stream, again)
         if narrow and (few or not cublas.serves(self._target)):
-            arrays = [held["codes"], held["factors"], held.get("order"), bias, x, out]
-            return self._op.run(arrays, self._options, stream)[0]
-        return super().run(held, bias, x, out, stream)
+            own = held["codes"], held["factors"], held.get("order"), bias
+            options = self.decoding, fused.option
+            return self._op.run([*own, x, *fused.arrays, out], options, stream)[0]
+        return super().run(held, bias, x, out, stream, fused)
 
 
 def _edges(most_tokens: int) -> list[int]:

@@ -1,40 +1,56 @@
-"""What the two tiled kernels share: their declarations, their operands, and the copy of x."""
+"""What the two tiled kernels share: their declarations, their operands, and the steps before."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from cukern.fusion import RMSNorm
 from cukern.geometry import ceil_div
-from cukern.ops.linear import check_input
+from cukern.ops.linear.epilogue import Epilogue
+from cukern.ops.linear.fusion import OPERANDS, Fusion
+from cukern.ops.linear.prologue import Prologue
 from cukern.ops.quantized_linear.decoders import DECODERS, PLAIN, Decoder
+from cukern.ops.quantized_linear.decoding import Decoding
+from cukern.ops.quantized_linear.jobs import FusedWork
+from cukern.ops.quantized_linear.tiles import Tiles
 from cukern.runtime import cpp
 from cukern.runtime.declaration import Declaration, Launch, Variant, built_in, combinations
 from cukern.runtime.grouping import Grouping
-from cukern.runtime.layout import Rows, per_vector, whole_vectors
-from cukern.runtime.op import Op, Scratch, unchecked
+from cukern.runtime.layout import Layout, Rows, per_vector, whole_vectors
+from cukern.runtime.op import Op, Outputs, Scratch, Step, unchecked
 from cukern.runtime.operands import Operand
-from cukern.runtime.structs import declare_struct
+from cukern.runtime.structs import Pointer, declare_struct
 from cukern.runtime.team import WARP
 from cukern.runtime.tensor_map import MAX_STRIDE
 from cukern.values import BFLOAT16, FLOAT16, FLOATS, DType
 
 TYPES = (BFLOAT16, FLOAT16)
+_VECTOR_COLUMNS = per_vector(FLOAT16)
 
 Sizes = Callable[[Decoder], Iterable[Mapping[str, int]]]
 
-declare_struct("Epilogue<T>", "const float* factors; const float* bias; float gain; Rows<T> out")
-declare_struct("DenseProduct<T>", "Epilogue<T> epilogue")
 declare_struct(
-    "GroupedProduct<T>",
-    "Epilogue<T> epilogue; Grouping grouping; bool one_block_each",
+    "TileEpilogue<T>", "const float* factors; float gain; bool is_plain; Epilogue<T> epilogue"
 )
+declare_struct("SingleToken<T>", "const T* x; u32 columns, padded_columns; RmsNorm<T> norm")
+declare_struct("DenseProduct<T>", "TileEpilogue<T> tile_epilogue; SingleToken<T> single_token")
+declare_struct(
+    "GroupedProduct<T>", "TileEpilogue<T> tile_epilogue; Grouping grouping; bool one_block_each"
+)
+
+
+class SingleToken(NamedTuple):
+    x: Pointer
+    columns: int
+    padded_columns: int
+    norm: RMSNorm | None
 
 
 class Product(NamedTuple):
     """All but the weight, x and the gain: see cuda_src/linear/products.cuh."""
 
     factors: Rows
-    bias: Rows | None
-    out: Rows
+    epilogue: Epilogue
+    single_token: SingleToken | None = None
     grouping: Grouping | None = None
     one_block_each: bool = False
 
@@ -43,9 +59,11 @@ class Product(NamedTuple):
         return self.grouping is not None
 
     def struct(self, gain: float) -> dict[str, Any]:
-        epilogue = {"factors": self.factors, "bias": self.bias, "gain": gain, "out": self.out}
-        more = {"grouping": self.grouping, "one_block_each": self.one_block_each}
-        return {"epilogue": epilogue, **(more if self.grouped else {})}
+        factors, epilogue = self.factors, self.epilogue
+        is_plain = epilogue.in_pairs and not (epilogue.activation or epilogue.adapter)
+        shared = {"epilogue": epilogue, "factors": factors, "gain": gain, "is_plain": is_plain}
+        names = ("grouping", "one_block_each") if self.grouped else ("single_token",)
+        return {"tile_epilogue": shared} | {name: getattr(self, name) for name in names}
 
 
 class TiledKernel:
@@ -75,27 +93,75 @@ class TiledKernel:
         types = _types(decoder, dtype, grouped)
         return self._declarations[decoder, grouped].variant(**types, **sizes)
 
-    def op(self, plan: Callable[..., list[Launch]]) -> Op:
+    def op(self, plan: Callable[..., list[Step]]) -> Op:
         """For a weight in tiles, and 16-bit x."""
         return Op(
             next(iter(self._declarations.values())),
             [
                 Operand("weight", private=True),
-                Operand("factors", private=True),
-                Operand("order", optional=True, private=True),
-                Operand("bias", optional=True, private=True),
+                Operand("factors", private=True, part_of=("held", "factors")),
+                Operand("order", optional=True, private=True, part_of=("held", "order")),
+                Operand("bias", optional=True, private=True, part_of=("held", "bias")),
                 Operand("x", row_axis=-1),
+                *OPERANDS,
             ],
             [Operand("out", row_axis=-1, suits=lambda rows: not rows.jump)],
-            options={"decoding": unchecked},
-            check=lambda x, decoding: check_input(x, decoding.tiles.rows, decoding.tiles.columns),
+            options={"decoding": unchecked, "fusion": Fusion.parse},
+            check=_check,
             plan=plan,
         )
+
+
+def _check(x: Layout, decoding: Decoding, fusion: Fusion) -> Outputs:
+    return fusion.check(x, decoding.tiles.rows, decoding.tiles.columns)
 
 
 def _types(decoder: Decoder, dtype: DType, grouped: bool) -> dict[str, Any]:
     product = f"{'Grouped' if grouped else 'Dense'}Product<{cpp.spell(dtype)}>"
     return {"T": dtype, "Decoder": decoder.type_for(dtype), "Product": product}
+
+
+def fused_work(fusion: Fusion, tiles: Tiles, *changes: Rows | None) -> FusedWork:
+    """`changes` are the order or the token factors, if x must be copied with those."""
+    norm, lora, activation, _, residual = fusion
+    work = FusedWork(bool(norm or lora or activation or residual), bool(residual))
+    if not norm or tiles.columns % _VECTOR_COLUMNS or any(changes):
+        return work
+    weight_bytes = tiles.columns * norm.weight.dtype.itemsize if norm.weight else 0
+    return work._replace(normalizes=True, norm_weight_bytes=weight_bytes)
+
+
+def plan_operands(
+    prologue: Prologue,
+    held: Mapping[str, Rows | None],
+    token_columns: int,
+    is_readable: Callable[[Rows], bool],
+    scratch: Scratch,
+    token_factors: Rows | None = None,
+) -> tuple[list[Step], Rows, Product]:
+    """The steps before a dense product, the x that it then takes, and the product.
+
+    `token_columns` are a SingleToken's padded ones, or 0 if the kernel keeps none.
+    """
+    (steps, x, norm, epilogue), factors, order = prologue, held["factors"], held["order"]
+    assert factors
+
+    def padded(rows: Rows, order: Rows | None = None, token_factors: Rows | None = None) -> Rows:
+        copies, copy = plan_padding(rows, order, scratch, token_factors)
+        steps.extend(copies)
+        return copy
+
+    if order or token_factors or not is_readable(x):
+        x = padded(x, order, token_factors)
+    if (adapter := epilogue.adapter) and not _is_in_fours(adapter.b):
+        adapter = adapter._replace(shrunk=padded(adapter.shrunk), b=padded(adapter.b))
+    token = SingleToken(x.data, x.columns, token_columns, norm) if token_columns else None
+    return steps, x, Product(factors, epilogue._replace(adapter=adapter), token)
+
+
+def _is_in_fours(b: Rows) -> bool:
+    """Whether TileEpilogue can load these rows of an adapter."""
+    return not any(each % 4 for each in (b.columns, b.stride, b.phase // b.dtype.itemsize))
 
 
 def starts_aligned(x: Rows) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from cukern.geometry import ceil_div, log2
-from cukern.ops.linear import STRIP_ROWS
+from cukern.ops.linear.product import STRIP_ROWS
 from cukern.ops.quantized_linear.decoders import DECODERS, Decoder
 from cukern.quantized.formats.format import Spec
 from cukern.quantized.formats.tiling import WHOLE_ROW, Tiling

@@ -9,6 +9,7 @@ from cukern.ops.gated_activation import GATED_ACTIVATIONS
 from cukern.ops.repack import copy
 from cukern.testing import Guarded, assert_close, gpu
 from cukern.testing.data import random_floats
+from cukern.testing.layouts import WRITABLE
 from cukern.values import BFLOAT16, FLOAT16, FLOAT32, FLOATS, INT32, INT64
 from tests.support import assert_same_bits, get, put
 from tests.support.experts import (
@@ -160,6 +161,17 @@ def test_a_sorted_call_in_other_layouts(xp, layout):
     out = Guarded.poisoned(xp, expected, layout)
     layer(*(Guarded(xp, each, layout).array for each in arrays), out=out.array)
     assert_same_bits(out.read(), expected)
+
+
+@pytest.mark.parametrize("layout", WRITABLE)
+def test_a_residual_is_added_to_the_rounded_sum_even_in_place(xp, layout):
+    layer, definition = exact_layer(xp, "table", (4, HIDDEN, 64))
+    host, addend = (small_tokens((9, HIDDEN)), *random_routing(9, 2, 4)), random_floats((9, HIDDEN))
+    expected = cukern.reference.add_rms_norm(definition(*host), addend)[1]
+    arrays, residual = [put(xp, each) for each in host], Guarded(xp, addend, layout)
+    assert_same_bits(get(layer(*arrays, residual=residual.array)), expected)
+    layer(*arrays, residual=residual.array, out=residual.array)
+    assert_same_bits(residual.read(), expected)
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from cukern.ops.quantized_linear import crossover, hopper, hopper_schedule, mma_schedule
 from cukern.ops.quantized_linear.decoders import DECODERS
+from cukern.ops.quantized_linear.jobs import FusedWork
 from cukern.ops.quantized_linear.tiles import MAX_EXTENT, Tiles
 from cukern.ops.quantized_linear.tiling import plan_tiles
 from cukern.runtime.loader import target_of
@@ -23,6 +24,8 @@ from tests.support.plans import H100, TARGETS
 from tests.support.weights import TILED_KINDS
 
 OTHER_GPUS = [target for target in TARGETS.values() if not target.has_wgmma]
+NORMED = FusedWork(in_a_model=True, normalizes=True, norm_weight_bytes=8192)
+WITH_RESIDUAL = FusedWork(in_a_model=True, adds_residual=True)
 
 sizes = st.integers(0, 20).flatmap(lambda power: st.integers(1, 2**power))
 batches, counts = sizes | st.just(MAX_EXTENT), st.integers(1, 200)
@@ -68,7 +71,7 @@ def test_any_product_has_one_elsewhere(rows, columns, decoder, tokens, target, p
     assert_covered(schedule.jobs, width, tiles, tokens)
     assert schedule.jobs.strips == strips * team_warps
     assert 16 * team_warps >= width, "some lines of x would have no warp to copy them"
-    assert team_warps == 1 or teams <= 12, "there are no more named barriers"
+    assert team_warps == 1 or teams <= 11, "there are no more named barriers"
     assert schedule.shared_bytes <= min(target.block_shared_bytes, 99 * 1024)
 
 
@@ -95,10 +98,32 @@ def test_cublas_takes_over_only_where_it_multiplies_faster():
 
 
 @pytest.mark.parametrize("shape", [(6144, 4096), (4096, 14336), (28672, 4096)], ids=str)
-def test_a_large_layer_decodes_with_two_blocks_on_most_multiprocessors(shape):
-    schedule = hopper_schedule.choose(nf4_tiles(*shape), 1, H100)
-    assert schedule.config.resident == 2
-    assert schedule.workers * schedule.config.block_splits > 1.4 * H100.processors
+@pytest.mark.parametrize("work", [NORMED, WITH_RESIDUAL], ids=["normed", "with_residual"])
+def test_a_large_layer_in_a_model_cannot_land_unevenly(shape, work):
+    schedule = hopper_schedule.choose(nf4_tiles(*shape), 1, H100, work)
+    blocks = schedule.workers * schedule.config.block_splits
+    one_each = 2 * (schedule.shared_bytes + 2048) > H100.processor_shared_bytes
+    assert one_each or blocks > 1.4 * H100.processors
+
+
+def test_a_layer_that_spreads_leaves_room_for_its_neighbours():
+    first = hopper_schedule.choose(nf4_tiles(4096, 4096), 1, H100, WITH_RESIDUAL)
+    second = hopper_schedule.choose(nf4_tiles(28672, 4096), 1, H100, NORMED)
+    assert first.spreads
+    assert first.shared_bytes + second.shared_bytes + 2 * 2048 <= H100.processor_shared_bytes
+
+
+@given(sizes, sizes, decoders, st.sampled_from([*TARGETS.values()]), st.sampled_from([0, 2, 4]))
+def test_a_token_is_kept_only_where_it_fits(rows, columns, decoder, target, weight_size):
+    tiles, weight_bytes = largest_tiles(rows, columns, decoder), weight_size * columns
+    module = hopper_schedule if target.has_wgmma else mma_schedule
+    schedule = module.choose(tiles, 1, target, NORMED._replace(norm_weight_bytes=weight_bytes))
+    assert schedule.token_columns or columns > 4096
+    if schedule.token_columns:
+        stages = schedule.stages * schedule.stage_bytes if target.has_wgmma else 0
+        needed = decoder.shared_bytes + 2 * schedule.token_columns + weight_bytes + stages
+        assert columns <= schedule.token_columns
+        assert needed <= schedule.shared_bytes <= target.block_shared_bytes - 1024
 
 
 @pytest.mark.parametrize("rows", range(2048, 40000, 1536))
@@ -171,7 +196,7 @@ def test_every_configuration(cupy, monkeypatch, request, dtype, name, columns, k
     """Each edge is ragged, and each pipeline goes round."""
     request.addfinalizer(forget := kernel.OP.forget_plans)
     weight, bias = weight_of(name, columns), whole_numbers((397,))
-    x = whole_numbers((5 * width + 3, columns), dtype)
+    x = whole_numbers((5 * width + 3 if width > 1 else 1, columns), dtype)
     layer, placed = layer_in(cupy, weight, bias), put(cupy, x)
     expected = get(layer(placed))
     assert_exact(expected, weight, bias, x)
