@@ -136,6 +136,12 @@ def call_patchify(dtype):
             cukern.patchify(np.empty(shape, UINT8), mean=0, std=1, **options)
 
 
+def kind_of(variant):
+    """The mma kernel has static shared memory only for a single token."""
+    name = variant.kernel.name
+    return name, name == "quantized_linear_mma" and variant.template["kTokens"] == 1
+
+
 def test_every_kernel_is_planned_and_fits_with_its_static_shared_memory(
     planner, ptx_only, bundled_variants
 ):
@@ -157,8 +163,8 @@ def test_every_kernel_is_planned_and_fits_with_its_static_shared_memory(
     static_bytes = collections.defaultdict(dict)
     for variant in bundled_variants:
         resources = symbols[variant.instance.expression].resources
-        static_bytes[variant.kernel.name][variant] = resources.shared_bytes
+        static_bytes[kind_of(variant)][variant] = resources.shared_bytes
     for launch in planner.launches:
-        # A variant that was not compiled counts as the largest of its kernel's that were.
-        known = static_bytes[launch.variant.kernel.name]
+        # A variant that was not compiled counts as the largest of its kind that was.
+        known = static_bytes[kind_of(launch.variant)]
         assert_fits(launch, target, known.get(launch.variant, max(known.values())))

@@ -38,31 +38,32 @@ class _Cost:
         stage_tiles = schedule.tiles_deep * strips
         warps = self._most_blocks * ceil_div(strips * warp_splits, 4)  # of the busiest scheduler
         issuing = (
-            warps * self._stages * (steps * (1.02 * decoder.instructions + 1.07 * tokens) + 46.4)
+            warps * self._stages * (steps * (0.988 * decoder.instructions + 0.612 * tokens) + 65.6)
         )
-        per_tile = 2.56 + 2.19 * bool(decoder.shared_bytes) + 0.202 * tokens  # in shared memory
+        per_tile = 4.84 + 3.74 * bool(decoder.shared_bytes) + 0.212 * tokens  # in shared memory
         working = slowest(issuing, self._most_blocks * self._stages * stage_tiles * per_tile)
-        copying_x = 0 if schedule.token_bytes else 6.24 * (2.7 if schedule.ragged else 1)
+        copying_x = 0 if schedule.token_bytes else 6.36 * (2.7 if schedule.ragged else 1)
         # Two blocks may land on a multiprocessor that was to have one: see Schedule.spreads.
         may_double = resident == 2 and self._most_blocks == 1 and not schedule.spreads
         # In a run of such calls, the next one's early loads hold up this one's x.
         early_tiles = min(schedule.stages, self._stages) * stage_tiles * (resident == 2)
-        reduction = (split > 1) * 108 + 1120 * schedule.received + 25.5 * (warp_splits - 1)
+        first_stage = stage_tiles * (37.6 if schedule.token_bytes else 98)  # a norm hides some
+        reduction = (split > 1) * 151 + 560 * schedule.received + 154 * (warp_splits - 1)
         return (
             slowest(
                 working,
-                turns * (steps * 1.33 * decoder.instructions + 301),  # a warp's chain of waits
-                turns * 1350 / (schedule.stages - 1),  # the latency that the pipeline hides
+                turns * (steps * 1.41 * decoder.instructions + 348),  # a warp's chain of waits
+                turns * 1690 / (schedule.stages - 1),  # the latency that the pipeline hides
                 turns * schedule.tiles_deep * copying_x,
-                self._bytes / 97,
+                self._bytes / 97.2,
             )
-            + working * may_double * (0.727 if in_a_model else 0.00916)
-            + (0 if in_a_model else early_tiles * schedule.tiles.tile_bytes * 0.00484)
-            + 75.2 * stage_tiles
-            + 4560 * (0 if schedule.persistent else self._waves - 1)
-            + 720 * self._mean_blocks
-            + 1150 * self._crowding
-            + 1700 * (resident == 1)
+            + working * may_double * (0.717 if in_a_model else 0.0536)
+            + (0 if in_a_model else early_tiles * schedule.tiles.tile_bytes * 0.00688)
+            + first_stage
+            + 4520 * (0 if schedule.persistent else self._waves - 1)
+            + self._mean_blocks * (396 if in_a_model else 2590)
+            + 1930 * self._crowding
+            + 2120 * (resident == 1)
             + self._waves * reduction
         )
 
