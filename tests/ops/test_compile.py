@@ -64,6 +64,26 @@ def multiplies_by_mma(variant):
     return variant.template["kTokens"] <= (8 if has_table else 16)
 
 
+def before_the_wait(ptx):
+    """The lines that a thread can reach without passing a dependent launch's wait.
+
+    It follows the branches, since the compiler may put a loop's end ahead of its start.
+    """
+    lines = [line.strip() for line in ptx.splitlines()]
+    labels = {line[:-1]: number for number, line in enumerate(lines) if line.endswith(":")}
+    reached, pending = set(), [0]
+    while pending:
+        number = pending.pop()
+        if number in reached or number == len(lines) or "griddepcontrol.wait" in lines[number]:
+            continue
+        reached.add(number)
+        if branch := re.search(r"\bbra(?:\.uni)?\s+(\S+);", lines[number]):
+            pending.append(labels[branch[1]])
+        if not re.match(r"(bra|ret|exit|trap)\b", lines[number]):
+            pending.append(number + 1)
+    return "\n".join(lines[number] for number in sorted(reached))
+
+
 def test_every_kernel_in_the_sources_is_declared():
     pattern = r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\("
     found = {
@@ -93,9 +113,9 @@ def test_for_hopper(file, variants):
             wide = "(ld|st)" if narrows else "ld" if reads_most else "st"
             assert re.search(rf"{wide}\.global\.(v4|v2\.[buf]64)", ptx), "no 16-byte access"
         if variant.kernel.overlaps:
-            before, wait, _ = ptx.partition("griddepcontrol.wait")
-            assert wait
-            assert not re.search(r"\b(ld|st)\.global|cp\.async\.cg", before)
+            assert "griddepcontrol.wait" in ptx
+            early = re.search(r"\b(ld|st)\.global|cp\.async\.cg", before_the_wait(ptx))
+            assert not early, f"{variant} may touch memory before the last kernel has ended"
             assert "ld.global.nc" not in ptx, "such a load may move above the wait"
 
 
