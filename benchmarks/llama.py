@@ -14,7 +14,7 @@ import torch
 import transformers
 
 import cukern.torch
-from benchmarks.measure import Call, near, random, time_by_events
+from benchmarks.measure import PAUSE, Call, near, random, time_by_events
 from benchmarks.quantize import as_quantized_array
 from benchmarks.read import time_read
 from benchmarks.weights import usual_weight
@@ -121,7 +121,10 @@ def _speed(microseconds: float) -> list[str]:
 
 
 def _step_time(model: Llama, position: int = PROMPT) -> float:
-    return time_by_events([model.stepper(cupy.asarray([0]), cupy.asarray([position]))])
+    step = model.stepper(cupy.asarray([0]), cupy.asarray([position]))
+    cupy.cuda.Device().synchronize()
+    time.sleep(PAUSE)  # a long prompt leaves the clock lowered
+    return time_by_events([step])
 
 
 def _random_model() -> tuple[Any, dict[str, Any]]:
