@@ -35,7 +35,7 @@ def _plan(
 ) -> list[Step]:
     tiles, tokens = decoding.tiles, integer("rows of x", x.count, 1, MAX_EXTENT)
     token_factors = plan_token_factors(target, x.dtype, tokens, scratch)
-    work = tiled.fused_work(fusion, tiles, held["order"], token_factors)
+    work = tiled.fused_work(fusion, tiles, held["order"])
     schedule = choose(tiles, tokens, target, work)
     columns = schedule.token_columns
     normalizes = work.normalizes and columns > 0

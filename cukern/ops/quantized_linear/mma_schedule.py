@@ -149,8 +149,9 @@ def candidates(
     tiles: Tiles, tokens: int, target: Target, work: FusedWork = NO_WORK
 ) -> Iterator[Schedule]:
     """Those that fit, and that are not plainly too wide, too small or too little split."""
+    keeps_token = tokens == 1 and target.has_mma  # in Turing's code, the variant for 8 is quicker
     for width, strips in warp_tiles_for(tiles.decoder):
-        if width > max(1.5 * tokens, 8) or (width == 1 and tokens > 1):
+        if width > max(1.5 * tokens, 8) or (width == 1 and not keeps_token):
             continue
         most = _most_warps(width, strips)
         for team_warps in range(1, most + 1):
@@ -170,6 +171,6 @@ def choose(tiles: Tiles, tokens: int, target: Target, work: FusedWork = NO_WORK)
 
 @decision
 def _quickest(tiles: Tiles, tokens: int, target: Target, work: FusedWork) -> Config:
-    """A single token takes its own variant wherever that fits."""
+    """A single token takes its own variant wherever that is a candidate."""
     every = candidates(tiles, tokens, target, work)
     return min(every, key=lambda each: (not each.token_columns, each.cost)).config

@@ -121,11 +121,11 @@ def _types(decoder: Decoder, dtype: DType, grouped: bool) -> dict[str, Any]:
     return {"T": dtype, "Decoder": decoder.type_for(dtype), "Product": product}
 
 
-def fused_work(fusion: Fusion, tiles: Tiles, *changes: Rows | None) -> FusedWork:
-    """`changes` are the order or the token factors, if x must be copied with those."""
+def fused_work(fusion: Fusion, tiles: Tiles, order: Rows | None) -> FusedWork:
+    """With an `order`, x is copied first, so the kernel cannot normalise it."""
     norm, lora, activation, _, residual = fusion
     work = FusedWork(bool(norm or lora or activation or residual), bool(residual))
-    if not norm or tiles.columns % _VECTOR_COLUMNS or any(changes):
+    if not norm or tiles.columns % _VECTOR_COLUMNS or order:
         return work
     weight_bytes = tiles.columns * norm.weight.dtype.itemsize if norm.weight else 0
     return work._replace(normalizes=True, norm_weight_bytes=weight_bytes)

@@ -118,7 +118,7 @@ def test_a_token_is_kept_only_where_it_fits(rows, columns, decoder, target, weig
     tiles, weight_bytes = largest_tiles(rows, columns, decoder), weight_size * columns
     module = hopper_schedule if target.has_wgmma else mma_schedule
     schedule = module.choose(tiles, 1, target, NORMED._replace(norm_weight_bytes=weight_bytes))
-    assert schedule.token_columns or columns > 4096
+    assert bool(schedule.token_columns) == target.has_mma or (target.has_mma and columns > 4096)
     if schedule.token_columns:
         stages = schedule.stages * schedule.stage_bytes if target.has_wgmma else 0
         needed = decoder.shared_bytes + 2 * schedule.token_columns + weight_bytes + stages
