@@ -158,10 +158,8 @@ def _plan_append(
     arrays |= {"k_cache": k_cache, "v_cache": v_cache}
     aligned = all(each.aligned for each in (cos, sin, *arrays.values()) if each)
     vectors = aligned and cos.columns % per_vector(q.dtype) == 0
-    run_pairs, normed = (
-        ceil_div(width, 2 * per_vector(q.dtype) if vectors else 2),
-        bool(q_norm or k_norm),
-    )
+    run_pairs = ceil_div(width, 2 * per_vector(q.dtype) if vectors else 2)
+    normed = bool(q_norm or k_norm)
     per_head = _team_size(width, q.dtype) if normed else run_pairs
     heads = q_heads + 2 * kv_heads
     if not (threads := product(batch, tokens, heads, per_head)):

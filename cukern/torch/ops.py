@@ -95,16 +95,14 @@ def for_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _register_flat(function: Callable[..., Any], signature: Signature) -> Callable[..., Any]:
-    by_name = signature.by_name
-
     def kernel(*args: Any) -> Any:
         try:
-            return function(**by_name(args), stream=DIRECT)
+            return function(**signature.by_name(args), stream=DIRECT)
         except Unsuited:
-            return nested.run(function, by_name(args), signature.written)
+            return nested.run(function, signature.by_name(args), signature.written)
 
     def fake(*args: Any) -> Any:
-        return function(**by_name(args), stream=SHAPES)
+        return function(**signature.by_name(args), stream=SHAPES)
 
     op = register(function.__name__, signature.schema(), kernel, fake)
     return lambda arguments: op(**signature.flattened(arguments))

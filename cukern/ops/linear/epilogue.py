@@ -59,9 +59,10 @@ class Epilogue(NamedTuple):
     def in_pairs(self) -> bool:
         """Whether a thread's two rows give two columns, which one access can take."""
         arrays = filter(None, (self.out, self.residual))
-        return not self.gated and all(map(_has_aligned_pairs, arrays))
+        return not self.gated and all(has_aligned_runs(each, 2) for each in arrays)
 
 
-def _has_aligned_pairs(rows: Rows) -> bool:
+def has_aligned_runs(rows: Rows, elements: int) -> bool:
+    """Whether each row divides into aligned accesses of so many elements."""
     steps = (rows.phase // rows.dtype.itemsize, rows.columns, rows.stride, rows.jump)
-    return not any(each % 2 for each in steps)
+    return not any(each % elements for each in steps)

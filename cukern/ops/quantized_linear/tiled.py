@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from cukern.fusion import RMSNorm
 from cukern.geometry import ceil_div
-from cukern.ops.linear.epilogue import Epilogue
+from cukern.ops.linear.epilogue import Epilogue, has_aligned_runs
 from cukern.ops.linear.fusion import OPERANDS, Fusion
 from cukern.ops.linear.prologue import Prologue
 from cukern.ops.quantized_linear.decoders import DECODERS, PLAIN, Decoder
@@ -25,6 +25,7 @@ from cukern.values import BFLOAT16, FLOAT16, FLOATS, DType
 
 TYPES = (BFLOAT16, FLOAT16)
 _VECTOR_COLUMNS = per_vector(FLOAT16)
+_ADAPTER_RUN = 4  # the elements that TileEpilogue loads at once from an adapter's row
 
 Sizes = Callable[[Decoder], Iterable[Mapping[str, int]]]
 
@@ -153,15 +154,10 @@ def plan_operands(
 
     if order or token_factors or not is_readable(x):
         x = padded(x, order, token_factors)
-    if (adapter := epilogue.adapter) and not _is_in_fours(adapter.b):
+    if (adapter := epilogue.adapter) and not has_aligned_runs(adapter.b, _ADAPTER_RUN):
         adapter = adapter._replace(shrunk=padded(adapter.shrunk), b=padded(adapter.b))
     token = SingleToken(x.data, x.columns, token_columns, norm) if token_columns else None
     return steps, x, Product(factors, epilogue._replace(adapter=adapter), token)
-
-
-def _is_in_fours(b: Rows) -> bool:
-    """Whether TileEpilogue can load these rows of an adapter."""
-    return not any(each % 4 for each in (b.columns, b.stride, b.phase // b.dtype.itemsize))
 
 
 def starts_aligned(x: Rows) -> bool:
