@@ -68,8 +68,12 @@ class Rows(NamedTuple):
     @property
     def aligned(self) -> bool:
         """Whether every row is made of whole, aligned vectors."""
-        width = per_vector(self.dtype)
-        return not (self.phase or self.columns % width or self.stride % width or self.jump % width)
+        return self.has_aligned_runs(per_vector(self.dtype))
+
+    def has_aligned_runs(self, n: int) -> bool:
+        """Whether every row divides into aligned accesses of `n` elements, at most a vector."""
+        offset = self.phase % (n * self.dtype.itemsize)
+        return not (offset or self.columns % n or self.stride % n or self.jump % n)
 
     @property
     def vectored(self) -> int:

@@ -1,6 +1,7 @@
 """The layout arithmetic, against a list of every element's offset."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -41,6 +42,23 @@ def test_rows_find_every_element(layout, axis):
     for first in range(0, rows.vectored, 8):
         assert (layout.phase + found[first]) % 16 == 0
         assert found[first : first + 8] == list(range(found[first], found[first] + 16, 2))
+
+
+@given(any_layouts(), st.sampled_from([2, 4, 8]))
+def test_aligned_runs_are_whole_and_on_their_boundaries(layout, n):
+    if (rows := layout.rows(-1, slot=0)) and rows.has_aligned_runs(n):
+        assert rows.columns % n == 0
+        assert all((layout.phase + first) % (2 * n) == 0 for first in offsets(layout)[::n])
+
+
+@pytest.mark.parametrize(
+    ("phase", "strides", "longest"),
+    [(0, (64, 16, 2), 8), (8, (64, 16, 2), 4), (0, (80, 20, 2), 2), (0, (66, 16, 2), 1)],
+)
+def test_the_phase_and_each_stride_limit_the_aligned_runs(phase, strides, longest):
+    rows = Layout((2, 3, 8), strides, FLOAT16, phase).rows(-1, slot=0)
+    assert max(n for n in (1, 2, 4, 8) if rows.has_aligned_runs(n)) == longest
+    assert rows.aligned == (longest == 8)
 
 
 def test_the_heads_of_a_fused_projection_need_no_copy():

@@ -59,10 +59,4 @@ class Epilogue(NamedTuple):
     def in_pairs(self) -> bool:
         """Whether a thread's two rows give two columns, which one access can take."""
         arrays = filter(None, (self.out, self.residual))
-        return not self.gated and all(has_aligned_runs(each, 2) for each in arrays)
-
-
-def has_aligned_runs(rows: Rows, elements: int) -> bool:
-    """Whether each row divides into aligned accesses of so many elements."""
-    steps = (rows.phase // rows.dtype.itemsize, rows.columns, rows.stride, rows.jump)
-    return not any(each % elements for each in steps)
+        return not self.gated and all(each.has_aligned_runs(2) for each in arrays)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from cukern.fusion import RMSNorm
 from cukern.geometry import ceil_div
-from cukern.ops.linear.epilogue import Epilogue, has_aligned_runs
+from cukern.ops.linear.epilogue import Epilogue
 from cukern.ops.linear.fusion import OPERANDS, Fusion
 from cukern.ops.linear.prologue import Prologue
 from cukern.ops.quantized_linear.decoders import DECODERS, PLAIN, Decoder
@@ -154,7 +154,7 @@ def plan_operands(
 
     if order or token_factors or not is_readable(x):
         x = padded(x, order, token_factors)
-    if (adapter := epilogue.adapter) and not has_aligned_runs(adapter.b, _ADAPTER_RUN):
+    if (adapter := epilogue.adapter) and not adapter.b.has_aligned_runs(_ADAPTER_RUN):
         adapter = adapter._replace(shrunk=padded(adapter.shrunk), b=padded(adapter.b))
     token = SingleToken(x.data, x.columns, token_columns, norm) if token_columns else None
     return steps, x, Product(factors, epilogue._replace(adapter=adapter), token)
