@@ -1,11 +1,8 @@
 """The tiled kernel for Hopper, on TMA, and on wgmma for all but the fewest tokens."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from cukern.geometry import integer
-from cukern.ops.linear.fusion import Fusion
-from cukern.ops.linear.prologue import plan_prologue
 from cukern.ops.quantized_linear import tiled
 from cukern.ops.quantized_linear.decoders import Decoder
 from cukern.ops.quantized_linear.decoding import Decoding
@@ -17,32 +14,19 @@ from cukern.ops.quantized_linear.hopper_schedule import (
     choose,
     grouped_blocks_for,
 )
-from cukern.ops.quantized_linear.tiles import LINE_BYTES, MAX_EXTENT, TILE_COLUMNS
+from cukern.ops.quantized_linear.tiles import LINE_BYTES, TILE_COLUMNS
 from cukern.runtime.declaration import Launch
 from cukern.runtime.layout import Rows, whole_vectors
-from cukern.runtime.op import Scratch, Step
-from cukern.runtime.target import Target
+from cukern.runtime.op import Step
 from cukern.runtime.tensor_map import TensorMap
 
 _WORD_BYTES = 8  # an axis of TMA's box has at most 256 elements, and a tile may exceed 1024 bytes
 
 
-def _plan(
-    target: Target,
-    weight: Rows,
-    held: Mapping[str, Rows | None],
-    x: Rows,
-    out: Rows,
-    decoding: Decoding,
-    fusion: Fusion,
-    scratch: Scratch,
-) -> list[Step]:
-    tiles, tokens = decoding.tiles, integer("rows of x", x.count, 1, MAX_EXTENT)
-    schedule = choose(tiles, tokens, target, tiled.fused_work(fusion, tiles, held["order"]))
-    columns = schedule.token_columns
-    prologue = plan_prologue(target, fusion, x, held["bias"], out, scratch, columns > 0)
-    steps, x, product = tiled.plan_operands(prologue, held, columns, tiled.starts_aligned, scratch)
-    return [*steps, launch(weight, decoding, x, product, schedule)]
+def _plan(call: tiled.DenseCall) -> list[Step]:
+    schedule = choose(call.decoding.tiles, call.tokens, call.target, call.work)
+    steps, x, product = call.plan_operands(schedule.token_columns, tiled.starts_aligned)
+    return [*steps, launch(call.weight, call.decoding, x, product, schedule)]
 
 
 def launch(

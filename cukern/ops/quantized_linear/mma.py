@@ -1,10 +1,5 @@
 """The tiled kernel for every GPU but Hopper, on mma.sync."""
 
-from collections.abc import Mapping
-
-from cukern.geometry import integer
-from cukern.ops.linear.fusion import Fusion
-from cukern.ops.linear.prologue import plan_prologue
 from cukern.ops.quantized_linear import tiled
 from cukern.ops.quantized_linear.decoding import TOP, Decoding
 from cukern.ops.quantized_linear.mma_schedule import (
@@ -14,7 +9,6 @@ from cukern.ops.quantized_linear.mma_schedule import (
     grouped_strips,
     warp_tiles_for,
 )
-from cukern.ops.quantized_linear.tiles import MAX_EXTENT
 from cukern.runtime.declaration import Launch
 from cukern.runtime.layout import Rows, per_vector
 from cukern.runtime.op import Scratch, Step
@@ -23,27 +17,12 @@ from cukern.runtime.team import WARP
 from cukern.values import FLOAT16, FLOAT32, DType
 
 
-def _plan(
-    target: Target,
-    weight: Rows,
-    held: Mapping[str, Rows | None],
-    x: Rows,
-    out: Rows,
-    decoding: Decoding,
-    fusion: Fusion,
-    scratch: Scratch,
-) -> list[Step]:
-    tiles, tokens = decoding.tiles, integer("rows of x", x.count, 1, MAX_EXTENT)
-    token_factors = plan_token_factors(target, x.dtype, tokens, scratch)
-    work = tiled.fused_work(fusion, tiles, held["order"])
-    schedule = choose(tiles, tokens, target, work)
-    columns = schedule.token_columns
-    normalizes = work.normalizes and columns > 0
-    prologue = plan_prologue(target, fusion, x, held["bias"], out, scratch, normalizes)
-    steps, x, product = tiled.plan_operands(
-        prologue, held, columns, can_read, scratch, token_factors
-    )
-    return [*steps, launch(weight, decoding, x, product, schedule, token_factors)]
+def _plan(call: tiled.DenseCall) -> list[Step]:
+    target, tokens = call.target, call.tokens
+    token_factors = plan_token_factors(target, call.x.dtype, tokens, call.scratch)
+    schedule = choose(call.decoding.tiles, tokens, target, call.work)
+    steps, x, product = call.plan_operands(schedule.token_columns, can_read, token_factors)
+    return [*steps, launch(call.weight, call.decoding, x, product, schedule, token_factors)]
 
 
 def can_read(x: Rows) -> bool:

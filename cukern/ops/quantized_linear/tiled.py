@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from cukern.fusion import RMSNorm
-from cukern.geometry import ceil_div
+from cukern.geometry import ceil_div, integer
 from cukern.ops.linear.epilogue import Epilogue
 from cukern.ops.linear.fusion import OPERANDS, Fusion
-from cukern.ops.linear.prologue import Prologue
+from cukern.ops.linear.prologue import plan_prologue
 from cukern.ops.quantized_linear.decoders import DECODERS, PLAIN, Decoder
 from cukern.ops.quantized_linear.decoding import Decoding
 from cukern.ops.quantized_linear.jobs import FusedWork
-from cukern.ops.quantized_linear.tiles import Tiles
+from cukern.ops.quantized_linear.tiles import MAX_EXTENT
 from cukern.runtime import cpp
 from cukern.runtime.declaration import Declaration, Launch, Variant, built_in, combinations
 from cukern.runtime.grouping import Grouping
@@ -19,6 +19,7 @@ from cukern.runtime.layout import Layout, Rows, per_vector, whole_vectors
 from cukern.runtime.op import Op, Outputs, Scratch, Step, unchecked
 from cukern.runtime.operands import Operand
 from cukern.runtime.structs import Pointer, declare_struct
+from cukern.runtime.target import Target
 from cukern.runtime.team import WARP
 from cukern.runtime.tensor_map import MAX_STRIDE
 from cukern.values import BFLOAT16, FLOAT16, FLOATS, DType
@@ -67,6 +68,64 @@ class Product(NamedTuple):
         return {"tile_epilogue": shared} | {name: getattr(self, name) for name in names}
 
 
+class DenseCall(NamedTuple):
+    """A layer's call, as a tiled kernel's plan gets it."""
+
+    target: Target
+    weight: Rows
+    held: Mapping[str, Rows | None]
+    x: Rows
+    out: Rows
+    decoding: Decoding
+    fusion: Fusion
+    scratch: Scratch
+
+    @property
+    def tokens(self) -> int:
+        return integer("rows of x", self.x.count, 1, MAX_EXTENT)
+
+    @property
+    def work(self) -> FusedWork:
+        """With an `order`, x is copied first, so the kernel cannot normalise it."""
+        (norm, lora, activation, _, residual), columns = self.fusion, self.decoding.tiles.columns
+        work = FusedWork(bool(norm or lora or activation or residual), bool(residual))
+        if not norm or columns % _VECTOR_COLUMNS or self.held["order"]:
+            return work
+        weight_bytes = columns * norm.weight.dtype.itemsize if norm.weight else 0
+        return work._replace(normalizes=True, norm_weight_bytes=weight_bytes)
+
+    def plan_operands(
+        self,
+        token_columns: int,
+        is_readable: Callable[[Rows], bool],
+        token_factors: Rows | None = None,
+    ) -> tuple[list[Step], Rows, Product]:
+        """The steps before the product, the x that it then takes, and the product.
+
+        `token_columns` are a SingleToken's padded ones, or 0 if the kernel keeps none.
+        """
+        factors, order, bias = (self.held[name] for name in ("factors", "order", "bias"))
+        assert factors
+        normalizes = token_columns > 0 and self.work.normalizes
+        steps, x, norm, epilogue = plan_prologue(
+            self.target, self.fusion, self.x, bias, self.out, self.scratch, normalizes
+        )
+
+        def padded(
+            rows: Rows, order: Rows | None = None, token_factors: Rows | None = None
+        ) -> Rows:
+            copies, copy = plan_padding(rows, order, self.scratch, token_factors)
+            steps.extend(copies)
+            return copy
+
+        if order or token_factors or not is_readable(x):
+            x = padded(x, order, token_factors)
+        if (adapter := epilogue.adapter) and not adapter.b.has_aligned_runs(_ADAPTER_RUN):
+            adapter = adapter._replace(shrunk=padded(adapter.shrunk), b=padded(adapter.b))
+        token = SingleToken(x.data, x.columns, token_columns, norm) if token_columns else None
+        return steps, x, Product(factors, epilogue._replace(adapter=adapter), token)
+
+
 class TiledKernel:
     """A kernel whose template takes T, a Decoder, a Product, and then sizes.
 
@@ -94,7 +153,7 @@ class TiledKernel:
         types = _types(decoder, dtype, grouped)
         return self._declarations[decoder, grouped].variant(**types, **sizes)
 
-    def op(self, plan: Callable[..., list[Step]]) -> Op:
+    def op(self, plan: Callable[[DenseCall], list[Step]]) -> Op:
         """For a weight in tiles, and 16-bit x."""
         return Op(
             next(iter(self._declarations.values())),
@@ -109,7 +168,7 @@ class TiledKernel:
             [Operand("out", row_axis=-1, suits=lambda rows: not rows.jump)],
             options={"decoding": unchecked, "fusion": Fusion.parse},
             check=_check,
-            plan=plan,
+            plan=lambda **values: plan(DenseCall._make(values[name] for name in DenseCall._fields)),
         )
 
 
@@ -120,44 +179,6 @@ def _check(x: Layout, decoding: Decoding, fusion: Fusion) -> Outputs:
 def _types(decoder: Decoder, dtype: DType, grouped: bool) -> dict[str, Any]:
     product = f"{'Grouped' if grouped else 'Dense'}Product<{cpp.spell(dtype)}>"
     return {"T": dtype, "Decoder": decoder.type_for(dtype), "Product": product}
-
-
-def fused_work(fusion: Fusion, tiles: Tiles, order: Rows | None) -> FusedWork:
-    """With an `order`, x is copied first, so the kernel cannot normalise it."""
-    norm, lora, activation, _, residual = fusion
-    work = FusedWork(bool(norm or lora or activation or residual), bool(residual))
-    if not norm or tiles.columns % _VECTOR_COLUMNS or order:
-        return work
-    weight_bytes = tiles.columns * norm.weight.dtype.itemsize if norm.weight else 0
-    return work._replace(normalizes=True, norm_weight_bytes=weight_bytes)
-
-
-def plan_operands(
-    prologue: Prologue,
-    held: Mapping[str, Rows | None],
-    token_columns: int,
-    is_readable: Callable[[Rows], bool],
-    scratch: Scratch,
-    token_factors: Rows | None = None,
-) -> tuple[list[Step], Rows, Product]:
-    """The steps before a dense product, the x that it then takes, and the product.
-
-    `token_columns` are a SingleToken's padded ones, or 0 if the kernel keeps none.
-    """
-    (steps, x, norm, epilogue), factors, order = prologue, held["factors"], held["order"]
-    assert factors
-
-    def padded(rows: Rows, order: Rows | None = None, token_factors: Rows | None = None) -> Rows:
-        copies, copy = plan_padding(rows, order, scratch, token_factors)
-        steps.extend(copies)
-        return copy
-
-    if order or token_factors or not is_readable(x):
-        x = padded(x, order, token_factors)
-    if (adapter := epilogue.adapter) and not adapter.b.has_aligned_runs(_ADAPTER_RUN):
-        adapter = adapter._replace(shrunk=padded(adapter.shrunk), b=padded(adapter.b))
-    token = SingleToken(x.data, x.columns, token_columns, norm) if token_columns else None
-    return steps, x, Product(factors, epilogue._replace(adapter=adapter), token)
 
 
 def starts_aligned(x: Rows) -> bool:
