@@ -80,7 +80,7 @@ def channels_of(means: Sequence[float], deviations: Sequence[float]) -> dict[str
 def plan(
     target: Target, resize: Resize, patches: Patches, channels: dict[str, Any], out: Rows
 ) -> list[Launch]:
-    width = next((n for n in _widths(out.dtype) if _made_of(out, n)), 0)
+    width = next((n for n in _widths(out.dtype) if out.has_aligned_runs(n)), 0)
 
     def fit() -> Strip | None:
         return Strip.of(target, resize.image, patches, out.columns // width) if width else None
@@ -116,11 +116,6 @@ def _widths(dtype: DType) -> list[int]:
     """The elements of one store. Half a vector is for such patches as 3 x 14 x 14."""
     whole = per_vector(dtype)
     return [whole] if dtype == FLOAT32 else [whole, whole // 2]
-
-
-def _made_of(out: Rows, width: int) -> bool:
-    sizes = (out.phase // out.dtype.itemsize, out.columns, out.stride)
-    return not any(each % width for each in sizes)
 
 
 declare_struct("Channel", "float mean, deviation, reciprocal")

@@ -24,7 +24,7 @@ _WORD_BYTES = 8  # an axis of TMA's box has at most 256 elements, and a tile may
 
 
 def _plan(call: tiled.DenseCall) -> list[Step]:
-    schedule = choose(call.decoding.tiles, call.tokens, call.target, call.work)
+    schedule = choose(call.decoding.tiles, call.tokens, call.target, call.fused_work)
     steps, x, product = call.plan_operands(schedule.token_columns, tiled.starts_aligned)
     return [*steps, launch(call.weight, call.decoding, x, product, schedule)]
 

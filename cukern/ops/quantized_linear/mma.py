@@ -20,7 +20,7 @@ from cukern.values import FLOAT16, FLOAT32, DType
 def _plan(call: tiled.DenseCall) -> list[Step]:
     target, tokens = call.target, call.tokens
     token_factors = plan_token_factors(target, call.x.dtype, tokens, call.scratch)
-    schedule = choose(call.decoding.tiles, tokens, target, call.work)
+    schedule = choose(call.decoding.tiles, tokens, target, call.fused_work)
     steps, x, product = call.plan_operands(schedule.token_columns, can_read, token_factors)
     return [*steps, launch(call.weight, call.decoding, x, product, schedule, token_factors)]
 

@@ -85,8 +85,12 @@ class DenseCall(NamedTuple):
         return integer("rows of x", self.x.count, 1, MAX_EXTENT)
 
     @property
-    def work(self) -> FusedWork:
-        """With an `order`, x is copied first, so the kernel cannot normalise it."""
+    def fused_work(self) -> FusedWork:
+        """The fused forms that bear on the schedule.
+
+        A weight with shuffled groups has an `order`. x is then gathered first, so the kernel cannot
+        normalise it.
+        """
         (norm, lora, activation, _, residual), columns = self.fusion, self.decoding.tiles.columns
         work = FusedWork(bool(norm or lora or activation or residual), bool(residual))
         if not norm or columns % _VECTOR_COLUMNS or self.held["order"]:
@@ -102,11 +106,12 @@ class DenseCall(NamedTuple):
     ) -> tuple[list[Step], Rows, Product]:
         """The steps before the product, the x that it then takes, and the product.
 
-        `token_columns` are a SingleToken's padded ones, or 0 if the kernel keeps none.
+        `token_columns` is the padded length of a single token that the kernel keeps in shared
+        memory, or 0 if x comes through the pipeline stages.
         """
         factors, order, bias = (self.held[name] for name in ("factors", "order", "bias"))
         assert factors
-        normalizes = token_columns > 0 and self.work.normalizes
+        normalizes = token_columns > 0 and self.fused_work.normalizes
         steps, x, norm, epilogue = plan_prologue(
             self.target, self.fusion, self.x, bias, self.out, self.scratch, normalizes
         )
