@@ -67,9 +67,19 @@ struct Epilogue {
   bool gated;             // whether rows 2i and 2i + 1 are a gate and an up row
   bool gate_first;        // whether the caller's arrays have all the gate rows first
   bool in_pairs;          // whether a pair gives two columns, aligned in `out` and `residual`
+  bool is_plain;          // whether it is `in_pairs`, with no activation and no adapter
   Rows<T> out;
   Rows<const T> residual;  // may be null, or `out` itself. Its rows are one stride apart.
   Adapter<T> adapter;
+
+  // If it `is_plain`: a copy that has those members as constants. The compiler then drops the code
+  // that they rule out.
+  __device__ Epilogue as_plain() const {
+    Epilogue plain = *this;
+    plain.in_pairs = true, plain.gated = plain.gate_first = false;
+    plain.activation_number = plain.adapter.rank = 0;
+    return plain;
+  }
 
   // Where the caller's weight, bias and adapter have a row. Past the edge, that is the last one.
   template <class Index>

@@ -36,9 +36,15 @@ struct HopperSchedule {
   u32 stages, stage_bytes;
   u32 prefetch_stages;  // past the pipeline, into L2, at the start
   u32 token_bytes;      // of the product's SingleToken, or 0 if x is in the stages
-  // Whether K ends within a tile. The map of x then has whole rows, so that TMA pads their ends,
-  // and a copy takes only one tile's columns. Otherwise its axes are column, token and tile.
-  bool ragged;
+  u32 whole_k_blocks;   // all of them, or all but the last if K ends within a tile
+};
+
+// TMA's two views of x. Either may be missing, if no stage needs it.
+struct MapsOfX {
+  // The axes are column, token and tile, so that one copy fills a stage.
+  const TensorMap& tiled;
+  // Whole rows, whose ends TMA pads even within a tile. A copy takes only one tile's columns.
+  const TensorMap& rows;
 };
 
 // Whether the consumers multiply by mma.sync. Each warp then loads x from shared memory for itself,
@@ -117,7 +123,7 @@ struct Block {
     return product.template job<kTokens>(schedule.jobs, index);
   }
 
-  __device__ void produce(const TensorMap& tiles, const TensorMap& x) const {
+  __device__ void produce(const TensorMap& tiles, MapsOfX x) const {
     if (Product::kGrouped) tiles.prefetch_descriptor();
     product.await_jobs();
     const u32 jobs = job_count();
@@ -133,11 +139,13 @@ struct Block {
     const auto fetch_x = [&](u32 stage, u32 k) {
       Barrier& full = barriers.full[stage];
       if (token_bytes) return;
-      if (!schedule.ragged) return x.copy(x_of(stage), 0, now.token, k * tiles_deep, full);
+      if (k < schedule.whole_k_blocks) {
+        return x.tiled.copy(x_of(stage), 0, now.token, k * tiles_deep, full);
+      }
 #pragma unroll 1
       for (u32 i = 0; i < tiles_deep; ++i) {
         const u32 column = (k * tiles_deep + i) * kTileColumns;
-        x.copy(x_of(stage) + i * kXBytes, column, now.token, 0, full);
+        x.rows.copy(x_of(stage) + i * kXBytes, column, now.token, 0, full);
       }
     };
     const auto is_nearly_done = [&](u32 index, u32 k) {
@@ -146,7 +154,8 @@ struct Block {
 
     // The tiles are the layer's own, and were complete when it was made. So unlike all else, they
     // may be read while the kernel before this one still runs.
-    if (!token_bytes) x.prefetch_descriptor();
+    if (!token_bytes && begin < schedule.whole_k_blocks) x.tiled.prefetch_descriptor();
+    if (!token_bytes && end > schedule.whole_k_blocks) x.rows.prefetch_descriptor();
     const u32 early = min(schedule.stages, end - begin);
     PipelineState state;
 #pragma unroll 1
@@ -382,7 +391,8 @@ struct Block {
 template <class T, class Decoder, class Product, int kTokens, int kSteps>
 __global__ void __launch_bounds__(most_threads(kTokens, kSteps), 1)
     quantized_linear_hopper(const __grid_constant__ TensorMap tiles,
-                            const __grid_constant__ TensorMap x,
+                            const __grid_constant__ TensorMap x_tiled,
+                            const __grid_constant__ TensorMap x_rows,
                             const __grid_constant__ DecoderParams params,
                             const __grid_constant__ Product product, HopperSchedule schedule) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -406,7 +416,7 @@ __global__ void __launch_bounds__(most_threads(kTokens, kSteps), 1)
     }
     __syncwarp();
     named_barrier_arrive(kPrologueDone, consumers + 1);
-    if (elected()) block.produce(tiles, x);
+    if (elected()) block.produce(tiles, {x_tiled, x_rows});
   } else {
     if constexpr (kBorrows) claim_registers<232>();
     if constexpr (decltype(block)::kMayKeepToken) {

@@ -105,12 +105,13 @@ struct Strip {
   __device__ void finish(const WarpAccumulator& accumulator) const {
     __shared__ Totals totals;
     accumulator.write(totals[threadIdx.x / kWarpSize], threadIdx.x % kWarpSize);
-    __syncthreads();
     // Since the compiler does not merge shuffles, a new Strip spares the registers that would hold
     // this one throughout the main loop.
     Strip anew{epilogue, grouping, uniform(blockIdx.x)};
     if (grouping) anew.read_token_block();
-    anew.store(totals);
+    __syncthreads();
+    if (epilogue.is_plain) return anew.store(totals, epilogue.as_plain());
+    anew.store(totals, epilogue);
   }
 
  private:
@@ -127,7 +128,7 @@ struct Strip {
   }
 
   // A thread takes a pair of rows, for one token at a time.
-  __device__ void store(const Totals& totals) const {
+  __device__ void store(const Totals& totals, const Epilogue<T>& epilogue) const {
     constexpr int kPairs = kStripRows / 2;
     const int pair = threadIdx.x % kPairs;
 #pragma unroll 1

@@ -36,7 +36,6 @@ template <class T>
 struct TileEpilogue {
   const float* factors;
   float gain;
-  bool is_plain;  // whether the epilogue is `in_pairs`, with no activation and no adapter
   Epilogue<T> epilogue;
 
   // The factors are the layer's own, so this may come before the dependent launch's wait. It also
@@ -81,7 +80,7 @@ struct TileEpilogue {
                         OutputTile tile) const {
     // Where x went through the tensor cores in another type, the kernel has applied the gain.
     float own_gain = kSame<Operand<T>, T> ? gain : 1;
-    if (is_plain) {
+    if (epilogue.is_plain) {
 #pragma unroll
       for (int s = 0; s < kStrips; ++s, ++tile.strip) {
         store_plain<kGrouped, kTokens>(acc + s * kTokens / 2, own_gain, terms[s], tile);
@@ -119,7 +118,7 @@ struct TileEpilogue {
         add_adapter<kChunk>(y, part);
         addends = epilogue.template load_residual<N>(own_outputs(part));
       }
-      specialized<kGrouped, false>().finish(y, addends, own_outputs(part), !kGrouped);
+      specialized<kGrouped>().finish(y, addends, own_outputs(part), !kGrouped);
     }
   }
 
@@ -143,15 +142,13 @@ struct TileEpilogue {
     }
   }
 
-  // The Epilogue, with the members that are known here as constants. The compiler then drops the
-  // code that they rule out. A grouped product is either plain or gated.
-  template <bool kGrouped, bool kPlain>
+  // The Epilogue, with the members that are known here as constants. A grouped product that is not
+  // plain is gated.
+  template <bool kGrouped>
   __device__ Epilogue<T> specialized() const {
     Epilogue<T> known = epilogue;
     known.out.jump = 0;
-    if (kGrouped) known.residual.data = nullptr;
-    if (kGrouped || kPlain) known.gated = !kPlain, known.in_pairs = kPlain;
-    if (kPlain) known.activation_number = 0;
+    if (kGrouped) known.residual.data = nullptr, known.gated = true, known.in_pairs = false;
     return known;
   }
 
@@ -160,7 +157,7 @@ struct TileEpilogue {
   __device__ void store_plain(const float* acc, float gain, const RowTerms<T>& terms,
                               OutputTile tile) const {
     constexpr int kBatch = kTokens > 128 ? kTokens / 2 : kTokens % 32 == 0 ? 32 : kTokens;
-    const Epilogue<T> plain = specialized<kGrouped, true>();
+    const Epilogue<T> plain = specialized<kGrouped>().as_plain();
     Outputs<Tokens> at = own_outputs(tile);
 #pragma unroll
     for (int first = 0; first < kTokens; first += kBatch, at.token += kBatch, at.tokens -= kBatch) {

@@ -11,8 +11,9 @@ _NUMBERS = {name: n for n, name in enumerate([None, *GATED_ACTIVATIONS])}  # wit
 declare_struct("Adapter<T>", "const T* shrunk; const void* b; i64 b_stride; u32 rank; float scale")
 declare_struct(
     "Epilogue<T>",
-    """Parameters<T> bias; i64 rows; u32 activation_number; bool gated, gate_first, in_pairs;
-    Rows<T> out; Rows<const T> residual; Adapter<T> adapter""",
+    """Parameters<T> bias; i64 rows; u32 activation_number;
+    bool gated, gate_first, in_pairs, is_plain; Rows<T> out; Rows<const T> residual;
+    Adapter<T> adapter""",
 )
 
 
@@ -60,3 +61,7 @@ class Epilogue(NamedTuple):
         """Whether a thread's two rows give two columns, which one access can take."""
         arrays = filter(None, (self.out, self.residual))
         return not self.gated and all(each.has_aligned_runs(2) for each in arrays)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.in_pairs and not (self.activation or self.adapter)

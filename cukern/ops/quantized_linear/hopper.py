@@ -33,13 +33,10 @@ def launch(
     weight: Rows, decoding: Decoding, x: Rows, product: tiled.Product, schedule: Schedule
 ) -> Launch:
     """x must be as `tiled.starts_aligned` says."""
-    tiles, tokens = decoding.tiles, x.count
+    tiles = decoding.tiles
     params, gain = decoding.in_type(x.dtype)
     config, words = schedule.config, tiles.tile_bytes // _WORD_BYTES
-    stride = whole_vectors(x.stride, x.dtype)  # a single row may have any
-    x_shape, x_depth = (TILE_COLUMNS, tokens, tiles.per_strip), schedule.tiles_deep
-    if schedule.ragged:
-        x_shape, x_depth = (x.columns, tokens, 1), 1
+    x_tiled, x_rows = (None, None) if product.single_token else _maps_of(x, schedule)
     variant = KERNEL.variant(
         tiles.decoder, x.dtype, product.grouped, kTokens=config.tokens, kSteps=config.steps
     )
@@ -55,19 +52,27 @@ def launch(
             strides=(tiles.tile_bytes, tiles.tile_bytes * tiles.per_strip),
             box=(words, schedule.tiles_deep, config.strips),
         ),
-        x=None
-        if product.single_token
-        else TensorMap(
-            x.slot,
-            x.dtype.itemsize,
-            shape=x_shape,
-            strides=(stride * x.dtype.itemsize, LINE_BYTES),
-            box=(TILE_COLUMNS, config.tokens, x_depth),
-            swizzled=config.tokens > 1,
-        ),
+        x_tiled=x_tiled,
+        x_rows=x_rows,
         params=params,
         product=product.struct(gain),
         schedule=schedule,
+    )
+
+
+def _maps_of(x: Rows, schedule: Schedule) -> tuple[TensorMap | None, TensorMap | None]:
+    """MapsOfX in the kernel."""
+    itemsize, width = x.dtype.itemsize, schedule.config.tokens
+    strides = (whole_vectors(x.stride, x.dtype) * itemsize, LINE_BYTES)  # a single row may have any
+
+    def mapped(columns: int, tiles: int, tiles_deep: int) -> TensorMap:
+        shape, box = (columns, x.count, tiles), (TILE_COLUMNS, width, tiles_deep)
+        return TensorMap(x.slot, itemsize, shape, strides, box, swizzled=width > 1)
+
+    whole_tiles = x.columns // TILE_COLUMNS
+    return (
+        mapped(TILE_COLUMNS, whole_tiles, schedule.tiles_deep) if schedule.whole_k_blocks else None,
+        mapped(x.columns, 1, 1) if schedule.ragged else None,
     )
 
 
@@ -81,10 +86,11 @@ def _sizes(widths: Sequence[int], blocks: Callable[[Decoder, int], Any]) -> tile
 
 KERNEL = tiled.TiledKernel(
     "quantized_linear_hopper",
-    "TensorMap tiles, x; DecoderParams params; Product product; HopperSchedule schedule",
+    """TensorMap tiles, x_tiled, x_rows; DecoderParams params; Product product;
+    HopperSchedule schedule""",
     _sizes(WIDTHS, blocks_for),
     _sizes(GROUPED_WIDTHS, grouped_blocks_for),
     specialized=True,
-    optional=("x",),
+    optional=("x_tiled", "x_rows"),
 )
 OP = KERNEL.op(_plan)

@@ -42,7 +42,7 @@ class _Cost:
         )
         per_tile = 4.84 + 3.74 * bool(decoder.shared_bytes) + 0.212 * tokens  # in shared memory
         working = slowest(issuing, self._most_blocks * self._stages * stage_tiles * per_tile)
-        copying_x = 0 if schedule.token_bytes else 6.36 * (2.7 if schedule.ragged else 1)
+        copying_x = 0 if schedule.token_bytes else 6.36
         # Two blocks may land on a multiprocessor that was to have one: see Schedule.spreads.
         may_double = resident == 2 and self._most_blocks == 1 and not schedule.spreads
         # In a run of such calls, the next one's early loads hold up this one's x.

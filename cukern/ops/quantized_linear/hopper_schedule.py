@@ -39,8 +39,8 @@ _MOST_WORKERS = 65535
 
 declare_struct(
     "HopperSchedule",
-    """Jobs jobs; u32 warp_splits, k_blocks, stages, stage_bytes, prefetch_stages, token_bytes;
-    bool ragged""",
+    """Jobs jobs; u32 warp_splits, k_blocks, stages, stage_bytes, prefetch_stages, token_bytes,
+    whole_k_blocks""",
 )
 
 
@@ -86,6 +86,7 @@ class Schedule:
         self.jobs = Jobs.covering(tiles, tokens, config.strips, config.tokens)
         self.k_blocks = ceil_div(tiles.per_strip, self.tiles_deep)
         self.ragged = tiles.columns % TILE_COLUMNS != 0
+        self.whole_k_blocks = self.k_blocks - self.ragged
         self.by_mma = by_mma(tiles.decoder, config.tokens)
         # A split-K reduction overwrites the table and the stages, so it is a block's only one.
         self.persistent = config.block_splits == config.warp_splits == 1

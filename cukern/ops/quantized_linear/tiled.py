@@ -30,9 +30,7 @@ _ADAPTER_RUN = 4  # the elements that TileEpilogue loads at once from an adapter
 
 Sizes = Callable[[Decoder], Iterable[Mapping[str, int]]]
 
-declare_struct(
-    "TileEpilogue<T>", "const float* factors; float gain; bool is_plain; Epilogue<T> epilogue"
-)
+declare_struct("TileEpilogue<T>", "const float* factors; float gain; Epilogue<T> epilogue")
 declare_struct("SingleToken<T>", "const T* x; u32 columns, padded_columns; RmsNorm<T> norm")
 declare_struct("DenseProduct<T>", "TileEpilogue<T> tile_epilogue; SingleToken<T> single_token")
 declare_struct(
@@ -61,9 +59,7 @@ class Product(NamedTuple):
         return self.grouping is not None
 
     def struct(self, gain: float) -> dict[str, Any]:
-        factors, epilogue = self.factors, self.epilogue
-        is_plain = epilogue.in_pairs and not (epilogue.activation or epilogue.adapter)
-        shared = {"epilogue": epilogue, "factors": factors, "gain": gain, "is_plain": is_plain}
+        shared = {"epilogue": self.epilogue, "factors": self.factors, "gain": gain}
         names = ("grouping", "one_block_each") if self.grouped else ("single_token",)
         return {"tile_epilogue": shared} | {name: getattr(self, name) for name in names}
 
