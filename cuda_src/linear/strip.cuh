@@ -76,19 +76,25 @@ template <class T, int kTokens>
 struct Strip {
   const Epilogue<T>& epilogue;
   const Grouping& grouping;
-  u32 block = blockIdx.x;
   u32 strips = (epilogue.rows + kStripRows - 1) / kStripRows;
-  i64 first_row = i64(block % strips) * kStripRows;  // within the matrix
-  i64 first_token = i64(block / strips) * kTokens;   // of x
-  i64 first_result = first_token;                    // of `out`
+  i64 first_row = i64(blockIdx.x % strips) * kStripRows;  // within the matrix
+  i64 first_token = i64(blockIdx.x / strips) * kTokens;   // of x
   int tokens = min(epilogue.out.count - first_token, i64(kTokens));
   u32 earlier_rows = 0;  // of the matrices before the block's
+
+  __device__ Strip(const Epilogue<T>& epilogue, const Grouping& grouping)
+      : epilogue(epilogue), grouping(grouping) {
+    keep_destination(first_token);
+  }
 
   // For a grouped product, before all else. False if the block has nothing to do.
   __device__ bool take_token_block() {
     await_earlier_kernels<false>();
-    if (block / strips >= grouping.routing.token_block_count()) return false;
-    read_token_block();
+    if (blockIdx.x / strips >= grouping.routing.token_block_count()) return false;
+    const TokenBlock own = grouping.routing.token_block(blockIdx.x / strips);
+    first_token = grouping.first_row_of_x(own), tokens = own.count;
+    earlier_rows = own.expert * u32(epilogue.rows);
+    keep_destination(own.first);
     return tokens > 0;
   }
 
@@ -105,22 +111,29 @@ struct Strip {
   __device__ void finish(const WarpAccumulator& accumulator) const {
     __shared__ Totals totals;
     accumulator.write(totals[threadIdx.x / kWarpSize], threadIdx.x % kWarpSize);
-    // Since the compiler does not merge shuffles, a new Strip spares the registers that would hold
-    // this one throughout the main loop.
-    Strip anew{epilogue, grouping, uniform(blockIdx.x)};
-    if (grouping) anew.read_token_block();
     __syncthreads();
-    if (epilogue.is_plain) return anew.store(totals, epilogue.as_plain());
-    anew.store(totals, epilogue);
+    if (epilogue.is_plain) return store(totals, epilogue.as_plain());
+    store(totals, epilogue);
   }
 
  private:
   using Totals = float[kWarps][kTokens][kStripRows];
 
-  __device__ void read_token_block() {
-    const TokenBlock own = grouping.routing.token_block(block / strips);
-    first_token = grouping.first_row_of_x(own), first_result = own.first, tokens = own.count;
-    earlier_rows = own.expert * u32(epilogue.rows);
+  // Where the block's results go. It waits in shared memory, since the main loop has no registers
+  // to spare, and working it out again would add a division to a short call's chain of latencies.
+  struct Destination {
+    i64 first_row, first_token;
+    int tokens;
+    u32 earlier_rows;
+  };
+
+  __device__ static Destination& destination() {
+    __shared__ Destination kept;
+    return kept;
+  }
+
+  __device__ void keep_destination(i64 first_result) const {
+    if (threadIdx.x == 0) destination() = {first_row, first_result, tokens, earlier_rows};
   }
 
   __device__ i64 own_row(int r) const {
@@ -131,9 +144,10 @@ struct Strip {
   __device__ void store(const Totals& totals, const Epilogue<T>& epilogue) const {
     constexpr int kPairs = kStripRows / 2;
     const int pair = threadIdx.x % kPairs;
+    const Destination to = destination();
 #pragma unroll 1
-    for (int token = threadIdx.x / kPairs; token < tokens; token += blockDim.x / kPairs) {
-      const Outputs<Consecutive> at{first_row + 2 * pair, first_result + token, 1};
+    for (int token = threadIdx.x / kPairs; token < to.tokens; token += blockDim.x / kPairs) {
+      const Outputs<Consecutive> at{to.first_row + 2 * pair, to.first_token + token, 1};
       const auto addends = epilogue.template load_residual<1>(at);
       RowPairs<1> y = {};
 #pragma unroll
@@ -143,7 +157,7 @@ struct Strip {
           if (w * kWarpSize < blockDim.x) y[0][r] += totals[w][token][2 * pair + r];
         }
         const i64 stored = epilogue.stored_row(at.row + r);
-        y[0][r] += epilogue.bias[earlier_rows + stored];
+        y[0][r] += epilogue.bias[to.earlier_rows + stored];
         if (epilogue.adapter.rank) y[0][r] += epilogue.adapter.term(at.token, stored);
       }
       epilogue.finish(y, addends, at, !grouping);
