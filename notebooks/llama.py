@@ -183,6 +183,8 @@ class Llama:
         for block, (keys, values) in zip(self.blocks, self.caches, strict=True):
             first_norm, qkv, output, second_norm, gate_up, down = block
             heads = qkv(x, norm=first_norm).reshape(1, len(ids), -1, self.width)
+            if isinstance(gate_up, cukern.QuantizedLinear):
+                gate_up.prefetch()  # memory would be idle until attention ends
             q, k, v = xp.split(heads, [self.heads, self.heads + self.kv_heads], axis=2)
             q = self.rotate(q, k, v, self.cos, self.sin, positions, keys, values)
             attended = cukern.attention(q, keys, values, length).reshape(1, len(ids), -1)

@@ -9,6 +9,7 @@ from cukern.runtime import libcuda
 
 _T = TypeVar("_T")
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_SET = 1  # CU_STREAM_SET_CAPTURE_DEPENDENCIES
 
 
 def relaxed(work: Callable[[], _T]) -> _T:
@@ -30,6 +31,25 @@ def relaxed(work: Callable[[], _T]) -> _T:
             exchange()
 
     return with_cleanup(run, restore)
+
+
+def on_a_branch(stream: Any, work: Callable[[], object]) -> None:
+    """What `work` puts on `stream` follows all that is there already, but nothing follows it.
+
+    The graph itself ends only when such a branch has. `stream` must be being captured.
+    """
+    driver, handle = libcuda.load(), libcuda.as_pointer(stream.ptr)
+    state, nodes, count = ctypes.c_int(), ctypes.POINTER(ctypes.c_void_p)(), ctypes.c_size_t()
+    answers = ctypes.byref(state), None, None, ctypes.byref(nodes), ctypes.byref(count)
+    if status := driver.cuStreamGetCaptureInfo_v2(handle, *answers):
+        raise libcuda.refusal("tell a capture's last nodes", status)
+    last_nodes = (ctypes.c_void_p * count.value)(*nodes[: count.value])  # a launch changes `nodes`
+
+    def rewind() -> None:
+        # If the driver refuses, the capture has failed, or else later work waits for the branch.
+        driver.cuStreamUpdateCaptureDependencies(handle, last_nodes, count, _SET)
+
+    with_cleanup(work, rewind)
 
 
 def kept_by_graph(stream: Any) -> list[Any] | None:

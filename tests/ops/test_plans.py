@@ -9,7 +9,7 @@ import pytest
 
 import cukern
 from cukern.ops.join_rows import join_by_kernel
-from cukern.ops.quantized_linear import hopper, mma
+from cukern.ops.quantized_linear import hopper, mma, prefetch
 from cukern.ops.repack import split_rows
 from cukern.runtime import cublas
 from cukern.runtime.op import Op
@@ -82,6 +82,7 @@ def layer_for(target, weight, bias=None):
 
 
 def call_layers(dtype, target):
+    prefetch.OP.run([np.empty(2**20, UINT8)], (2**22,), None)
     shapes = [(1536, 576), (64, 1056), (64, 1021), (37, 203)]
     for (format, nested), shape in itertools.product(KINDS, shapes):
         weight = random_quantized(shape, format, nested=nested)

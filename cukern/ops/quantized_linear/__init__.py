@@ -13,7 +13,7 @@ from cukern.fusion import LoRA, RMSNorm
 from cukern.geometry import require
 from cukern.ops.linear.fusion import Arguments, check_gated, parse_activation
 from cukern.ops.patch_layout import patch_layout
-from cukern.ops.quantized_linear import hopper, mma
+from cukern.ops.quantized_linear import hopper, mma, prefetch
 from cukern.ops.quantized_linear.router import Held, Router, TiledRouter
 from cukern.ops.quantized_linear.tiling import tile
 from cukern.quantized import QuantizedArray
@@ -78,6 +78,17 @@ class QuantizedLinear:
         if norm is not None or lora is not None or residual is not None:
             fused = Arguments.of(norm, lora, self._activation, self._gated, residual)
         return layer._router.run(layer._held, layer._bias, x, out, stream, fused)
+
+    def prefetch(self, *, stream: Any = None) -> None:
+        """In a graph capture, loads some of the weight into L2 beside the calls that follow.
+
+        Call it before short kernels that leave memory idle, such as a decoder's attention, for a
+        large layer that runs soon after them. It changes no result. Elsewhere it does nothing.
+        """
+        codes, decoding = self._held["codes"], self._router.decoding
+        if decoding and (device := common_device({"weight": codes})) is not None:
+            tiles = codes[: decoding.tiles.nbytes]
+            run_on(device, stream, functools.partial(prefetch.enqueue, tiles))
 
     def warm_up(self, max_tokens: int, dtype: DTypeLike) -> None:
         """Compiles now, side by side, the kernels for every x of `dtype` and up to so many rows."""
