@@ -12,6 +12,9 @@ from cukern.ops.quantized_linear.jobs import slowest
 if TYPE_CHECKING:
     from cukern.ops.quantized_linear.hopper_schedule import Schedule
 
+BESIDE_ATTENTION = 0.8
+"""The share of the multiprocessors that have room for a block while attention still runs."""
+
 
 def estimated_time(schedule: "Schedule") -> float:
     cost = _Cost(schedule)
@@ -47,19 +50,22 @@ class _Cost:
         may_double = resident == 2 and self._most_blocks == 1 and not schedule.spreads
         # In a run of such calls, the next one's early loads hold up this one's x.
         early_tiles = min(schedule.stages, self._stages) * stage_tiles * (resident == 2)
-        first_stage = stage_tiles * (37.6 if schedule.token_bytes else 98)  # a norm hides some
+        # A norm, or the attention before the layer, hides some of the wait for the first stage.
+        after_attention = schedule.work.follows_attention
+        first_stage = stage_tiles * (37.6 if schedule.token_bytes or after_attention else 98)
         reduction = (split > 1) * 151 + 560 * schedule.received + 154 * (warp_splits - 1)
         return (
             slowest(
                 working,
                 turns * (steps * 1.41 * decoder.instructions + 348),  # a warp's chain of waits
-                turns * 1690 / (schedule.stages - 1),  # the latency that the pipeline hides
+                turns * 1690 / max(schedule.stages - 1, 2),  # the latency that the pipeline hides
                 turns * schedule.tiles_deep * copying_x,
                 self._bytes / 97.2,
             )
             + working * may_double * (0.717 if in_a_model else 0.0536)
             + (0 if in_a_model else early_tiles * schedule.tiles.tile_bytes * 0.00688)
             + first_stage
+            + 1600 * (after_attention and self._mean_blocks > BESIDE_ATTENTION)
             + 4520 * (0 if schedule.persistent else self._waves - 1)
             + self._mean_blocks * (396 if in_a_model else 2590)
             + 1930 * self._crowding

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cukern.geometry import ceil_div
 from cukern.ops.quantized_linear.decoders import Decoder
-from cukern.ops.quantized_linear.hopper_cost import estimated_time
+from cukern.ops.quantized_linear.hopper_cost import BESIDE_ATTENTION, estimated_time
 from cukern.ops.quantized_linear.jobs import NO_WORK, FusedWork, Jobs, partial_bytes, rounded
 from cukern.ops.quantized_linear.tiles import LINE_BYTES, TILE_COLUMNS, Tiles
 from cukern.runtime.structs import declare_struct
@@ -31,6 +31,7 @@ WIDTHS = (1, 8, *_WGMMA_BLOCKS)
 GROUPED_WIDTHS = (1, 8, 16, 32, 64, 96)
 _MOST_MMA_WARPS = 15  # with the producer, half of a multiprocessor's
 _SPLITS = (1, 2, 3, 4, 6, 8)
+_SHORT_ROW_TILES = 24  # too few for a single token's main loop to make up for its longer ending
 
 _FIXED_BYTES = 2 * 1024  # of a block: what the driver keeps, and the barriers
 _PAST_HALF_BYTES = 1024  # see Schedule.spreads
@@ -106,12 +107,21 @@ class Schedule:
         if self.by_mma and config.resident == 2:
             self.shared_bytes += _PAST_HALF_BYTES if self.spreads else -_PAST_HALF_BYTES
         pipeline_bytes = self.shared_bytes - tiles.decoder.shared_bytes - self.token_bytes
-        self.stages = min(pipeline_bytes // self.stage_bytes, _MOST_STAGES)
-        if config.tokens == 1 and config.resident == 2:
-            # A short call that staged all its tiles early would hold up the last kernel's loads.
-            self.stages = min(self.stages, max(ceil_div(self.block_stages, 2), _FEWEST_STAGES))
+        self.most_stages = min(pipeline_bytes // self.stage_bytes, _MOST_STAGES)
         # A prefetch helps only if memory is the limit.
-        self.prefetch_stages = 2 if 2 * x_bytes <= tile_bytes else 0
+        self.stages, self.prefetch_stages = self.most_stages, 2 * (2 * x_bytes <= tile_bytes)
+        if config.tokens == 1 and config.resident == 2:
+            self._limit_early_loads()
+
+    def _limit_early_loads(self) -> None:
+        """A short call that asked for all its tiles early would hold up the last kernel's loads."""
+        half = ceil_div(self.block_stages, 2)
+        self.stages = min(self.stages, max(half, _FEWEST_STAGES))
+        if self.token_bytes:  # whose loads, for the norm, would wait behind the tiles too
+            self.stages = min(self.stages, max(ceil_div(self.block_stages, 3), 2))
+            self.prefetch_stages = 1
+        elif self.work.adds_residual:
+            self.prefetch_stages = min(max(half - self.stages, 0), self.prefetch_stages)
 
     @property
     def block_stages(self) -> int:
@@ -136,7 +146,7 @@ class Schedule:
         partials = config.strips * (config.warp_splits - 1) + self.received
         return (
             config.threads * config.resident <= min(config.most_threads, target.processor_threads)
-            and self.stages >= _FEWEST_STAGES
+            and self.most_stages >= _FEWEST_STAGES
             and config.block_splits <= min(self.k_blocks, target.cluster_blocks)
             and self.workers <= _MOST_WORKERS
             and partials * partial_bytes(config.tokens) <= self.shared_bytes
@@ -183,9 +193,11 @@ def candidates(
     tiles: Tiles, tokens: int, target: Target, work: FusedWork = NO_WORK
 ) -> list[Schedule]:
     """Those that fit, and that are not plainly too wide, too narrow or too finely split."""
-    for widest in (each for each in WIDTHS if each >= min(tokens, WIDTHS[-1])):
+    is_short = tiles.per_strip <= _SHORT_ROW_TILES and not work.in_a_model
+    narrowest = min(max(tokens, 8 * is_short), WIDTHS[-1])
+    for widest in (each for each in WIDTHS if each >= narrowest):
         if by_mma(tiles.decoder, widest):
-            configs = _mma_configs(tiles, widest, target)
+            configs = _mma_configs(tiles, widest, target, work)
         else:
             configs = _wgmma_configs(tiles, tokens, widest, target)
         every = (Schedule(each, tiles, tokens, target, work) for each in dict.fromkeys(configs))
@@ -194,13 +206,14 @@ def candidates(
     return []
 
 
-def _mma_configs(tiles: Tiles, width: int, target: Target) -> Iterator[Config]:
-    """The strips are dealt evenly, to one or two blocks on each multiprocessor.
+def _mma_configs(tiles: Tiles, width: int, target: Target, work: FusedWork) -> Iterator[Config]:
+    """The strips are dealt evenly, to one or two blocks on each multiprocessor, or on most.
 
     A share that is too large for one job becomes several, and then needs no split-K.
     """
-    for split, (blocks, resident) in itertools.product(_SPLITS, [(1, 2), (1, 1), (2, 2)]):
-        clusters = max(blocks * target.usable_processors(split) // split, 1)
+    loads = [(1, 2), (1, 1), (2, 2), *[(BESIDE_ATTENTION, 2)] * work.follows_attention]
+    for split, (blocks, resident) in itertools.product(_SPLITS, loads):
+        clusters = max(int(blocks * target.usable_processors(split)) // split, 1)
         share = ceil_div(tiles.strips, clusters)
         for jobs in (ceil_div(share, most) for most in (8, _MOST_MMA_WARPS)):
             if split == 1 or jobs == 1:

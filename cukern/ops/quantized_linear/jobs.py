@@ -35,6 +35,8 @@ class FusedWork(NamedTuple):
     normalizes: bool = False
     """Whether the kernel should, if the call has a single token."""
     norm_weight_bytes: int = 0
+    follows_attention: bool = False
+    """Whether it looks like attention's output projection, for a single token."""
 
 
 NO_WORK = FusedWork()

@@ -87,8 +87,11 @@ class DenseCall(NamedTuple):
         A weight with shuffled groups has an `order`. x is then gathered first, so the kernel cannot
         normalise it.
         """
-        (norm, lora, activation, _, residual), columns = self.fusion, self.decoding.tiles.columns
+        norm, lora, activation, _, residual = self.fusion
+        rows, columns = self.decoding.tiles.rows, self.decoding.tiles.columns
         work = FusedWork(bool(norm or lora or activation or residual), bool(residual))
+        if residual and self.tokens == 1 and columns <= 2 * rows:  # an MLP's last layer is deeper
+            work = work._replace(follows_attention=True)
         if not norm or columns % _VECTOR_COLUMNS or self.held["order"]:
             return work
         weight_bytes = columns * norm.weight.dtype.itemsize if norm.weight else 0
