@@ -4,14 +4,21 @@
 //               |<--- period ---->|
 //
 // The runs are spread evenly. Decoding is not much quicker than memory, so a layer gains little
-// from a start that is all in L2. But with hits and misses in turn, its memory traffic falls
-// throughout.
+// from a start that is all in L2. With hits and misses in turn, it waits less throughout.
+//
+// The requests are paced. Nothing else would hold them back, and in a burst they would delay the
+// loads of the kernels that run meanwhile by as much as they save.
 #include "ptx/memory.cuh"
 
-// A run is blockDim.x cache lines, and a block takes blockDim.y runs at a time.
-__global__ void prefetch(const u8* tiles, u64 period, u32 runs) {
+constexpr int kNapNanoseconds = 40;
+
+// A block is one warp. It asks for a run, a cache line in each lane, every `interval` clocks.
+__global__ void __launch_bounds__(kWarpSize)
+    prefetch(const u8* tiles, u64 period, u32 runs, u32 interval) {
+  u32 due = clock();
 #pragma unroll 1
-  for (u32 run = blockIdx.x * blockDim.y + threadIdx.y; run < runs; run += gridDim.x * blockDim.y) {
+  for (u32 run = blockIdx.x; run < runs; run += gridDim.x) {
     prefetch_line(tiles + run * period + threadIdx.x * kCacheLineBytes);
+    for (due += interval; int(u32(clock()) - due) < 0;) __nanosleep(kNapNanoseconds);
   }
 }

@@ -1,6 +1,7 @@
 """What a call needs while its stream is being captured into a CUDA graph."""
 
 import ctypes
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -33,23 +34,48 @@ def relaxed(work: Callable[[], _T]) -> _T:
     return with_cleanup(run, restore)
 
 
+class _Branch(threading.local):
+    """The capture in which a thread last called `on_a_branch`, and that branch's last nodes."""
+
+    end: tuple[int, list[int]] = (-1, [])
+
+
+_branch = _Branch()
+
+
 def on_a_branch(stream: Any, work: Callable[[], object]) -> None:
-    """What `work` puts on `stream` follows all that is there already, but nothing follows it.
+    """What `work` puts on `stream` follows all that is there, but later calls do not wait for it.
 
-    The graph itself ends only when such a branch has. `stream` must be being captured.
+    `stream` must be being captured. Such work forms one chain in a graph, since each loose end
+    would add a microsecond to a replay.
     """
-    driver, handle = libcuda.load(), libcuda.as_pointer(stream.ptr)
-    state, nodes, count = ctypes.c_int(), ctypes.POINTER(ctypes.c_void_p)(), ctypes.c_size_t()
-    answers = ctypes.byref(state), None, None, ctypes.byref(nodes), ctypes.byref(count)
-    if status := driver.cuStreamGetCaptureInfo_v2(handle, *answers):
-        raise libcuda.refusal("tell a capture's last nodes", status)
-    last_nodes = (ctypes.c_void_p * count.value)(*nodes[: count.value])  # a launch changes `nodes`
+    capture, trunk = _last_nodes(stream)
+    last_capture, branch = _branch.end
 
-    def rewind() -> None:
-        # If the driver refuses, the capture has failed, or else later work waits for the branch.
-        driver.cuStreamUpdateCaptureDependencies(handle, last_nodes, count, _SET)
+    def run() -> None:
+        _follow(stream, [*{*trunk, *branch}] if capture == last_capture else trunk)
+        work()
+        _branch.end = _last_nodes(stream)
 
-    with_cleanup(work, rewind)
+    with_cleanup(run, lambda: _follow(stream, trunk))
+
+
+def _last_nodes(stream: Any) -> tuple[int, list[int]]:
+    """The capture's id, and the nodes that the next one on `stream` would depend on."""
+    state, capture, count = ctypes.c_int(), ctypes.c_uint64(), ctypes.c_size_t()
+    nodes = ctypes.POINTER(ctypes.c_void_p)()
+    answers = *map(ctypes.byref, (state, capture)), None, *map(ctypes.byref, (nodes, count))
+    if status := libcuda.load().cuStreamGetCaptureInfo_v2(libcuda.as_pointer(stream.ptr), *answers):
+        raise libcuda.refusal("describe a capture", status)
+    return capture.value, nodes[: count.value]
+
+
+def _follow(stream: Any, nodes: list[int]) -> None:
+    """Makes the next node on `stream` depend on just these."""
+    array, count = (ctypes.c_void_p * len(nodes))(*nodes), ctypes.c_size_t(len(nodes))
+    update = libcuda.load().cuStreamUpdateCaptureDependencies
+    if status := update(libcuda.as_pointer(stream.ptr), array, count, _SET):
+        raise libcuda.refusal("branch a capture", status)
 
 
 def kept_by_graph(stream: Any) -> list[Any] | None:

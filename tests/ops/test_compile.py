@@ -107,6 +107,8 @@ def test_for_hopper(file, variants):
             assert re.search(r"cp\.async\.cg.*mma\.sync", ptx, re.DOTALL)
         elif variant.kernel.name == "patchify":
             assert re.search(r"st\.global\.v[24]", ptx)
+        elif variant.kernel.name == "prefetch":
+            assert re.findall(r"(\w+)\.global", ptx) == ["to", "prefetch"], "it may only prefetch"
         elif file.stem not in ("restride", "probes", "tiles") and not narrow:
             reads_most = file.stem.startswith(("quantize", "linear", "sample", "top_k", "shrink"))
             narrows = variant.template.get("Out", FLOAT32) != FLOAT32 == variant.template.get("T")

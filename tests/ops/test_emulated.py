@@ -30,6 +30,7 @@ from tests.support.linear import exact_weight, slack, whole_numbers
 from tests.support.weights import TILED_KINDS
 
 NOT_EMULATED = {"attention_hopper", "quantized_linear_hopper", "copy", "stall", "poison_shared"}
+NOT_EMULATED |= {"prefetch"}  # which runs only in a graph, and has no result
 
 
 @dataclasses.dataclass

@@ -82,7 +82,7 @@ def layer_for(target, weight, bias=None):
 
 
 def call_layers(dtype, target):
-    prefetch.OP.run([np.empty(2**20, UINT8)], (2**22,), None)
+    prefetch.OP.run([np.empty(2**20, UINT8)], (2**20,), None)
     shapes = [(1536, 576), (64, 1056), (64, 1021), (37, 203)]
     for (format, nested), shape in itertools.product(KINDS, shapes):
         weight = random_quantized(shape, format, nested=nested)

@@ -83,7 +83,8 @@ class QuantizedLinear:
         """In a graph capture, loads some of the weight into L2 beside the calls that follow.
 
         Call it before short kernels that leave memory idle, such as a decoder's attention, for a
-        large layer that runs soon after them. It changes no result. Elsewhere it does nothing.
+        large layer that runs soon after them. It changes no result. Outside a capture it does
+        nothing.
         """
         codes, decoding = self._held["codes"], self._router.decoding
         if decoding and (device := common_device({"weight": codes})) is not None:

@@ -9,16 +9,23 @@ from cukern.runtime.declaration import Launch, built_in
 from cukern.runtime.layout import Rows
 from cukern.runtime.op import Op, unchecked
 from cukern.runtime.operands import Operand
-from cukern.runtime.target import Target
+from cukern.runtime.target import HOPPER, Target
+from cukern.runtime.team import WARP
 from cukern.values import Array
 
-_LINE_BYTES, _RUN_LINES, _THREADS = 128, 16, 256
-_SHORTEST_PERIOD = 4  # in runs. With more of it in L2, a layer is bound by its decoder
-_IDLE_CLOCKS = 7000  # of memory, during a short attention and the kernels around it
-_PROCESSORS_PER_BLOCK = 8  # more requests at once would hold up the other kernels' loads
+RUN_BYTES = WARP * 128  # a cache line for each lane
+
+# These were tuned on an H100, inside decoders.
+_IDLE_CLOCKS = 12_000  # of memory, from the end of a QKV projection to the start of the MLP
+_IDLE_CLOCKS_WITH_OVERLAP = 4700  # the same where kernels start early, and load then
+_SHARE_OF_L2, _SHARE_OF_BANDWIDTH = 0.4, 2 / 3
+_SHORTEST_PERIOD = 3  # in runs. With more of it in L2, a layer is bound by its decoder
 
 _PREFETCH = built_in(
-    "linear/prefetch.cu", "prefetch", "const u8* tiles; u64 period; u32 runs", overlaps=False
+    "linear/prefetch.cu",
+    "prefetch",
+    "const u8* tiles; u64 period; u32 runs, interval",
+    overlaps=False,
 )
 
 
@@ -30,17 +37,23 @@ def enqueue(tiles: Array, stream: Any) -> None:
 
 
 def _plan(target: Target, tiles: Rows, cache_bytes: int) -> list[Launch]:
-    """As much as memory can deliver meanwhile, but at most a quarter of L2."""
-    deliverable = int(_IDLE_CLOCKS * target.processors * target.rates.memory_bytes)
-    run_bytes, nbytes = _RUN_LINES * _LINE_BYTES, tiles.size * tiles.dtype.itemsize
-    wanted = min(deliverable, cache_bytes // 4)
-    period = run_bytes * max(ceil_div(nbytes, wanted), _SHORTEST_PERIOD)
-    if not (runs := nbytes // period):
+    """As much as memory can deliver while it would be idle, if L2 has the room."""
+    bandwidth = target.processors * target.rates.memory_bytes  # in a clock
+    idle_clocks = _IDLE_CLOCKS_WITH_OVERLAP if target.arch >= HOPPER else _IDLE_CLOCKS
+    wanted = int(min(idle_clocks * bandwidth, _SHARE_OF_L2 * cache_bytes))
+    if tiles.size < wanted:  # so short a layer would gain less than the branch costs
         return []
-    grid = ceil_div(target.processors, _PROCESSORS_PER_BLOCK)
-    block = (_RUN_LINES, _THREADS // _RUN_LINES)
-    arguments = {"tiles": tiles, "period": period, "runs": runs}
-    return [_PREFETCH.variant().launch(grid=grid, block=block, **arguments)]
+    period = RUN_BYTES * max(ceil_div(tiles.size, wanted), _SHORTEST_PERIOD)
+    blocks = ceil_div(target.processors, 2)
+    launch = _PREFETCH.variant().launch(
+        grid=blocks,
+        block=WARP,
+        tiles=tiles,
+        period=period,
+        runs=tiles.size // period,
+        interval=int(blocks * RUN_BYTES / (_SHARE_OF_BANDWIDTH * bandwidth)),
+    )
+    return [launch]
 
 
 OP = Op(

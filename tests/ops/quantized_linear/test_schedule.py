@@ -106,6 +106,12 @@ def test_a_large_layer_in_a_model_cannot_land_unevenly(shape, work):
     assert one_each or blocks > 1.4 * H100.processors
 
 
+def test_the_layer_after_attention_leaves_it_some_multiprocessors():
+    work = WITH_RESIDUAL._replace(follows_attention=True)
+    schedule = hopper_schedule.choose(nf4_tiles(4096, 4096), 1, H100, work)
+    assert 0.5 <= schedule.workers * schedule.config.block_splits / H100.processors <= 0.8
+
+
 def test_a_layer_that_spreads_leaves_room_for_its_neighbours():
     first = hopper_schedule.choose(nf4_tiles(4096, 4096), 1, H100, WITH_RESIDUAL)
     second = hopper_schedule.choose(nf4_tiles(28672, 4096), 1, H100, NORMED)
