@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import bitsandbytes
 import cupy
@@ -42,6 +43,7 @@ def rows() -> list[list[str]]:
     times = {
         "reading the weights": _read_time(tensors),
         "cukern, graph": _step_time(ours),
+        "cukern, graph, without `prefetch`": _step_time_without_prefetch(ours),
         "cukern, `generate`": _wall_time(functools.partial(next, ours.generate(prompt))),
         "transformers, eager": _wall_time(lambda: their_step().item()),
         "transformers, graph": time_by_events([_captured(their_step)]),
@@ -76,14 +78,15 @@ def swap_rows() -> list[list[str]]:
 
 
 def format_rows() -> list[list[str]]:
-    table = [["Weights", "Reading them", "A token", "Tokens/s"]]
+    table = [["Weights", "Reading them", "A token", "Tokens/s", "Without `prefetch`"]]
     config = transformers.LlamaConfig(**LLAMA_3_8B, dtype="bfloat16")
     for title, format_of in [("AWQ", _as_awq), ("Q4_K_M's mix of types", _as_q4_k_m)]:
         print(f"measuring Llama-3-8B in {title}", file=sys.stderr)
         tensors = _random_tensors(config, format_of)
         (model := Llama(config.to_dict(), tensors, SLOTS)).read([0] * PROMPT)
         read, taken = _read_time(tensors), _step_time(model)
-        table.append([title, f"{read:,.0f}", *_speed(taken)])
+        without = _speed(_step_time_without_prefetch(model))[1]
+        table.append([title, f"{read:,.0f}", *_speed(taken), without])
     return table
 
 
@@ -125,6 +128,11 @@ def _step_time(model: Llama, position: int = PROMPT) -> float:
     cupy.cuda.Device().synchronize()
     time.sleep(PAUSE)  # a long prompt leaves the clock lowered
     return time_by_events([step])
+
+
+def _step_time_without_prefetch(model: Llama) -> float:
+    with mock.patch.object(cukern.QuantizedLinear, "prefetch"):
+        return _step_time(model)
 
 
 def _random_model() -> tuple[Any, dict[str, Any]]:

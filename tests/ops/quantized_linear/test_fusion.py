@@ -61,7 +61,9 @@ def test_each_format(xp, kind):
         assert_as_separate_ops(xp, TILED_KINDS[kind].exact((170, 1280)), tokens, BFLOAT16)
 
 
-@pytest.mark.parametrize("shape", [(6144, 4096), (4096, 14336), (28672, 4096), (64, 40_000)])
+@pytest.mark.parametrize(
+    "shape", [(6144, 4096), (4096, 4096), (4096, 14336), (28672, 4096), (64, 40_000)]
+)
 @pytest.mark.gpu
 def test_layers_that_fill_the_gpu_or_split_k(cupy, kernel, shape):
     weight = exact_weight(shape)
