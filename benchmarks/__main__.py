@@ -113,6 +113,7 @@ AS_OLDER_GPUS: dict[str, dict[str, Part]] = {
     "sm_80": {
         "prompts": table("attention as sm_80", attention.prompts_by_mma),
         "experts": experts.as_sm_80,
+        "llama": table("Llama-3-8B's shape as sm_80", llama.rows),
     },
     "sm_86": {
         "quantized_linear": quantized_layers(linear_suites.AS_SM_86),
@@ -146,12 +147,15 @@ elif older in AS_OLDER_GPUS:
 elif older:
     parser.error(f"the page has no figures as {older}: use --as-gpu with --only")
 
+# A run may fail or be stopped after minutes, so each part is printed as soon as it is measured.
+print(setting := report.setting(), end="\n\n", flush=True)
 for section, parts in sections.items():
-    tables = [each for name, part in parts.items() if not only or name in only for each in part()]
-    if tables:
-        print(text := "\n\n".join([report.setting(), *tables]), end="\n\n", flush=True)
-        if not only:
-            page.replace_figures(section, text)
+    texts = [setting]
+    for part in (part for name, part in parts.items() if not only or name in only):
+        texts.append("\n\n".join(part()))
+        print(texts[-1], end="\n\n", flush=True)
+    if not only:
+        page.replace_figures(section, "\n\n".join(texts))
 if not (only or older):
     report.chart(page.PAGE.with_suffix(".svg"), charted)
     linear_report.chart(page.PAGE.with_name("quantized_linear.svg"), linear_results["NF4"])
