@@ -36,7 +36,7 @@ struct HopperSchedule {
   u32 stages, stage_bytes;
   u32 prefetch_stages;  // past the pipeline, into L2, at the start
   u32 token_bytes;      // of the product's SingleToken, or 0 if x is in the stages
-  u32 whole_k_blocks;   // all of them, or all but the last if K ends within a tile
+  u32 whole_k_blocks;   // k_blocks, less one if K ends within a tile
 };
 
 // TMA's two views of x. Either may be missing, if no stage needs it.

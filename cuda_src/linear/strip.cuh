@@ -119,10 +119,10 @@ struct Strip {
  private:
   using Totals = float[kWarps][kTokens][kStripRows];
 
-  // Where the block's results go. It waits in shared memory, since the main loop has no registers
-  // to spare, and working it out again would add a division to a short call's chain of latencies.
+  // Where the block's results go. This is kept in shared memory: the main loop has no registers to
+  // spare, and computing it again would put a division on a short call's critical path.
   struct Destination {
-    i64 first_row, first_token;
+    i64 first_row, first_result;  // the second is a row of `out`
     int tokens;
     u32 earlier_rows;
   };
@@ -147,7 +147,7 @@ struct Strip {
     const Destination to = destination();
 #pragma unroll 1
     for (int token = threadIdx.x / kPairs; token < to.tokens; token += blockDim.x / kPairs) {
-      const Outputs<Consecutive> at{to.first_row + 2 * pair, to.first_token + token, 1};
+      const Outputs<Consecutive> at{to.first_row + 2 * pair, to.first_result + token, 1};
       const auto addends = epilogue.template load_residual<1>(at);
       RowPairs<1> y = {};
 #pragma unroll

@@ -46,21 +46,21 @@ _branch = _Branch()
 def on_a_branch(stream: Any, work: Callable[[], object]) -> None:
     """What `work` puts on `stream` follows all that is there, but later calls do not wait for it.
 
-    `stream` must be being captured. Such work forms one chain in a graph, since each loose end
+    `stream` must be being captured. Such work forms one chain in a graph, since each leaf node
     would add a microsecond to a replay.
     """
-    capture, trunk = _last_nodes(stream)
+    capture, trunk = _dependencies(stream)
     last_capture, branch = _branch.end
 
     def run() -> None:
-        _follow(stream, [*{*trunk, *branch}] if capture == last_capture else trunk)
+        _set_dependencies(stream, [*{*trunk, *branch}] if capture == last_capture else trunk)
         work()
-        _branch.end = _last_nodes(stream)
+        _branch.end = _dependencies(stream)
 
-    with_cleanup(run, lambda: _follow(stream, trunk))
+    with_cleanup(run, lambda: _set_dependencies(stream, trunk))
 
 
-def _last_nodes(stream: Any) -> tuple[int, list[int]]:
+def _dependencies(stream: Any) -> tuple[int, list[int]]:
     """The capture's id, and the nodes that the next one on `stream` would depend on."""
     state, capture, count = ctypes.c_int(), ctypes.c_uint64(), ctypes.c_size_t()
     nodes = ctypes.POINTER(ctypes.c_void_p)()
@@ -70,7 +70,7 @@ def _last_nodes(stream: Any) -> tuple[int, list[int]]:
     return capture.value, nodes[: count.value]
 
 
-def _follow(stream: Any, nodes: list[int]) -> None:
+def _set_dependencies(stream: Any, nodes: list[int]) -> None:
     """Makes the next node on `stream` depend on just these."""
     array, count = (ctypes.c_void_p * len(nodes))(*nodes), ctypes.c_size_t(len(nodes))
     update = libcuda.load().cuStreamUpdateCaptureDependencies

@@ -31,7 +31,9 @@ WIDTHS = (1, 8, *_WGMMA_BLOCKS)
 GROUPED_WIDTHS = (1, 8, 16, 32, 64, 96)
 _MOST_MMA_WARPS = 15  # with the producer, half of a multiprocessor's
 _SPLITS = (1, 2, 3, 4, 6, 8)
-_SHORT_ROW_TILES = 24  # too few for a single token's main loop to make up for its longer ending
+# With no more tiles in a row, the 8-token variant is quicker for a single token too: the
+# single-token variant's final shuffles cost more than its main loop saves.
+_SHORT_ROW_TILES = 24
 
 _FIXED_BYTES = 2 * 1024  # of a block: what the driver keeps, and the barriers
 _PAST_HALF_BYTES = 1024  # see Schedule.spreads
@@ -108,6 +110,7 @@ class Schedule:
             self.shared_bytes += _PAST_HALF_BYTES if self.spreads else -_PAST_HALF_BYTES
         pipeline_bytes = self.shared_bytes - tiles.decoder.shared_bytes - self.token_bytes
         self.most_stages = min(pipeline_bytes // self.stage_bytes, _MOST_STAGES)
+        """Those that there is room for. The pipeline may use fewer."""
         # A prefetch helps only if memory is the limit.
         self.stages, self.prefetch_stages = self.most_stages, 2 * (2 * x_bytes <= tile_bytes)
         if config.tokens == 1 and config.resident == 2:
@@ -117,7 +120,7 @@ class Schedule:
         """A short call that asked for all its tiles early would hold up the last kernel's loads."""
         half = ceil_div(self.block_stages, 2)
         self.stages = min(self.stages, max(half, _FEWEST_STAGES))
-        if self.token_bytes:  # whose loads, for the norm, would wait behind the tiles too
+        if self.token_bytes:  # the norm's loads of x would queue behind the tiles too
             self.stages = min(self.stages, max(ceil_div(self.block_stages, 3), 2))
             self.prefetch_stages = 1
         elif self.work.adds_residual:

@@ -16,10 +16,10 @@ from cukern.values import Array
 RUN_BYTES = WARP * 128  # a cache line for each lane
 
 # These were tuned on an H100, inside decoders.
-_IDLE_CLOCKS = 12_000  # of memory, from the end of a QKV projection to the start of the MLP
-_IDLE_CLOCKS_WITH_OVERLAP = 4700  # the same where kernels start early, and load then
+_IDLE_CLOCKS = 12_000  # for which memory is idle between a QKV projection and the MLP
+_IDLE_CLOCKS_WITH_PDL = 4700  # with programmatic dependent launch, layers use some of that time
 _SHARE_OF_L2, _SHARE_OF_BANDWIDTH = 0.4, 2 / 3
-_SHORTEST_PERIOD = 3  # in runs. With more of it in L2, a layer is bound by its decoder
+_SHORTEST_PERIOD = 3  # in runs. With a larger share in L2, dequantization limits a layer
 
 _PREFETCH = built_in(
     "linear/prefetch.cu",
@@ -38,8 +38,8 @@ def enqueue(tiles: Array, stream: Any) -> None:
 
 def _plan(target: Target, tiles: Rows, cache_bytes: int) -> list[Launch]:
     """As much as memory can deliver while it would be idle, if L2 has the room."""
-    bandwidth = target.processors * target.rates.memory_bytes  # in a clock
-    idle_clocks = _IDLE_CLOCKS_WITH_OVERLAP if target.arch >= HOPPER else _IDLE_CLOCKS
+    bandwidth = target.processors * target.rates.memory_bytes  # bytes a clock
+    idle_clocks = _IDLE_CLOCKS_WITH_PDL if target.arch >= HOPPER else _IDLE_CLOCKS
     wanted = int(min(idle_clocks * bandwidth, _SHARE_OF_L2 * cache_bytes))
     if tiles.size < wanted:  # so short a layer would gain less than the branch costs
         return []

@@ -90,7 +90,7 @@ class DenseCall(NamedTuple):
         norm, lora, activation, _, residual = self.fusion
         rows, columns = self.decoding.tiles.rows, self.decoding.tiles.columns
         work = FusedWork(bool(norm or lora or activation or residual), bool(residual))
-        if residual and self.tokens == 1 and columns <= 2 * rows:  # an MLP's last layer is deeper
+        if residual and self.tokens == 1 and columns <= 2 * rows:  # down_proj has a larger K
             work = work._replace(follows_attention=True)
         if not norm or columns % _VECTOR_COLUMNS or self.held["order"]:
             return work
