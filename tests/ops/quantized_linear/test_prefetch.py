@@ -1,5 +1,6 @@
 """QuantizedLinear.prefetch."""
 
+import ctypes
 import struct
 
 import numpy as np
@@ -7,10 +8,11 @@ import pytest
 
 import cukern
 from cukern.ops.quantized_linear import prefetch
+from cukern.runtime import libcuda
 from cukern.runtime.layout import Layout
 from cukern.testing import gpu
 from cukern.testing.data import random_floats, random_quantized
-from cukern.values import UINT8
+from cukern.values import FLOAT16, UINT8
 from tests.support import assert_same_bits, get, put
 from tests.support.plans import TARGETS, plan_of
 
@@ -38,9 +40,12 @@ def test_it_changes_no_result_outside_a_capture(xp):
 
 
 def nodes_and_edges(graph):
-    from cuda.bindings import driver
-
-    return driver.cuGraphGetNodes(graph.graph)[-1], driver.cuGraphGetEdges(graph.graph)[-1]
+    """Through libcuda, since cuda.bindings would fail a run under compute-sanitizer."""
+    driver, handle = libcuda.load(), libcuda.as_pointer(graph.graph)
+    nodes, edges = ctypes.c_size_t(), ctypes.c_size_t()
+    assert driver.cuGraphGetNodes(handle, None, ctypes.byref(nodes)) == 0
+    assert driver.cuGraphGetEdges(handle, None, None, ctypes.byref(edges)) == 0
+    return nodes.value, edges.value
 
 
 @pytest.mark.gpu
@@ -57,7 +62,8 @@ def nodes_and_edges(graph):
 )
 def test_in_a_capture_it_is_a_branch_that_nothing_waits_for(cupy, steps, format, nodes, edges):
     width = 8192  # large enough for a prefetch on any GPU
-    values = cupy.tile(put(cupy, random_floats((64, width))), (width // 64, 1))
+    rows = random_floats((64, width), FLOAT16)  # on Turing, bfloat16 takes a second launch
+    values = cupy.tile(put(cupy, rows / np.float16(width**0.5)), (width // 64, 1))
     layer, x = cukern.QuantizedLinear(cukern.quantize(values, format)), values[:1]
     stream = cupy.cuda.Stream(non_blocking=True)
     cupy.cuda.Device().synchronize()
