@@ -77,13 +77,13 @@ struct TilePipeline {
     }
   }
 
-  // Asks L2 for the warp's next two stages, which start `turn` tiles apart. Without that, memory
-  // would stand idle from the first stage's arrival until x and the decoder are ready too.
-  __device__ void prefetch(u32 turn) const {
+  // Asks L2 for the warp's next stages, which start `turn` tiles apart. Without that, memory would
+  // stand idle for part of the prologue, and while the main loop starts.
+  __device__ void prefetch(u32 turn, int stages) const {
     constexpr int kLanes = kWarpSize / kStrips;  // for each strip
     const u32 strip = threadIdx.x / kLanes, offset = threadIdx.x % kLanes * kCacheLineBytes;
 #pragma unroll
-    for (int stage = 1; stage <= 2; ++stage) {
+    for (int stage = 1; stage <= stages; ++stage) {
       const u32 step = stage * turn;
       if (exists(step + kSteps - 1, strip) && offset < kSteps * tile_bytes) {
         prefetch_line(from + (u64(strip) * per_strip + step) * tile_bytes + offset);
@@ -119,6 +119,14 @@ struct TilePipeline {
     }
   }
 };
+
+__device__ inline void sync_team(u32 team, u32 team_warps) {
+  if (team_warps > 1) {
+    named_barrier_sync(kFirstFreeBarrier + team, team_warps);
+  } else {
+    __syncwarp();  // there are too few named barriers for 16 teams
+  }
+}
 
 // A team's pipeline of x, from global to shared memory. A line is 64 columns of one token.
 //
@@ -188,11 +196,7 @@ struct XPipeline {
     // After the barrier one stage is full, and the whole team has left the other. Loads into
     // registers need not wait for that, and ptxas cannot sink them into the product from here.
     if (AsyncCopy::kThroughRegisters) start();
-    if (team_warps > 1) {
-      named_barrier_sync(kFirstFreeBarrier + team, team_warps);
-    } else {
-      __syncwarp();  // there are too few named barriers for 16 teams
-    }
+    sync_team(team, team_warps);
     if (!AsyncCopy::kThroughRegisters) start();
   }
 
@@ -273,16 +277,22 @@ __global__ void __launch_bounds__(most_threads(kJobTokens, kStrips), kResident<D
   W w{static_cast<const u8*>(tiles) + first * tile_bytes, tile_bytes, per_strip,
       int(strips - job.strip), int(per_strip - first_tile)};
   w.start(decoder);
-  if constexpr (!Product::kGrouped && kTokens == 8) w.prefetch(turn);
 
   const u32 warps = teams * team_warps;
   const u32 thread = (job.warp.split * team_warps + job.warp.row) * kWarpSize + threadIdx.x;
-  const auto prepare_decoder = [&] { Decoder::prepare(shared, params, thread, warps * kWarpSize); };
+  // Loads of x would queue behind a prefetch of tiles that came too soon. It is in time if it goes
+  // out during the last kernel, or after a table is filled. Otherwise it waits for x.
+  constexpr bool kPrefetches = !Product::kGrouped && kTokens == 8;
+  constexpr bool kPrefetchesEarly = kDependentLaunch || Decoder::kSharedBytes > 0;
+  const auto prepare_main_loop = [&] {
+    Decoder::prepare(shared, params, thread, warps * kWarpSize);
+    if constexpr (kPrefetches && kPrefetchesEarly) w.prefetch(turn, kSingle ? 2 : 1);
+  };
   const auto outputs = [&] { return product.template outputs<kTokens>(job); };
   const u32 after_table = shared_address(shared) + Decoder::kSharedBytes;
   X xs(after_table + job.warp.split * X::kBytes, x, job.token, outputs().tokens, first_tile);
   // The decoder's table is filled during the longest wait: for the last kernel, or else for x.
-  if (kDependentLaunch) prepare_decoder();
+  if (kDependentLaunch) prepare_main_loop();
   if constexpr (kSingle && kDependentLaunch) product.single_token.prefetch(thread, warps);
   await_earlier_kernels();
   if constexpr (kSingle) {
@@ -304,17 +314,19 @@ __global__ void __launch_bounds__(most_threads(kJobTokens, kStrips), kResident<D
   };
   constexpr bool kSpareRegisters = kTokens <= 64;
   if (kSpareRegisters && job.warp.split == 0) load_terms();
-  if (!kDependentLaunch) prepare_decoder();
+  if (!kDependentLaunch) prepare_main_loop();
   if constexpr (kSingle) {
     product.single_token.finish(shared + Decoder::kSharedBytes, thread, warps);
   } else {
     __syncthreads();
   }
+  if constexpr (kPrefetches && !kPrefetchesEarly) w.prefetch(turn, 1);
   const u32 token_address = kSingle ? pinned(after_table + TokenLine::lane_offset()) : 0;
 
   Accumulator<kStrips * kTokens> acc = {};
+  u32 k = first_tile;
 #pragma unroll 1
-  for (u32 k = first_tile; k < per_strip; k += turn) {
+  for (; k < per_strip; k += turn) {
     typename W::Stage stage;
     if (!kSingle) xs.finish();
     w.take(stage);
@@ -354,6 +366,11 @@ __global__ void __launch_bounds__(most_threads(kJobTokens, kStrips), kResident<D
   }
 
   job = WarpJob<Product, kTokens, kStrips>(product, jobs);
+  // racecheck reports false hazards between warps that have passed different numbers of barriers.
+  // So a team that had one turn fewer than the first team makes up for it.
+  constexpr bool kSeveralTeams = kTokens <= 64;  // with more tokens, a block has room for only one
+  const bool missed_a_turn = k < per_strip + job.warp.split * kSteps;
+  if (kSeveralTeams && !kSingle && missed_a_turn) sync_team(job.warp.split, team_warps);
   if (!kSpareRegisters) load_terms();
   auto* partials = reinterpret_cast<Partials<kStrips * kTokens>*>(shared);
   if (!reduce_among_warps(partials, job.warp, team_warps, teams, acc)) return;

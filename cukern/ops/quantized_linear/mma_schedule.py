@@ -27,7 +27,7 @@ WARP_TILES += [(tokens, 2) for tokens in (8, 16, 24, 32, 48, 64, 96, 128)]
 _SPILLING = {  # for each decoder, the warp tiles with which it would spill registers
     **{name: [(128, 2)] for name in ("Affine4", "Int6", "Fp8")},
     "Affine5": [(8, 2), (16, 2), (128, 2)],
-    "Affine8": [(8, 2), (16, 2), (32, 2), (96, 2), (128, 2)],
+    "Affine8": [(8, 2), (16, 2), (24, 2), (32, 2), (96, 2), (128, 2)],
 }
 _SPILLING_IF_GROUPED = {"Int6": [(16, 2)], "Plain": [(8, 2), (16, 2), (32, 2), (64, 2)]}
 GROUPED_WIDTHS = (8, 16, 32, 48, 64)
