@@ -59,6 +59,7 @@ class Schedule:
         self, config: Config, tiles: Tiles, tokens: int, target: Target, work: FusedWork = NO_WORK
     ) -> None:
         self.config, self._tiles, self._tokens, self._target = config, tiles, tokens, target
+        self._in_a_model = work.in_a_model
         self._steps = 2 if target.has_mma else tiles.decoder.span  # kSteps
         self.jobs = Jobs.covering(tiles, tokens, config.team_warps * config.strips, config.tokens)
         self.token_columns = 0
@@ -119,16 +120,17 @@ class Schedule:
 
     @property
     def _single_token_cost(self) -> float:
-        """These figures come from layers that were timed inside a model."""
+        """Fitted to layers inside a model. A plain call's wait is fitted to runs of one layer."""
         _, _, team_warps, teams = self.config
         tiles, target, warps = self._tiles, self._target, team_warps * teams
         blocks = ceil_div(self.jobs.total, target.processors)  # on the busiest multiprocessor
         by_memory = target.processor_shared_bytes // (self.shared_bytes + 2 * _DRIVER_BYTES)
         by_registers = _most_warps(1, 1) * (2 if tiles.decoder.has_few_registers else 1) // warps
         waves = ceil_div(blocks, max(min(by_memory, by_registers), 1))
+        turns = waves * ceil_div(tiles.per_strip, teams * self._steps)
         limits = (
             blocks * team_warps * tiles.per_strip * 18,  # shared memory
-            waves * ceil_div(tiles.per_strip, teams * self._steps) * 380,  # a warp's chain of waits
+            turns * (380 if self._in_a_model else 550),  # a warp's chain of waits
             tiles.nbytes / target.processors / target.rates.memory_bytes / 2.9,  # memory
         )
         prologue = (tiles.columns + 16384) / warps / 29
