@@ -13,7 +13,6 @@ from cukern.runtime import libcuda
 from cukern.runtime.declaration import Dim3, Launch, Variant
 from cukern.runtime.libcuda import as_pointer
 from cukern.runtime.loader import load, target_of
-from cukern.runtime.target import HOPPER
 from cukern.runtime.tensor_map import MAP_ALIGNMENT, MAP_BYTES, Descriptor
 
 # From cuda.h
@@ -133,7 +132,7 @@ def _kernel_of(variant: Variant, device: int, argument_bytes: int, maps: int) ->
             most_shared_bytes=target.block_shared_bytes - code.shared_size_bytes,
             granted_bytes=code.max_dynamic_shared_size_bytes,
             has_clusters=target.cluster_blocks > 1,
-            overlaps=variant.kernel.overlaps and target.arch >= HOPPER,
+            overlaps=variant.kernel.overlaps and target.has_dependent_launch,
         )
 
     return with_room(describe)

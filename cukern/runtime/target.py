@@ -65,6 +65,10 @@ class Target(NamedTuple):
         return self.arch >= AMPERE
 
     @property
+    def has_dependent_launch(self) -> bool:
+        return self.arch >= HOPPER
+
+    @property
     def rates(self) -> Rates:
         """Those of the GPU, or of the last one before it that is known."""
         return _RATES[max((gpu for gpu in _RATES if gpu <= self.gpu), default=min(_RATES))]

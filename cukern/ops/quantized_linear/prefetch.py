@@ -9,7 +9,7 @@ from cukern.runtime.declaration import Launch, built_in
 from cukern.runtime.layout import Rows
 from cukern.runtime.op import Op, unchecked
 from cukern.runtime.operands import Operand
-from cukern.runtime.target import HOPPER, Target
+from cukern.runtime.target import Target
 from cukern.runtime.team import WARP
 from cukern.values import Array
 
@@ -39,7 +39,7 @@ def enqueue(tiles: Array, stream: Any) -> None:
 def _plan(target: Target, tiles: Rows, cache_bytes: int) -> list[Launch]:
     """As much as memory can deliver while it would be idle, if L2 has the room."""
     bandwidth = target.processors * target.rates.memory_bytes  # bytes a clock
-    idle_clocks = _IDLE_CLOCKS_WITH_PDL if target.arch >= HOPPER else _IDLE_CLOCKS
+    idle_clocks = _IDLE_CLOCKS_WITH_PDL if target.has_dependent_launch else _IDLE_CLOCKS
     wanted = int(min(idle_clocks * bandwidth, _SHARE_OF_L2 * cache_bytes))
     if tiles.size < wanted:  # so short a layer would gain less than the branch costs
         return []
