@@ -280,8 +280,9 @@ __global__ void __launch_bounds__(most_threads(kJobTokens, kStrips), kResident<D
 
   const u32 warps = teams * team_warps;
   const u32 thread = (job.warp.split * team_warps + job.warp.row) * kWarpSize + threadIdx.x;
-  // Loads of x would queue behind a prefetch of tiles that came too soon. It is in time if it goes
-  // out during the last kernel, or after a table is filled. Otherwise it waits for x.
+  // The L2 prefetch of tiles must not be issued close to the loads of x, which it would delay. A
+  // dependent launch issues it while the previous kernel runs. Without one it comes after those
+  // loads: once the decoder's table is filled, or if there is none, after the prologue's barrier.
   constexpr bool kPrefetches = !Product::kGrouped && kTokens == 8;
   constexpr bool kPrefetchesEarly = kDependentLaunch || Decoder::kSharedBytes > 0;
   const auto prepare_main_loop = [&] {
@@ -367,8 +368,9 @@ __global__ void __launch_bounds__(most_threads(kJobTokens, kStrips), kResident<D
 
   job = WarpJob<Product, kTokens, kStrips>(product, jobs);
   // racecheck reports false hazards between warps that have passed different numbers of barriers.
-  // So a team that had one turn fewer than the first team makes up for it.
-  constexpr bool kSeveralTeams = kTokens <= 64;  // with more tokens, a block has room for only one
+  // So a team whose main loop was one turn shorter than team 0's passes its barrier once more.
+  constexpr int kFewestTeamThreads = (kTokens + 15) / 16 * kWarpSize;
+  constexpr bool kSeveralTeams = most_threads(kJobTokens, kStrips) >= 2 * kFewestTeamThreads;
   const bool missed_a_turn = k < per_strip + job.warp.split * kSteps;
   if (kSeveralTeams && !kSingle && missed_a_turn) sync_team(job.warp.split, team_warps);
   if (!kSpareRegisters) load_terms();

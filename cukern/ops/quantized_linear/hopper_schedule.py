@@ -111,8 +111,9 @@ class Schedule:
         pipeline_bytes = self.shared_bytes - tiles.decoder.shared_bytes - self.token_bytes
         self.most_stages = min(pipeline_bytes // self.stage_bytes, _MOST_STAGES)
         """Those that there is room for. The pipeline may use fewer."""
+        self.stages = self.most_stages
         # A prefetch helps only if memory is the limit.
-        self.stages, self.prefetch_stages = self.most_stages, 2 * (2 * x_bytes <= tile_bytes)
+        self.prefetch_stages = 2 if 2 * x_bytes <= tile_bytes else 0
         if config.tokens == 1 and config.resident == 2:
             self._limit_early_loads()
 
@@ -197,7 +198,7 @@ def candidates(
 ) -> list[Schedule]:
     """Those that fit, and that are not plainly too wide, too narrow or too finely split."""
     is_short = tiles.per_strip <= _SHORT_ROW_TILES and not work.in_a_model
-    narrowest = min(max(tokens, 8 * is_short), WIDTHS[-1])
+    narrowest = min(max(tokens, 8) if is_short else tokens, WIDTHS[-1])
     for widest in (each for each in WIDTHS if each >= narrowest):
         if by_mma(tiles.decoder, widest):
             configs = _mma_configs(tiles, widest, target, work)
@@ -214,8 +215,11 @@ def _mma_configs(tiles: Tiles, width: int, target: Target, work: FusedWork) -> I
 
     A share that is too large for one job becomes several, and then needs no split-K.
     """
-    loads = [(1, 2), (1, 1), (2, 2), *[(BESIDE_ATTENTION, 2)] * work.follows_attention]
-    for split, (blocks, resident) in itertools.product(_SPLITS, loads):
+    # For a multiprocessor: the blocks that it gets on average, and those that can be resident.
+    occupancies: list[tuple[float, int]] = [(1, 2), (1, 1), (2, 2)]
+    if work.follows_attention:
+        occupancies.append((BESIDE_ATTENTION, 2))
+    for split, (blocks, resident) in itertools.product(_SPLITS, occupancies):
         clusters = max(int(blocks * target.usable_processors(split)) // split, 1)
         share = ceil_div(tiles.strips, clusters)
         for jobs in (ceil_div(share, most) for most in (8, _MOST_MMA_WARPS)):

@@ -120,7 +120,11 @@ class Schedule:
 
     @property
     def _single_token_cost(self) -> float:
-        """Fitted to layers inside a model. A plain call's wait is fitted to runs of one layer."""
+        """The figures were fitted to layers timed inside a model.
+
+        The exception is a turn's latency in a call with no fused form, which was fitted to one
+        layer called back to back.
+        """
         _, _, team_warps, teams = self.config
         tiles, target, warps = self._tiles, self._target, team_warps * teams
         blocks = ceil_div(self.jobs.total, target.processors)  # on the busiest multiprocessor
