@@ -1,5 +1,6 @@
 // Turns each pair (a, b) of a head into (a cos - b sin, b cos + a sin), by its token's position.
-// With a cache, the same launch turns the heads of k into it, and copies those of v.
+// With a cache, the same launch turns the heads of k into it, and copies those of v. A position may
+// have several axes, such as a patch's row and column, and each pair then follows one of them.
 //
 // A thread moves two runs of one head: vectors if every array allows, or else single elements.
 // Products and sums are rounded one by one, so both ways give NumPy's bits.
@@ -13,8 +14,9 @@
 
 constexpr int kThreads = 256;
 
-// The blocks that must fit a multiprocessor, to keep memory busy. sm_75 has room for only four.
-#if __CUDA_ARCH__ >= 800
+// The blocks that must fit a multiprocessor, to keep memory busy. sm_75 has room for only four, and
+// Blackwell's code would spill with five.
+#if __CUDA_ARCH__ >= 800 && __CUDA_ARCH__ < 1000
 constexpr int kResident = 5;
 #else
 constexpr int kResident = 4;
@@ -24,10 +26,50 @@ constexpr int kResident = 4;
 struct Rotation {
   Divisor per_head, heads, tokens;  // threads; and the heads of q, k and v together
   i64 threads;
-  i64 positions;  // those below this have both a row in the tables and a slot in the cache
+  i64 slots;      // of a sequence
   int run_pairs;  // of a head
   int q_heads, kv_heads, width, value_width, pairs;
   Pages pages;
+};
+
+struct Positions {
+  Indexes of_sequence;  // the first sequence's, by token and axis
+  i64 batch_stride;     // in bytes
+  int axes;
+  u32 axis_of_pairs[16];  // two bits each
+
+  __device__ i64 operator()(i64 batch, i64 token, int axis) const {
+    Indexes own = of_sequence;
+    own.data = static_cast<const u8*>(own.data) + batch * batch_stride;
+    return own(token, axis);
+  }
+};
+
+// Where a token finds its angles in a table of cosines or sines.
+struct TokenAngles {
+  const Positions& positions;
+  i64 batch, token, position;  // on the first axis
+
+  template <class W>
+  __device__ W of_pair(const Rows<const W>& table, int pair) const {
+    return table
+        .data[(positions.axes == 1 ? position : row(axes_from(pair))) * table.stride + pair];
+  }
+
+  // Those of N pairs, from a multiple of N on.
+  template <int N, class W>
+  __device__ Vector<W, N> of_pairs(const Rows<const W>& table, int first) const {
+    if (positions.axes == 1) return load<W, N>(table.data + position * table.stride + first);
+    return Vector<W, N>::of([&, axes = axes_from(first)](int i) {
+      return table.data[row(axes >> 2 * i) * table.stride + first + i];
+    });
+  }
+
+ private:
+  __device__ u32 axes_from(u32 pair) const {
+    return positions.axis_of_pairs[pair / 16] >> pair % 16 * 2;
+  }
+  __device__ i64 row(u32 axes) const { return positions(batch, token, axes % 4); }
 };
 
 struct Point {
@@ -51,11 +93,13 @@ struct Runs {
   }
 
   template <bool kInterleaved, class W>
-  __device__ void turn(const W* cos, const W* sin, int first, int second) {
+  __device__ void turn(TokenAngles own, const Rows<const W>& cos, const Rows<const W>& sin,
+                       int first, int second) {
     constexpr int N = kPerVector<T>;
-    const auto angles = [&](const W* table) {
-      if (!kInterleaved) return load<W, N>(table + first);
-      const auto low = load<W, N / 2>(table + first / 2), high = load<W, N / 2>(table + second / 2);
+    const auto angles = [&](const Rows<const W>& table) {
+      if (!kInterleaved) return own.of_pairs<N>(table, first);
+      const auto low = own.of_pairs<N / 2>(table, first / 2);
+      const auto high = own.of_pairs<N / 2>(table, second / 2);
       Vector<W, N> both;
 #pragma unroll
       for (int w = 0; w < low.kWords; ++w) {
@@ -85,10 +129,11 @@ struct Runs<T, false> {
   __device__ void fill(T value) { runs[0] = runs[1] = value; }
 
   template <bool kInterleaved, class W>
-  __device__ void turn(const W* cos, const W* sin, int first, int) {
+  __device__ void turn(TokenAngles own, const Rows<const W>& cos, const Rows<const W>& sin,
+                       int first, int) {
     const int pair = kInterleaved ? first / 2 : first;
     const auto [a, b] = Point{convert<float>(runs[0]), convert<float>(runs[1])}.turned(
-        convert<float>(cos[pair]), convert<float>(sin[pair]));
+        convert<float>(own.of_pair(cos, pair)), convert<float>(own.of_pair(sin, pair)));
     runs[0] = convert<T>(a), runs[1] = convert<T>(b);
   }
 };
@@ -110,11 +155,13 @@ struct RunColumns {
   }
 };
 
+// Without `slots`, a token's position is its slot.
 template <class T, class W, bool kInterleaved, bool kVectors, bool kNormed>
 __global__ void __launch_bounds__(kThreads, kNormed ? 3 : kResident)
-    rotary(Rotation rotation, Indexes positions, Rows<const W> cos, Rows<const W> sin,
-           Heads<const T> q, Heads<const T> k, Heads<const T> v, Heads<T> out, Heads<T> k_cache,
-           Heads<T> v_cache, RmsNorm<T> q_norm, RmsNorm<T> k_norm) {
+    rotary(Rotation rotation, const __grid_constant__ Positions positions, Indexes slots,
+           Rows<const W> cos, Rows<const W> sin, Heads<const T> q, Heads<const T> k,
+           Heads<const T> v, Heads<T> out, Heads<T> k_cache, Heads<T> v_cache, RmsNorm<T> q_norm,
+           RmsNorm<T> k_norm) {
   using Columns = RunColumns<kVectors ? kPerVector<T> : 1, kInterleaved>;
   const i64 index = i64(blockIdx.x) * kThreads + threadIdx.x;
   const bool exists = index < rotation.threads;
@@ -139,7 +186,8 @@ __global__ void __launch_bounds__(kThreads, kNormed ? 3 : kResident)
   if (normed) norm.weight.prefetch(width, member, members);
   await_earlier_kernels();
 
-  const i64 position = positions(batch, token);
+  const i64 position = positions(batch, token, 0);
+  i64 slot = slots.data ? slots(batch, token) : position;
   Runs<T, kVectors> runs;
   const auto read = [&](Columns columns) {
     runs.read(0, from + columns.first);
@@ -149,11 +197,16 @@ __global__ void __launch_bounds__(kThreads, kNormed ? 3 : kResident)
   if (normed) squares = share_of_squares(from, width, member, members);
   if (!kNormed) read(own);
 
-  bool known = u64(position) < u64(rotation.positions);
-  i64 slot = position;
+  bool known = u64(position) < u64(cos.count) && u64(slot) < u64(rotation.slots);
+  bool is_padding = position < 0 || slot < 0;
+#pragma unroll 1
+  for (int axis = 1; axis < positions.axes; ++axis) {
+    const i64 other = positions(batch, token, axis);
+    known &= u64(other) < u64(cos.count), is_padding |= other < 0;
+  }
   if (const Pages& pages = rotation.pages; pages.table.data && known) {
-    const u64 page = pages.page(batch, position);
-    known = pages.has(page), slot = int(position) % pages.size;
+    const u64 page = pages.page(batch, slot);
+    known = pages.has(page), slot = int(slot) % pages.size;
     if (cached && known) {
       to += (i64(page) - batch) * (of_v ? v_cache.batch_stride : k_cache.batch_stride);
     }
@@ -162,10 +215,9 @@ __global__ void __launch_bounds__(kThreads, kNormed ? 3 : kResident)
   const auto turn_and_write = [&](Columns columns) {
     if (!known) {
       if (cached) return;
-      runs.fill(position < 0 ? padding<T>() : convert<T>(not_a_number()));
+      runs.fill(is_padding ? padding<T>() : convert<T>(not_a_number()));
     } else if (columns.turned && !of_v) {
-      runs.template turn<kInterleaved>(cos.data + position * cos.stride,
-                                       sin.data + position * sin.stride, columns.first,
+      runs.template turn<kInterleaved>({positions, batch, token, position}, cos, sin, columns.first,
                                        columns.second);
     }
     const i64 slot_stride = of_v ? v_cache.token_stride : k_cache.token_stride;

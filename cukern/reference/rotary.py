@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 import numpy as np
 
 from cukern.fusion import RMSNorm
@@ -26,19 +28,21 @@ def rotary(
     *,
     interleaved: bool = False,
     norm: RMSNorm | None = None,
+    axes: Sequence[int] | None = None,
 ) -> np.ndarray:
     """(a cos - b sin, b cos + a sin) for each pair (a, b), with every step rounded to float32."""
     pairs = np.arange(cos.shape[1])
     first, second = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
-    positions = np.broadcast_to(positions, x.shape[:2])
-    known = (positions >= 0) & (positions < len(cos))
-    c, s = (table[positions[known], None].astype(np.float32) for table in (cos, sin))
+    positions = _coordinates(x, positions, axes)
+    known = ((positions >= 0) & (positions < len(cos))).all(axis=-1)
+    rows = positions[known][:, list(axes) if axes is not None else [0]]
+    c, s = (table[rows, pairs][:, None].astype(np.float32) for table in (cos, sin))
 
     heads = normalized(x[known], norm).astype(np.float32)
     a, b = heads[..., first], heads[..., second]
     heads[..., first], heads[..., second] = a * c - b * s, b * c + a * s
     result = np.full(x.shape, np.nan, x.dtype)
-    result[known], result[positions < 0] = heads, padding(x.dtype)
+    result[known], result[(positions < 0).any(axis=-1)] = heads, padding(x.dtype)
     return result
 
 
@@ -56,18 +60,32 @@ def rotary_append(
     pages: np.ndarray | None = None,
     q_norm: RMSNorm | None = None,
     k_norm: RMSNorm | None = None,
+    axes: Sequence[int] | None = None,
+    slots: np.ndarray | None = None,
 ) -> np.ndarray:
-    """rotary(q), after storing rotary(k) and v in the caches, at their positions."""
+    """rotary(q), after storing rotary(k) and v in the caches, at their slots."""
     pages = np.arange(len(q))[:, None] if pages is None else pages
     page_size = k_cache.shape[1]
-    cos, sin = (table[: pages.shape[1] * page_size] for table in (cos, sin))
-    positions = np.broadcast_to(positions, q.shape[:2]).astype(np.int64)
-    known = (positions >= 0) & (positions < len(cos))
-    page = np.full(positions.shape, -1)
-    page[known] = pages[known.nonzero()[0], positions[known] // page_size]
-    stored = (page >= 0) & (page < len(k_cache))
-    positions[known & ~stored] = len(cos)
-    slots = page[stored], positions[stored] % page_size
-    k_cache[slots] = rotary(k, cos, sin, positions, interleaved=interleaved, norm=k_norm)[stored]
-    v_cache[slots] = v[stored]
-    return rotary(q, cos, sin, positions, interleaved=interleaved, norm=q_norm)
+    slots = np.broadcast_to(positions if slots is None else slots, q.shape[:2]).astype(np.int64)
+    in_cache = (slots >= 0) & (slots < pages.shape[1] * page_size)
+    page = np.full(slots.shape, -1)
+    page[in_cache] = pages[in_cache.nonzero()[0], slots[in_cache] // page_size]
+    coordinates = _coordinates(q, positions, axes)
+    in_tables = ((coordinates >= 0) & (coordinates < len(cos))).all(axis=-1)
+    stored = in_tables & (page >= 0) & (page < len(k_cache))
+
+    def turned(x: np.ndarray, norm: RMSNorm | None) -> np.ndarray:
+        return rotary(x, cos, sin, positions, interleaved=interleaved, norm=norm, axes=axes)
+
+    places = page[stored], slots[stored] % page_size
+    k_cache[places], v_cache[places] = turned(k, k_norm)[stored], v[stored]
+    result = turned(q, q_norm)
+    result[~stored] = np.nan
+    result[(slots < 0) | (coordinates < 0).any(axis=-1)] = padding(q.dtype)
+    return result
+
+
+def _coordinates(x: np.ndarray, positions: np.ndarray, axes: Sequence[int] | None) -> np.ndarray:
+    """(batch, tokens, axes)."""
+    positions = positions[..., None] if axes is None else positions
+    return np.broadcast_to(positions, (*x.shape[:2], positions.shape[-1]))

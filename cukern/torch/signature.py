@@ -15,6 +15,7 @@ from cukern.values import Array, Updated
 _SCHEMA_TYPES: dict[Any, str] = {
     **{kind: kind.__name__ for kind in (bool, int, float, str)},
     **{kind | None: f"{kind.__name__}?" for kind in (bool, int, float, str)},
+    Sequence[int] | None: "int[]?",
     Array: "Tensor",
     Array | None: "Tensor?",
     DTypeLike: "ScalarType?",

@@ -33,6 +33,28 @@ def test_reference_multiplies_complex_numbers(interleaved):
     assert_same_bits(result[..., 8:], x[..., 8:])
 
 
+@every_style
+def test_each_pair_turns_by_its_own_axis(xp, interleaved):
+    x, angles, axes = random_floats((2, 3, 2, 16), FLOAT32), tables(7, 8), [0, 0, 2, 1, 2, 1, 1, 0]
+    positions = np.random.default_rng(0).integers(0, 7, (2, 3, 3))
+    arrays = [put(xp, each) for each in (x, *angles, positions)]
+    result = get(cukern.rotary(*arrays, axes=axes, interleaved=interleaved))
+    for i, axis in enumerate(axes):
+        pair = [2 * i, 2 * i + 1] if interleaved else [i, i + 8]
+        alone = reference.rotary(x, *angles, positions[..., axis], interleaved=interleaved)
+        assert_same_bits(result[..., pair], alone[..., pair])
+
+
+def test_slots_apart_from_positions_make_a_ring_buffer(xp):
+    (q, k, v), angles, positions = random_floats((3, 1, 3, 2, 32)), tables(9, 16), np.arange(6, 9)
+    caches = put(xp, np.zeros((2, 1, 4, 2, 32), BFLOAT16))
+    arrays = [put(xp, each) for each in (q, k, v, *angles, positions)]
+    result = cukern.rotary_append(*arrays, *caches, slots=put(xp, positions % 4))
+    assert_same_bits(result, reference.rotary(q, *angles, positions))
+    assert_same_bits(get(caches)[0][:, [2, 3, 0]], reference.rotary(k, *angles, positions))
+    assert_same_bits(get(caches)[1][:, [2, 3, 0]], v)
+
+
 @st.composite
 def calls(draw, append):
     """Half of them have the sizes and layouts that go in vectors."""
@@ -59,6 +81,13 @@ def calls(draw, append):
         "interleaved": draw(st.booleans()),
         "out": Output(shape, dtype, layout=draw(written)),
     }
+    if axes := draw(st.sampled_from([0, 0, 0, 1, 2, 3, 4])):
+        call["axes"] = rng.integers(0, axes, pairs).tolist()
+    if append and (axes or draw(st.booleans())):
+        call["slots"] = call["positions"]
+    if axes or "slots" in call:
+        outer = draw(st.sampled_from([(batch, tokens), (tokens,)]))
+        call["positions"] = rng.integers(-1, rows + 7, (*outer, axes) if axes else outer)
     if append:
         kv_heads, slots = draw(st.integers(1, 3)), draw(st.integers(1, 20))
         outer, value_width = (batch, slots), width - unit * draw(st.integers(0, width // unit - 1))
@@ -217,6 +246,28 @@ def test_bad_arguments(xp, name, shape, dtype, error, message):
     call = good_call(xp) | {name: shape and put(xp, np.ones(shape, dtype))}
     with pytest.raises(error, match=f"^{name}: .*{message}"):
         cukern.rotary_append(**call)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"axes": [0, 1]}, ValueError, "axes: .*each of the 8 pairs"),
+        ({"axes": [0.0] * 8}, TypeError, "axes: .*integers"),
+        ({"axes": 8}, TypeError, "axes: .*integers"),
+        ({"axes": [-1] * 8}, ValueError, "axes: .*0 to 3"),
+        ({"axes": [4] * 8}, ValueError, "axes: .*0 to 3"),
+        ({"axes": [2] * 8}, ValueError, "positions: .*3 to 4 coordinates"),
+        ({"positions": np.zeros((3, 5), int)}, ValueError, "positions: .*2 to 4 coordinates"),
+        ({"positions": np.zeros(3, int)}, ValueError, r"positions: .*\(2, 3, 3\) or \(3, 3\)"),
+        ({"slots": None}, TypeError, "slots: .*several axes"),
+        ({"slots": np.arange(2)}, ValueError, r"slots: .*\(2, 3\) or \(3,\)"),
+    ],
+)
+def test_bad_axes_and_slots(xp, change, error, message):
+    more = {"axes": [0, 1] * 4, "positions": np.zeros((3, 2), int), "slots": np.arange(3)} | change
+    more = {name: put(xp, a) if isinstance(a, np.ndarray) else a for name, a in more.items()}
+    with pytest.raises(error, match=f"^{message}"):
+        cukern.rotary_append(**good_call(xp) | more)
 
 
 def good_call(xp, heads=4, slots=5):
