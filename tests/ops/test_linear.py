@@ -58,10 +58,10 @@ def test_random_values_are_summed_in_float32(xp, dtype, tokens, shape):
 
 @pytest.mark.against_reference
 @every_dtype
-@pytest.mark.parametrize("tokens", [3, 20])
+@pytest.mark.parametrize(("tokens", "columns"), [(3, 1608), (20, 1608), (300, 1603)])
 @pytest.mark.parametrize("layout", ["offset", "odd_rows", "padded_rows", "transposed"])
-def test_the_bits_do_not_depend_on_the_layout(xp, dtype, tokens, layout):
-    x, weight = random_floats((tokens, 1608), dtype), random_floats((50, 1608), dtype, 1)
+def test_the_bits_do_not_depend_on_the_layout(xp, dtype, tokens, columns, layout):
+    x, weight = random_floats((tokens, columns), dtype), random_floats((50, columns), dtype, 1)
     result = cukern.linear(*(Guarded(xp, each, layout).array for each in (x, weight)))
     assert_same_bits(result, cukern.linear(put(xp, x), put(xp, weight)))
 

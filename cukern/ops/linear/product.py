@@ -2,10 +2,11 @@
 
 from cukern.geometry import ceil_div
 from cukern.ops.linear.epilogue import Epilogue
+from cukern.ops.linear.padding import plan_padding
 from cukern.runtime import cublas
 from cukern.runtime.declaration import Launch, built_in, combinations
 from cukern.runtime.grouping import Grouping
-from cukern.runtime.layout import Rows
+from cukern.runtime.layout import Rows, per_vector
 from cukern.runtime.op import Scratch, Step
 from cukern.runtime.restride import plan_copy
 from cukern.runtime.target import Target
@@ -14,6 +15,9 @@ from cukern.values import FLOAT32, FLOATS, UINT8
 
 MOST_TOKENS = 16
 """Above this many, cuBLAS is quicker."""
+_LEAST_PADDED_TOKENS = 256
+"""cuBLAS is up to four times slower on 16-bit rows that are not whole vectors. From this many
+tokens on, padded copies of x and the weight cost less than that."""
 STRIP_ROWS = 16  # kStripRows
 GROUPED_TOKENS = 8  # FmaAccumulator::kTokens
 
@@ -55,7 +59,14 @@ def plan_by_cublas(x: Rows, weight: Rows, epilogue: Epilogue, scratch: Scratch) 
         steps.append(_copy(rows, spare := scratch(rows.shape, rows.dtype)))
         return spare
 
-    x, weight, (out, bias, adapter, *_) = dense(x), dense(weight), epilogue
+    def padded(rows: Rows) -> Rows:
+        copies, spare = plan_padding(rows, None, scratch)
+        steps.extend(copies)
+        return spare
+
+    is_ragged = x.dtype != FLOAT32 and x.columns % per_vector(x.dtype)
+    x, weight = map(padded if is_ragged and x.count >= _LEAST_PADDED_TOKENS else dense, (x, weight))
+    out, bias, adapter, *_ = epilogue
     workspace = scratch((cublas.WORKSPACE_BYTES,), UINT8)
     # cuBLAS takes no float32 bias for 16-bit results, and an adapter's term joins unrounded sums.
     in_float32 = adapter or (bias and bias.dtype != out.dtype)

@@ -7,10 +7,10 @@ from cukern.geometry import ceil_div, integer
 from cukern.ops import dequantize
 from cukern.ops.linear.epilogue import Epilogue
 from cukern.ops.linear.fusion import OPERANDS, Fusion
+from cukern.ops.linear.padding import plan_padding
 from cukern.ops.linear.product import STRIP_ROWS, plan_by_cublas
 from cukern.ops.linear.prologue import plan_prologue
 from cukern.ops.quantized_linear.decoding import Decoding
-from cukern.ops.quantized_linear.tiled import plan_padding
 from cukern.ops.quantized_linear.tiles import MAX_EXTENT
 from cukern.ops.quantized_linear.tiling import plan_untile
 from cukern.ops.weight import Parts, WeightKernel, part_operands

@@ -4,25 +4,25 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from cukern.fusion import RMSNorm
-from cukern.geometry import ceil_div, integer
+from cukern.geometry import integer
 from cukern.ops.linear.epilogue import Epilogue
 from cukern.ops.linear.fusion import OPERANDS, Fusion
+from cukern.ops.linear.padding import plan_padding
 from cukern.ops.linear.prologue import plan_prologue
 from cukern.ops.quantized_linear.decoders import DECODERS, PLAIN, Decoder
 from cukern.ops.quantized_linear.decoding import Decoding
 from cukern.ops.quantized_linear.jobs import FusedWork
 from cukern.ops.quantized_linear.tiles import MAX_EXTENT
 from cukern.runtime import cpp
-from cukern.runtime.declaration import Declaration, Launch, Variant, built_in, combinations
+from cukern.runtime.declaration import Declaration, Variant, built_in
 from cukern.runtime.grouping import Grouping
-from cukern.runtime.layout import Layout, Rows, per_vector, whole_vectors
+from cukern.runtime.layout import Layout, Rows, per_vector
 from cukern.runtime.op import Op, Outputs, Scratch, Step, unchecked
 from cukern.runtime.operands import Operand
 from cukern.runtime.structs import Pointer, declare_struct
 from cukern.runtime.target import Target
-from cukern.runtime.team import WARP
 from cukern.runtime.tensor_map import MAX_STRIDE
-from cukern.values import BFLOAT16, FLOAT16, FLOATS, DType
+from cukern.values import BFLOAT16, FLOAT16, DType
 
 TYPES = (BFLOAT16, FLOAT16)
 _VECTOR_COLUMNS = per_vector(FLOAT16)
@@ -189,32 +189,3 @@ def starts_aligned(x: Rows) -> bool:
     """Whether its rows start on 16-byte boundaries, one forward stride apart."""
     aligned = not x.phase and (x.count == 1 or x.stride % per_vector(x.dtype) == 0)
     return aligned and not x.jump and x.columns <= x.stride < MAX_STRIDE // x.dtype.itemsize
-
-
-def plan_padding(
-    x: Rows, order: Rows | None, scratch: Scratch, token_factors: Rows | None = None
-) -> tuple[list[Launch], Rows]:
-    """The launch that copies x into rows of whole vectors, and that copy. See pad_rows.cu."""
-    padded = scratch((x.count, whole_vectors(x.columns, x.dtype)), x.dtype)
-    warps = ceil_div(padded.columns, WARP * per_vector(x.dtype))
-    blocks = 1 if token_factors else min(ceil_div(_ENOUGH_BLOCKS, x.count), ceil_div(warps, 4))
-    copy = _PAD_ROWS.variant(T=x.dtype).launch(
-        grid=(x.count, blocks),
-        block=WARP * min(ceil_div(warps, blocks), _MOST_WARPS),
-        x=x,
-        order=order,
-        padded=padded,
-        token_factors=token_factors,
-    )
-    return [copy], padded
-
-
-_MOST_WARPS = 16  # team::kMaxThreads
-_ENOUGH_BLOCKS = 128  # to fill a GPU; with fewer tokens, several blocks share each
-_PAD_ROWS = built_in(
-    "linear/pad_rows.cu",
-    "pad_rows",
-    "Rows<const T> x; const u32* order; Rows<T> padded; float* token_factors",
-    combinations(T=FLOATS),
-    optional=("order", "token_factors"),
-)
