@@ -21,6 +21,8 @@ from cukern.ops.rms_norm import add_rms_norm, rms_norm
 from cukern.ops.rotary import rotary, rotary_append
 from cukern.ops.route import route
 from cukern.ops.sample import sample
+from cukern.ops.scale_add import scale_add
+from cukern.ops.segment_mean import segment_mean
 from cukern.ops.softmax import softmax
 from cukern.ops.top_k import top_k
 from cukern.quantized import QuantizedArray
@@ -64,6 +66,8 @@ __all__ = [
     "route",
     "sample",
     "save_checkpoint",
+    "scale_add",
+    "segment_mean",
     "softmax",
     "testing",
     "top_k",

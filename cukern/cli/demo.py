@@ -127,6 +127,10 @@ def _examples(rows: int, layers: dict[str, QuantizedArray] | None) -> Iterator[E
     yield Example(cukern.layer_norm, f"{shape} bfloat16", inputs, ulps=1)
     yield Example(cukern.softmax, f"{shape} bfloat16", {"x": x}, ulps=1)
     yield Example(activate, f"{shape} bfloat16, GELU", {"x": x}, ulps=1)
+    inputs = {"x": x, "scale": weight, "residual": random_floats(shape, seed=2)}
+    yield Example(cukern.scale_add, f"{shape} bfloat16", inputs)
+    inputs = {"x": abs(x), "starts": np.r_[0:rows:128, rows]}
+    yield Example(cukern.segment_mean, f"{shape} bfloat16, by 128 tokens", inputs, ulps=1)
     patches = random_floats((3 * rows, 3, 2, 14, 14), FLOAT32)
     yield Example(cukern.patch_layout, f"{patches.shape} float32", {"x": patches})
     clip = random_bits((max(rows // 2048, 1), 1080, 1920, 3), UINT8)

@@ -1,19 +1,17 @@
 """Layer normalisation, alone and after a residual addition."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from cukern import reference
-from cukern.errors import wrong_value
 from cukern.ops import norms
+from cukern.runtime.broadcast import BroadcastRows, require_broadcast_rows
 from cukern.runtime.declaration import Launch
-from cukern.runtime.heads import steps_of
-from cukern.runtime.layout import Layout, Rows, broadcasts
+from cukern.runtime.layout import Layout, Rows
 from cukern.runtime.op import Op, Outputs, Scratch
 from cukern.runtime.operands import Operand
-from cukern.runtime.restride import plan_copy
 from cukern.runtime.target import Target
 from cukern.runtime.team_rows import RowKernel
-from cukern.values import FLOAT32, Array, Shape, finite, require_dtype
+from cukern.values import FLOAT32, Array, finite, require_dtype
 
 
 def layer_norm(
@@ -55,21 +53,6 @@ def add_layer_norm(
     return normed, summed
 
 
-class _Parameter(NamedTuple):
-    """A weight or a bias, before it is broadcast to the shape of x."""
-
-    layout: Layout
-    slot: int
-
-    @classmethod
-    def of(cls, layout: Layout, slot: int) -> "_Parameter | None":
-        return cls(layout, slot) if layout.rows(-1, slot) else None
-
-    def broadcast(self, shape: Shape) -> Layout:
-        strides = (0,) * (len(shape) - len(self.layout.shape)) + steps_of(self.layout)
-        return self.layout._replace(shape=shape, strides=strides)
-
-
 def _check(
     x: Layout,
     residual: Layout | None,
@@ -81,9 +64,8 @@ def _check(
     if bias:
         require_dtype("bias", bias.dtype, *([weight.dtype] if weight else [x.dtype, FLOAT32]))
     for name, each in (("weight", weight), ("bias", bias)):
-        if each and not (broadcasts(each.shape, x.shape) and each.shape[-1:] == x.shape[-1:]):
-            expected = f"shape {x.shape[-1:]}, or such rows that broadcast to {x.shape}"
-            raise wrong_value(name, expected, each.shape)
+        if each:
+            require_broadcast_rows(name, each, x.shape)
     return results
 
 
@@ -91,28 +73,16 @@ def _plan(
     target: Target,
     x: Rows,
     residual: Rows | None,
-    weight: _Parameter | None,
-    bias: _Parameter | None,
+    weight: BroadcastRows | None,
+    bias: BroadcastRows | None,
     out: Rows,
     residual_out: Rows | None,
     eps: float,
     weight_shift: float,
     scratch: Scratch,
 ) -> list[Launch]:
-    copies = []
-
-    def for_each_row(parameter: _Parameter) -> Rows:
-        """The parameter with a row for each of x: a view, or a copy if Rows cannot address it."""
-        layout = parameter.broadcast(x.shape)
-        if rows := layout.rows(-1, parameter.slot):
-            return rows
-        rows = scratch(x.shape, layout.dtype)
-        copies.append(
-            plan_copy(layout, parameter.slot, Layout.dense(x.shape, layout.dtype), rows.slot)
-        )
-        return rows
-
-    weights, biases = (for_each_row(each) if each else None for each in (weight, bias))
+    copies: list[Launch] = []
+    weights, biases = (each and each.to(x.shape, scratch, copies) for each in (weight, bias))
     launch = _KERNEL.launch(
         target,
         {"T": x.dtype, "W": (weights or biases or x).dtype, "kAdd": residual is not None},
@@ -129,7 +99,9 @@ def _plan(
 
 
 def _op(add: bool) -> Op:
-    parameters = [Operand(name, optional=True, view=_Parameter.of) for name in ("weight", "bias")]
+    parameters = [
+        Operand(name, optional=True, view=BroadcastRows.of) for name in ("weight", "bias")
+    ]
     return Op(
         _KERNEL.declaration,
         [*norms.inputs(add), *parameters],

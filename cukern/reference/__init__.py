@@ -20,6 +20,8 @@ from cukern.reference.rms_norm import add_rms_norm, rms_norm
 from cukern.reference.rotary import rotary, rotary_append
 from cukern.reference.route import route
 from cukern.reference.sample import sample
+from cukern.reference.scale_add import scale_add
+from cukern.reference.segment_mean import segment_mean
 from cukern.reference.softmax import softmax
 from cukern.reference.top_k import top_k
 
@@ -44,6 +46,8 @@ __all__ = [
     "rotary_append",
     "route",
     "sample",
+    "scale_add",
+    "segment_mean",
     "softmax",
     "top_k",
 ]

@@ -18,6 +18,8 @@ OPS = (
     "layer_norm",
     "softmax",
     "activate",
+    "scale_add",
+    "segment_mean",
     "embedding",
     "top_k",
     "route",

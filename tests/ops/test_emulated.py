@@ -262,6 +262,35 @@ def normed_rotary(width):
     return Call("rotary", ("normed", width), function, make, lambda *_: {"ulps": 1, "atol": 0.1})
 
 
+def multi_axis_rotary(dtype, width, interleaved):
+    axes = np.random.default_rng(0).integers(0, 3, width // 2)
+
+    def make():
+        *others, _ = rotary(dtype, width).make()
+        return *others, np.array(
+            [[[8, 0, 3], [1, 9, 1], [2, 5, 7]], [[0, 0, -1], *[[6, 4, 2]] * 2]]
+        )
+
+    function = functools.partial(cukern.rotary, axes=axes, interleaved=interleaved)
+    return Call("rotary", ("axes", dtype, width), function, make)
+
+
+def scale_add(width, dtype, scale_dtype):
+    def make():
+        x, residual = random_floats((2, 2, 5, width), dtype)
+        return x, random_floats((2, 1, width), scale_dtype, 1), residual
+
+    return Call("scale_add", width, cukern.scale_add, make)
+
+
+def segment_mean(width, dtype):
+    def make():
+        return abs(random_floats((110, width), dtype)), np.array([1, 4, 4, 105, 111, 2])
+
+    function = functools.partial(cukern.segment_mean, dtype=BFLOAT16)
+    return Call("segment_mean", width, function, make, one_ulp)
+
+
 def gated(shape, dtype):
     def make():
         return random_floats((2, *shape), dtype)
@@ -359,6 +388,7 @@ CALLS = [
     linear("linear", 11, 203, FLOAT32),
     linear("linear", 11, 576, FLOAT16, "sm_75"),
     linear("restride", 300, 40, BFLOAT16),
+    linear("pad_rows", 300, 43, BFLOAT16),
     attention("attention", (3, 1, 4, 2, 30), BFLOAT16, 64),
     attention("attention attention_merge", (2, 2, 6, 2, 1500), FLOAT16, 80, "sm_86"),
     attention("attention_prompt", (2, 150, 4, 2, 170), BFLOAT16, 64),
@@ -373,6 +403,13 @@ CALLS = [
     rotary(BFLOAT16, 64),
     rotary(FLOAT32, 6),
     normed_rotary(96),
+    multi_axis_rotary(BFLOAT16, 80, interleaved=False),
+    multi_axis_rotary(FLOAT32, 72, interleaved=True),
+    multi_axis_rotary(FLOAT32, 38, interleaved=False),
+    scale_add(576, BFLOAT16, FLOAT32),
+    scale_add(203, FLOAT16, FLOAT16),
+    segment_mean(203, FLOAT16),
+    segment_mean(40, FLOAT32),
     gated((5, 576), BFLOAT16),
     gated((3, 203), FLOAT16),
     patch_layout("patch_layout", (21, 3, 2, 14, 14)),

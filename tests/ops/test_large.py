@@ -65,6 +65,8 @@ def test_the_other_row_ops_on_many_rows(cupy, shape):
     seeds = cupy.arange(len(x))
     assert_same_bits(cukern.sample(x, seeds)[-2:], cukern.sample(tail, seeds[-2:]))
     assert_same_bits(cukern.embedding(x, seeds[-2:]), tail)
+    assert_same_bits(cukern.segment_mean(x, seeds[-3:] + 1), tail)
+    assert_same_bits(cukern.scale_add(x, tail[0], x)[-2:], cukern.scale_add(tail, tail[0], tail))
 
 
 def test_layer_norm_and_softmax_of_one_huge_row(cupy):

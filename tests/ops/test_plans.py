@@ -64,6 +64,8 @@ def call_row_ops(dtype):
         cukern.add_layer_norm(x, x, x[0], x)
         cukern.softmax(x, dtype=FLOAT32)
         cukern.gated_activation(x, x)
+        cukern.scale_add(x, x[0], x)
+        cukern.segment_mean(x, np.arange(3))
         cukern.top_k(x, min(width, 4096))
         cukern.sample(x, np.arange(3))
         cukern.embedding(x, np.arange(3))

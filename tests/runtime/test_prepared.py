@@ -73,6 +73,15 @@ CALLS = {
     "linear": lambda n, **more: cukern.linear(blank(n, 64), blank(32, 64), blank(32), **more),
     "patch_layout": lambda n, **more: cukern.patch_layout(blank(n, 3, 2, 4), **more),
     "rotary": lambda n, **more: cukern.rotary(blank(2, n, 2, 64), *rotation(n), **more),
+    "axes": lambda n, **more: cukern.rotary(
+        blank(2, n, 2, 64), *rotation(n)[:2], blank(n, 2, dtype=np.int64), axes=[0, 1] * 16, **more
+    ),
+    "scale_add": lambda n, **more: cukern.scale_add(
+        blank(2, n, 64), blank(2, 1, 64), blank(2, n, 64), **more
+    ),
+    "segment_mean": lambda n, **more: cukern.segment_mean(
+        blank(9 * n, 64), blank(n + 1, dtype=np.int64), **more
+    ),
     "decode": lambda n, **more: cukern.attention(
         blank(1, 1, 8, 64), *blank(2, 1, 8 * n, 2, 64), **more
     ),

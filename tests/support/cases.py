@@ -140,6 +140,22 @@ def _rotary_inputs(rows, seed):
     return {"x": x, "cos": cos, "sin": sin, "positions": positions}
 
 
+def _multi_axis_inputs(rows, seed):
+    positions = np.random.default_rng(seed).integers(0, 9, (rows, 2, 3), np.int32)
+    return _rotary_inputs(rows, seed) | {"positions": positions}
+
+
+def _scale_add_inputs(rows, seed):
+    return dict(
+        zip(("x", "scale", "residual"), random_floats((3, rows, 64), seed=seed), strict=True)
+    )
+
+
+def _segment_inputs(rows, seed):
+    """A sequence is a row. It has two tokens, so that its mean is exact."""
+    return {"x": whole_numbers((2 * rows, 64), BFLOAT16, seed), "starts": 2 * np.arange(rows + 1)}
+
+
 def _gated_inputs(rows, seed):
     return dict(zip(("gate", "up"), random_floats((2, rows, 64), seed=seed), strict=True))
 
@@ -229,6 +245,11 @@ CASES = [
     Case("linear_fused", _fused_linear, _fused_inputs),
     Case("join_rows", _join, _int8_parts, ()),
     Case("rotary", cukern.rotary, _rotary_inputs),
+    Case(
+        "rotary_axes", functools.partial(cukern.rotary, axes=[0, 1, 2, 1] * 2), _multi_axis_inputs
+    ),
+    Case("scale_add", cukern.scale_add, _scale_add_inputs),
+    Case("segment_mean", cukern.segment_mean, _segment_inputs),
     Case("gated_activation", cukern.gated_activation, _gated_inputs, ulps=1),
     _attention("attention_decode", 1, BFLOAT16),
     _attention("attention_general", 2, FLOAT32),

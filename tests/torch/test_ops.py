@@ -52,6 +52,12 @@ CALLS = {  # from a size and a seed, the arguments by position and by name
         [*floats(s, *[(2, n, 2, 16)] * 3), *angles(n, s), *floats(s, *[(2, 40, 2, 16)] * 2)],
         {},
     ),
+    "rotary with axes": lambda n, s: (
+        [*floats(s, (2, n, 2, 16)), *angles(n, s)[:2], np.arange(2 * n).reshape(n, 2)],
+        {"axes": [0, 1] * 4},
+    ),
+    "scale_add": lambda n, s: (floats(s, (2, n, 64), (2, 1, 64), (2, n, 64)), {}),
+    "segment_mean": lambda n, s: ([*floats(s, (n, 64)), np.array([0, 1, n])], {"dtype": FLOAT32}),
     "layer_norm": lambda n, s: (floats(s, (2, n, 64), (2, 1, 64), (64,)), {"weight_shift": 1.0}),
     "add_layer_norm": lambda n, s: (floats(s, (n, 64), (n, 64)), {"eps": 1e-3}),
     "softmax": lambda n, s: (floats(s, (n, 64)), {"log": True, "dtype": FLOAT32}),
@@ -73,7 +79,7 @@ CALLS = {  # from a size and a seed, the arguments by position and by name
     "patchify": lambda n, s: ([noise(9 * n, 50, 3, seed=s)], {**QWEN2, "size": (28, 56)}),
     "patchify list": lambda n, s: ([[noise(28, 28 * i, 3, seed=s) for i in (n, 1)]], QWEN2),
 }
-WITH_SYMBOLIC_SIZES = list(CALLS)[:16]
+WITH_SYMBOLIC_SIZES = list(CALLS)[:19]
 every_op = pytest.mark.parametrize("name", CALLS)
 
 
