@@ -13,7 +13,6 @@ from benchmarks import (
     join_rows,
     layer_norm,
     linear,
-    llama,
     loading,
     overheads,
     page,
@@ -24,9 +23,12 @@ from benchmarks import (
     rms_norm,
     rotary,
     sampling,
+    scale_add,
+    segment_mean,
     softmax,
 )
 from benchmarks.attention import tables as attention
+from benchmarks.examples import encoder, families, flux, llama, tower
 from benchmarks.experts import tables as experts
 from benchmarks.measure import Result, Workload, measure
 from benchmarks.quantized_linear import formats as linear_formats
@@ -80,6 +82,12 @@ SECTIONS: dict[str, dict[str, Part]] = {
         "rotary": suite("rotary", rotary.workloads),
         "join_rows": suite("join_rows", join_rows.workloads),
     },
+    "measured examples": {
+        "families": table("A step of decoding in NF4", families.rows),
+        "tower": table("Qwen2.5-VL's tower on a 1080p image", tower.rows),
+        "encoder": table("MiniLM on 256 × 128 tokens", encoder.rows),
+        "flux": table("FLUX at 1024 × 1024 in NF4", flux.rows),
+    },
     "measured rows": {
         "rms_norm": suite("rms_norm", rms_norm.plain),
         "add_rms_norm": suite("add_rms_norm", rms_norm.with_residual),
@@ -87,6 +95,8 @@ SECTIONS: dict[str, dict[str, Part]] = {
         "softmax": suite("softmax", softmax.workloads),
         "activate": suite("activate", gated_activation.ungated_workloads),
         "gated_activation": suite("gated_activation", gated_activation.workloads),
+        "scale_add": suite("scale_add", scale_add.workloads),
+        "segment_mean": suite("segment_mean", segment_mean.workloads),
         "embedding": suite("embedding", sampling.embedding_workloads),
         "top_k": suite("top_k", sampling.top_k_workloads),
         "sample": suite("sample", sampling.sample_workloads),

@@ -22,6 +22,7 @@ def setting() -> str:
         "humming-kernels",
         "vllm",
         "transformers",
+        "diffusers",
         "pillow",
         "safetensors",
     )

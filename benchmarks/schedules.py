@@ -13,13 +13,14 @@ from typing import Any
 from unittest import mock
 
 import cupy
+from models.decoder import Decoder
+from transformers import LlamaConfig
 
 import cukern
 from cukern.devices import upload
 from cukern.ops.quantized_linear import hopper, hopper_schedule, mma, mma_schedule, tiled_op
 from cukern.testing import timing
 from cukern.testing.data import random_floats
-from notebooks.llama import Llama
 
 SHAPES = [(3072, 3072), (9216, 2304), (2560, 9728), (4864, 896), (13824, 5120), (1280, 8192)]
 TOKENS = (1, 12, 48, 80, 170, 700)
@@ -70,11 +71,14 @@ def _alone() -> Iterator[float]:
 
 def _in_a_model() -> Iterator[float]:
     for sizes in DECODERS:
-        ids, position = cupy.asarray([0]), cupy.asarray([SLOTS - 64])
-        yield sum(_losses([functools.partial(_decoder(*sizes).forward, ids, position)]))
+        decoder, position = _decoder(*sizes), cupy.asarray([SLOTS - 64])
+        for cache in (caches := decoder.caches(1, SLOTS)):
+            cache.keys[...] = cache.values[...] = _random(WIDTH)
+        arguments = _random(1, 1, sizes[0]), caches, position + 1
+        yield sum(_losses([functools.partial(decoder.forward, *arguments, positions=position)]))
 
 
-def _decoder(hidden: int, inner: int, heads: int, kv_heads: int) -> Llama:
+def _decoder(hidden: int, inner: int, heads: int, kv_heads: int) -> Decoder:
     rows = {"q": heads * WIDTH, "k": kv_heads * WIDTH, "v": kv_heads * WIDTH}
     shapes = {f"self_attn.{name}_proj": (count, hidden) for name, count in rows.items()}
     shapes |= {"self_attn.o_proj": (hidden, heads * WIDTH), "mlp.down_proj": (hidden, inner)}
@@ -85,9 +89,7 @@ def _decoder(hidden: int, inner: int, heads: int, kv_heads: int) -> Llama:
     tensors |= {"embed_tokens.weight": _random(1, hidden), "norm.weight": _random(hidden)}
     config = {"hidden_size": hidden, "num_hidden_layers": BLOCKS, "head_dim": WIDTH}
     config |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
-    model = Llama({**config, "rms_norm_eps": 1e-5, "tie_word_embeddings": True}, tensors, SLOTS)
-    model.caches[...] = _random(WIDTH)
-    return model
+    return Decoder(LlamaConfig(**config, tie_word_embeddings=True).to_dict(), tensors)
 
 
 if __name__ == "__main__":

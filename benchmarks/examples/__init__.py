@@ -1,0 +1,1 @@
+"""The models in notebooks/, at full size on random weights, beside transformers and diffusers."""
