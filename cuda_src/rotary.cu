@@ -32,6 +32,7 @@ struct Rotation {
   Pages pages;
 };
 
+// (batch, tokens, axes), and the axis that each pair follows.
 struct Positions {
   Indexes of_sequence;  // the first sequence's, by token and axis
   i64 batch_stride;     // in bytes
@@ -48,12 +49,13 @@ struct Positions {
 // Where a token finds its angles in a table of cosines or sines.
 struct TokenAngles {
   const Positions& positions;
-  i64 batch, token, position;  // on the first axis
+  i64 batch, token;
+  i64 position;  // on the first axis
 
   template <class W>
   __device__ W of_pair(const Rows<const W>& table, int pair) const {
-    return table
-        .data[(positions.axes == 1 ? position : row(axes_from(pair))) * table.stride + pair];
+    const i64 own_row = positions.axes == 1 ? position : row(axes_from(pair));
+    return table.data[own_row * table.stride + pair];
   }
 
   // Those of N pairs, from a multiple of N on.
@@ -66,9 +68,11 @@ struct TokenAngles {
   }
 
  private:
+  // The axes of this pair and the next ones, from the lowest bits up.
   __device__ u32 axes_from(u32 pair) const {
     return positions.axis_of_pairs[pair / 16] >> pair % 16 * 2;
   }
+
   __device__ i64 row(u32 axes) const { return positions(batch, token, axes % 4); }
 };
 
@@ -198,11 +202,11 @@ __global__ void __launch_bounds__(kThreads, kNormed ? 3 : kResident)
   if (!kNormed) read(own);
 
   bool known = u64(position) < u64(cos.count) && u64(slot) < u64(rotation.slots);
-  bool is_padding = position < 0 || slot < 0;
+  bool negative = position < 0 || slot < 0;
 #pragma unroll 1
   for (int axis = 1; axis < positions.axes; ++axis) {
     const i64 other = positions(batch, token, axis);
-    known &= u64(other) < u64(cos.count), is_padding |= other < 0;
+    known &= u64(other) < u64(cos.count), negative |= other < 0;
   }
   if (const Pages& pages = rotation.pages; pages.table.data && known) {
     const u64 page = pages.page(batch, slot);
@@ -215,7 +219,7 @@ __global__ void __launch_bounds__(kThreads, kNormed ? 3 : kResident)
   const auto turn_and_write = [&](Columns columns) {
     if (!known) {
       if (cached) return;
-      runs.fill(is_padding ? padding<T>() : convert<T>(not_a_number()));
+      runs.fill(negative ? padding<T>() : convert<T>(not_a_number()));
     } else if (columns.turned && !of_v) {
       runs.template turn<kInterleaved>({positions, batch, token, position}, cos, sin, columns.first,
                                        columns.second);

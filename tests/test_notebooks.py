@@ -18,7 +18,8 @@ def code_cells(notebook):
 
 
 def printed(cell):
-    return "".join("".join(output.get("text", "")) for output in cell["outputs"])
+    """Without the progress bars that slow cells show on standard error."""
+    return "".join("".join(out["text"]) for out in cell["outputs"] if out.get("name") == "stdout")
 
 
 @every_notebook

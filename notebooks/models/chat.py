@@ -41,8 +41,8 @@ class Chat:
         self.config, self.slots, self.device = read_config(folder), slots, device
         ends: Any = text_config(self.config).get("eos_token_id")  # refuses before the download
         self.tensors = cukern.load_checkpoint(name if is_file else folder_of(name), device=device)
-        lora = load_adapter(adapter, device) if adapter else None
-        self.decoder = Decoder(self.config, self.tensors, device, to, lora)
+        self.adapter = load_adapter(adapter, device) if adapter else None
+        self.decoder = Decoder(self.config, self.tensors, device, to, self.adapter)
         self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if (folder / "generation_config.json").exists():
             ends = GenerationConfig.from_pretrained(folder).eos_token_id
@@ -57,7 +57,7 @@ class Chat:
             return
         if batch > 1:
             raise NotImplementedError("a batch with images is not implemented")
-        tower = Tower(self.config, self.tensors, self.device)
+        tower = Tower(self.config, self.tensors, self.device, self.adapter)
         images = [tower.xp.asarray(each) for each in images]
         patches = patches_of(images, read_preprocessor(self.folder), tower.dtype)
         self.generator = VisionGenerator(self.decoder, tower, *patches, self.slots)

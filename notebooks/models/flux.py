@@ -94,10 +94,10 @@ class SingleBlock:
 
     def __call__(self, x: Array, condition: Array, rotation: Rotation, text_tokens: int) -> None:
         shift, scale, gate = self.xp.split(self.modulation(condition), 3, axis=-1)
-        (*tokens, hidden), normed = x.shape, modulated(x, shift, scale)
-        qkv, both = (
-            self.xp.empty((*tokens, n), x.dtype) for n in (3 * hidden, hidden + self.up.rows)
-        )
+        *tokens, hidden = x.shape
+        normed = modulated(x, shift, scale)
+        qkv = self.xp.empty((*tokens, 3 * hidden), x.dtype)
+        both = self.xp.empty((*tokens, hidden + self.up.rows), x.dtype)  # the last layer's input
         self.project(normed, rotation, out=qkv)
         q, k, v = self.xp.split(qkv.reshape(*tokens, -1, 2 * len(rotation.axes)), 3, axis=2)
         cukern.attention(q, k, v, causal=False, out=both[..., :hidden].reshape(q.shape))
@@ -163,10 +163,8 @@ class Flux:
             "guidance": self._waves(guidance),
             "text": pooled[:, None],
         }
-        first, *others = (
-            last(first(inputs[kind])) for kind, (first, last) in self.embedders.items()
-        )
-        condition = cukern.activate(sum(others, first), "silu")
+        parts = [last(first(inputs[kind])) for kind, (first, last) in self.embedders.items()]
+        condition = cukern.activate(sum(parts[1:], parts[0]), "silu")
 
         batch, text_tokens, _ = text.shape
         x = self.xp.empty((batch, len(rotation.positions), self.embed_text.rows), self.dtype)

@@ -70,17 +70,19 @@ class VisionBlock:
 
 
 class Tower:
-    """`config` and `tensors` are the whole model's. `to` quantizes the blocks."""
+    """`config`, `tensors` and `adapter` are the whole model's."""
 
     def __init__(
         self,
         config: Config,
         tensors: Mapping[str, Weight],
         device: str = DEVICE,
-        to: str | None = None,
+        adapter: Mapping[str, Array] | None = None,
     ) -> None:
-        require(config, model_type=["qwen2_5_vl"])
-        weights = Weights(tensors, config.get("dtype"), device, to)
+        if (kind := config["model_type"]) != "qwen2_5_vl":
+            raise NotImplementedError(f"an image for model_type = {kind!r} is not implemented")
+        weights = Weights(tensors, config.get("dtype"), device)
+        weights.add(adapter or {})
         weights.keep(r"(model\.)?visual\.")
         self.config = config = config["vision_config"]
         require(config, hidden_act=[*ACTIVATIONS])
@@ -187,9 +189,8 @@ class VisionGenerator(Generator):
 
     def _positions(self) -> np.ndarray:
         """Of every slot. Text counts up on all axes alike, and an image spreads from its start."""
-        positions = np.repeat(
-            np.arange(max(self.slots, self.image_slots[-1] + 1))[:, None], 3, axis=1
-        )
+        count = max(self.slots, self.image_slots[-1] + 1)
+        positions = np.repeat(np.arange(count)[:, None], 3, axis=1)
         firsts = itertools.accumulate(np.prod(self.shapes, axis=1)[:-1], initial=0)
         for first, shape in zip(self.image_slots[list(firsts)], self.shapes, strict=True):
             cells = np.array(list(np.ndindex(shape)))

@@ -11,7 +11,7 @@ from models.settings import read_config
 
 import cukern
 from cukern.testing.data import random_quantized
-from tests.support.models import SMALL, config_of, distances, randomized, round_to_nf4
+from tests.support.models import SMALL, config_of, distances, randomized, round_to_nf4, with_adapter
 from tests.support.producers import write_gguf
 
 torch = pytest.importorskip("torch")
@@ -173,19 +173,6 @@ def test_from_a_gguf_file(tmp_path, device, family):
     theirs = saved(tmp_path, family, {"mlp_only_layers": []})  # llama.cpp has no such layers
     file = write_as_gguf(tmp_path, family, theirs)
     assert errors(loaded(tmp_path, device, file), theirs).max() < 1e-4
-
-
-def with_adapter(model, folder, **options):
-    import peft
-
-    targets = ["q_proj", "v_proj", "o_proj", "up_proj"]
-    config = peft.LoraConfig(r=8, lora_alpha=3, target_modules=targets, **options)
-    adapted = peft.get_peft_model(model, config).requires_grad_(False)
-    for name, each in adapted.named_parameters():
-        if "lora_B" in name:
-            each.normal_(0, 0.3)
-    adapted.save_pretrained(folder)
-    return adapted
 
 
 @pytest.mark.interop

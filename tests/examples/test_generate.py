@@ -178,6 +178,11 @@ def test_a_chat_template_with_a_date_and_a_generation_block(small_folder):
     assert encoded(small_folder, "5 6") == [20, 5, 6, 9]
 
 
+def test_a_model_without_a_tower_refuses_an_image(small_folder):
+    with pytest.raises(NotImplementedError, match="an image for model_type = 'llama'"):
+        Chat(str(small_folder), device="cpu").start(images=[np.zeros((56, 56, 3), np.uint8)])
+
+
 def test_a_second_turn_sees_the_first(small_folder, device):
     template = "{% for turn in messages %}{{ turn.role | length }} {{ turn.content }} {% endfor %}9"
     (small_folder / "chat_template.jinja").write_text(template)

@@ -1,5 +1,7 @@
 """Qwen2.5-VL from pixels to tokens, against transformers."""
 
+import json
+
 import numpy as np
 import pytest
 from models.chat import Chat
@@ -14,6 +16,7 @@ from tests.support.models import (
     randomized,
     round_to_nf4,
     save_tokenizer,
+    with_adapter,
 )
 
 torch = pytest.importorskip("torch")
@@ -64,6 +67,24 @@ def errors(chat, theirs):
 
 def test_logits_in_float32(tmp_path, device, theirs):
     assert errors(chat_about_the_images(tmp_path, device), theirs).max() < 1e-4
+
+
+def test_settings_in_the_form_that_qwen_published(tmp_path, theirs):
+    config = json.loads((tmp_path / "config.json").read_bytes())
+    config = config.pop("text_config") | config
+    rope = config.pop("rope_parameters")
+    config["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"rope_theta": rope["rope_theta"]}))
+    preprocessor = {"min_pixels": 56**2, "max_pixels": 200**2, "patch_size": 14, "merge_size": 2}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(preprocessor))
+    assert errors(chat_about_the_images(tmp_path, "cpu"), theirs).max() < 1e-4
+
+
+@pytest.mark.interop
+def test_an_adapter_of_the_tower_and_the_decoder(tmp_path, device, theirs):
+    adapted = with_adapter(theirs[0], tmp_path / "adapter", ["qkv", "up_proj", "q_proj"])
+    chat = chat_about_the_images(tmp_path, device, adapter=str(tmp_path / "adapter"))
+    assert errors(chat, (adapted.get_base_model(), theirs[1])).max() < 1e-4
 
 
 def test_two_turns(tmp_path, device, theirs):

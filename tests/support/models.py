@@ -43,6 +43,18 @@ def round_to_nf4(weight):
     weight.numpy()[...] = cukern.dequantize(cukern.quantize(weight.contiguous().numpy()))
 
 
+def with_adapter(model, folder, targets=("q_proj", "v_proj", "o_proj", "up_proj"), **options):
+    import peft
+
+    config = peft.LoraConfig(r=8, lora_alpha=3, target_modules=list(targets), **options)
+    adapted = peft.get_peft_model(model, config).requires_grad_(False)
+    for name, each in adapted.named_parameters():
+        if "lora_B" in name:
+            each.normal_(0, 0.3)
+    adapted.save_pretrained(folder)
+    return adapted
+
+
 def distances(actual, expected):
     """Of each row, relative to its norm."""
     actual, expected = get(actual).astype(float), np.asarray(expected, float)
