@@ -7,10 +7,11 @@
 #include "common/vector.cuh"
 #include "ptx/dependent_launch.cuh"
 
-constexpr int kLanes = 8, kGroups = 32;
+constexpr int kLanes = 8, kGroups = 32, kThreads = kLanes * kGroups;
+constexpr int kResident = 4;  // blocks on a multiprocessor; with more, the sums would spill
 
 template <class T, class Out>
-__global__ void __launch_bounds__(kLanes* kGroups)
+__global__ void __launch_bounds__(kThreads, kResident)
     segment_mean(Rows<const T> x, Indexes starts, u32 column_blocks, Rows<Out> out) {
   constexpr int N = kPerVector<T>, kColumns = kLanes * N;
   __shared__ float partial_sums[kGroups][kColumns];
