@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -86,6 +88,16 @@ def test_a_bias_needs_no_more_scratch(monkeypatch, dtype, rows):
     monkeypatch.setattr(cublas, "library", object)  # as if it were installed
     layouts = [Layout.dense(shape, dtype) for shape in [(32768, 384), (rows, 384), (rows,)]]
     assert plan_of(_OP, H100, layouts, None)[1] == [cublas.WORKSPACE_BYTES]
+
+
+@pytest.mark.parametrize("layout", ["dense", "padded_rows", "heads"])
+@pytest.mark.parametrize("emulated", [False, True])
+def test_an_activation_alone_after_cublas(xp, layout, emulated):
+    arrays = [whole_numbers(shape, BFLOAT16) for shape in [(2, 20, 48), (24, 48), (24,)]]
+    out = Guarded(xp, np.zeros((2, 20, 24), BFLOAT16), layout).array
+    with cukern.emulate() if emulated else contextlib.nullcontext():
+        cukern.linear(*(put(xp, each) for each in arrays), activation="relu", out=out)
+    assert (get(out) == np.maximum(reference.linear(*arrays), 0)).all()
 
 
 @every_dtype

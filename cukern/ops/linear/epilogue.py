@@ -53,10 +53,6 @@ class Epilogue(NamedTuple):
         return _NUMBERS[self.activation]
 
     @property
-    def only_adds_bias(self) -> bool:
-        return not (self.adapter or self.activation or self.residual)
-
-    @property
     def in_pairs(self) -> bool:
         """Whether a thread's two rows give two columns, which one access can take."""
         arrays = filter(None, (self.out, self.residual))

@@ -1,6 +1,7 @@
 """A product with a plain weight, and its epilogue: by cukern's kernel, or by cuBLAS."""
 
 from cukern.geometry import ceil_div
+from cukern.ops import gated_activation
 from cukern.ops.linear.epilogue import Epilogue
 from cukern.ops.linear.padding import plan_padding
 from cukern.runtime import cublas
@@ -70,7 +71,7 @@ def plan_by_cublas(x: Rows, weight: Rows, epilogue: Epilogue, scratch: Scratch) 
     workspace = scratch((cublas.WORKSPACE_BYTES,), UINT8)
     # cuBLAS takes no float32 bias for 16-bit results, and an adapter's term joins unrounded sums.
     in_float32 = adapter or (bias and bias.dtype != out.dtype)
-    finishes = in_float32 or not epilogue.only_adds_bias
+    finishes = in_float32 or epilogue.gated or epilogue.residual
     result = out if _is_dense(out) or (finishes and not out.jump) else scratch(out.shape, out.dtype)
     sums = result
     if finishes:
@@ -90,6 +91,8 @@ def plan_by_cublas(x: Rows, weight: Rows, epilogue: Epilogue, scratch: Scratch) 
         steps.append(cublas.Product(adapter.shrunk, b, sums, workspace, None, True, adapter.scale))
     if finishes:
         steps.append(_finish(sums, epilogue._replace(out=result, bias=bias, adapter=None)))
+    elif epilogue.activation:  # that op's kernel takes whole vectors, and may work in place
+        return [*steps, gated_activation.plan(sums, out, epilogue.activation)]
     return steps if result is out else [*steps, _copy(result, out)]
 
 
