@@ -20,6 +20,7 @@ from tests.support.variants import to_compile
 NARROW = ("finish_sums", "attention_general", "bicubic_weights", "resize_across")
 NARROW += ("join_groups", "split_rows", "attention_merge", "attention_segments")
 NARROW += ("patchify_elements", "route", "sort_choices")
+READING_MOST = ("quantize", "linear", "sample", "top_k", "shrink", "segment_mean")
 # The compiler may spill a register pair by choice, to fit one more block on a multiprocessor.
 SPILLED_BY_CHOICE = 8
 # Between them, these have the headers and structs that a host compiler is most apt to refuse.
@@ -110,7 +111,7 @@ def test_for_hopper(file, variants):
         elif variant.kernel.name == "prefetch":
             assert re.findall(r"(\w+)\.global", ptx) == ["to", "prefetch"], "it may only prefetch"
         elif file.stem not in ("restride", "probes", "tiles") and not narrow:
-            reads_most = file.stem.startswith(("quantize", "linear", "sample", "top_k", "shrink"))
+            reads_most = file.stem.startswith(READING_MOST)
             narrows = variant.template.get("Out", FLOAT32) != FLOAT32 == variant.template.get("T")
             wide = "(ld|st)" if narrows else "ld" if reads_most else "st"
             assert re.search(rf"{wide}\.global\.(v4|v2\.[buf]64)", ptx), "no 16-byte access"
