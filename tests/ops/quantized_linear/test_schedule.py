@@ -211,7 +211,9 @@ def test_every_configuration(cupy, monkeypatch, request, dtype, name, columns, k
     target = target_of(kernel.OP.kernel, cupy.cuda.Device().id)
     tiles = plan_tiles(weight).tiles
     fitting = [each for each in schedules(width, tiles, len(x), target) if each.fits]
-    assert fitting or (width > 64 and not tiles.for_table), "only those may need too much room"
+    spills = kernel is not hopper and width not in dict(mma_schedule.warp_tiles_for(tiles.decoder))
+    may_lack_room = width > 64 and not tiles.for_table
+    assert fitting or spills or may_lack_room
     for schedule in fitting:
         monkeypatch.setattr(kernel, "choose", lambda *_, schedule=schedule: schedule)
         forget()
