@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from models.encoder import Encoder
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from benchmarks.examples import shared
 from benchmarks.measure import near
@@ -19,12 +20,14 @@ def rows() -> list[list[str]]:
     print("measuring MiniLM", file=sys.stderr)
     config = transformers.BertConfig(**MINILM)
     theirs = shared.random_model(lambda: transformers.BertModel(config, False), torch.float16)
+    # With no padding it needs no mask, but in a graph it would make one for an attention it knows.
+    transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
+    theirs.config._attn_implementation = "unmasked"
     ours = Encoder(config.to_dict(), shared.tensors_of(theirs))
     ids = torch.randint(config.vocab_size, (SENTENCES, TOKENS), device="cuda")
     call = functools.partial(ours, *ours.pack(ids.tolist()))
 
     def step() -> Any:
-        """With no padding, it needs no mask."""
         return theirs(ids).last_hidden_state.mean(1)
 
     near(0.005)(step(), call())

@@ -263,7 +263,7 @@ def normed_rotary(width):
 
 
 def multi_axis_rotary(dtype, width, interleaved):
-    axes = np.random.default_rng(0).integers(0, 3, width // 2)
+    axes = ([2] * 15 + [0] + [1] * 9 + [0, 1, 2] * 5)[: width // 2]
 
     def make():
         *others, _ = rotary(dtype, width).make()

@@ -82,7 +82,8 @@ def calls(draw, append):
         "out": Output(shape, dtype, layout=draw(written)),
     }
     if axes := draw(st.sampled_from([0, 0, 0, 1, 2, 3, 4])):
-        call["axes"] = rng.integers(0, axes, pairs).tolist()
+        in_order = draw(st.sampled_from([list, sorted]))  # interleaved, or in sections
+        call["axes"] = in_order(rng.integers(0, axes, pairs).tolist())
     if append and (axes or draw(st.booleans())):
         call["slots"] = call["positions"]
     if axes or "slots" in call:
