@@ -11,6 +11,7 @@
 constexpr int kConsumers = 8, kProducers = 4;  // warps
 constexpr int kGroupRows = 64;                 // of a warpgroup
 constexpr int kPageBoxKeys = 16;               // of a copy by TMA, from a paged cache
+constexpr int kMostClaimed = 8;                // jobs that a block takes at once
 enum Producer { kOfKeys = 2, kOfValues };      // after one for each warpgroup's q
 
 template <int kStages>
@@ -74,6 +75,7 @@ struct Block {
     Barriers<1> queries[2];
     Barriers<2> jobs;
     Job job[2];  // the present one and the next. One with no rows is the end
+    Job claimed[kMostClaimed];
   };
 
   const Problem& problem;
@@ -81,6 +83,7 @@ struct Block {
   Control& control;
   u32 shared;
   bool has_maps;  // for TMA. A paged cache has none, unless its pages are whole boxes
+  u32 claim;  // how many jobs it takes at once: several, if finding one takes longer than doing it
 
   __device__ bool paged() const { return kExtended && problem.pages.table.data; }
 
@@ -114,16 +117,28 @@ struct Block {
     return {int(uniform(end - tiles * kKeys)), int(uniform(end))};
   }
 
-  // The block's next job that has rows. Jobs grow or shrink steadily, so every other round is dealt
-  // out backwards. Those of packed sequences have any length, and go to whichever block is free.
-  __device__ Job next_job(u32& round) const {
+  // The first of the block's next `claim` jobs. Jobs grow or shrink steadily, so every other round
+  // is dealt out backwards. Those of packed sequences have any length, and go to whichever block is
+  // free.
+  __device__ u32 claim_jobs(u32 round) const {
+    const u32 dealt = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    if (!problem.segments.table) return dealt >> paired();
+    const bool leads = threadIdx.x % kWarpSize == 0;
+    return __shfl_sync(kWholeWarp, leads ? atomicAdd(problem.segments.job_counter(), claim) : 0, 0);
+  }
+
+  // Has each lane work out one of the claimed jobs, until any has rows. Gives the mask of those
+  // lanes, which is 0 when no jobs are left.
+  __device__ u32 find_jobs(u32& round) const {
+    const u32 lane = threadIdx.x % kWarpSize;
     while (true) {
-      const u32 dealt = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-      const u32 index =
-          problem.segments.table ? atomicAdd(problem.segments.job_counter(), 1) : dealt >> paired();
-      ++round;
-      if (index >= problem.jobs()) return {};
-      if (const Job job = problem.job<kKeys>(index); !job.rows.empty()) return job;
+      const u32 first = claim_jobs(round++);
+      if (first >= problem.jobs()) return 0;
+      Job job = {};
+      if (lane < claim && first + lane < problem.jobs()) {
+        control.claimed[lane] = job = problem.job<kKeys>(first + lane);
+      }
+      if (const u32 found = __ballot_sync(kWholeWarp, !job.rows.empty())) return found;
     }
   }
 
@@ -224,10 +239,17 @@ struct Block {
   template <class Work>
   __device__ void for_each_job(bool schedules, Work work) const {
     Pipeline<2> scheduled{control.jobs}, jobs{control.jobs};
-    for (u32 round = 0;; jobs.release_by_all()) {
-      if (schedules && threadIdx.x % kWarpSize == 0) {
-        scheduled.produce(
-            [&](u32 stage, Barrier& full) { control.job[stage] = next_job(round), full.arrive(); });
+    for (u32 round = 0, pending = 0;; jobs.release_by_all()) {
+      if (schedules) {
+        scheduled.produce([&](u32 stage, Barrier& full) {
+          if (!pending) pending = find_jobs(round);
+          const u32 lane = pending ? __ffs(pending) - 1 : 0;
+          if (threadIdx.x % kWarpSize == lane) {
+            control.job[stage] = pending ? control.claimed[lane] : Job{};
+            full.arrive();
+          }
+          pending &= pending - 1;
+        });
       }
       __syncwarp();
       const Job& job = control.job[jobs.await()];

@@ -120,9 +120,10 @@ struct Problem {
     const auto first_row = [&](int i) {
       return min(max(segments[i].key - job.position, 0), tokens) * group.value;
     };
-    const auto first_tile = [&](int i) { return first_row(i) / job_rows + i; };
-    const int i = segments.find([&](int i) { return first_tile(i) <= place.row_tile; });
-    job.rows = {first_row(i) + (place.row_tile - first_tile(i)) * job_rows, first_row(i + 1)};
+    const int i =
+        segments.find([&](int i) { return first_row(i) < i64(place.row_tile - i + 1) * job_rows; });
+    const int first_tile = first_row(i) / job_rows + i;
+    job.rows = {first_row(i) + (place.row_tile - first_tile) * job_rows, first_row(i + 1)};
     job.keys = job.keys & segments.keys(i);
     if (!segments.is_valid(i)) job.keys = {}, job.poison = not_a_number();
     return narrowed(job);

@@ -160,6 +160,19 @@ def test_packed_sequences_are_apart_and_padding_gives_zeros(anywhere, dtype):
         assert_close(result[:, first:end], alone, atol=2**-6)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("sequences", "causal"), [(140, False), (701, True), (701, False)])
+def test_many_short_sequences_of_which_a_block_claims_several(cupy, sequences, causal):
+    """Keys of zeros weigh all that a query sees alike, and each sequence has a value of its own."""
+    lengths = np.random.default_rng(0).choice([0, 1, 17, 64, 128, 129, 300], sequences)
+    starts = np.cumsum([0, *lengths])
+    values = (np.repeat(np.arange(sequences), lengths)[:, None] + 7 * np.arange(6)) % 251
+    v = put(cupy, np.repeat(values[None, ..., None], 32, axis=-1).astype(BFLOAT16))
+    zeros, out = cupy.zeros_like(v), put(cupy, np.full(v.shape, np.nan, BFLOAT16))
+    cukern.attention(zeros, zeros, v, causal=causal, starts=put(cupy, starts), out=out)
+    assert (get(out) == get(v)).all()
+
+
 def test_more_sequences_than_the_threads_that_check_their_starts(anywhere):
     q, k, v = random_floats((3, 1, 300, 1, 64), BFLOAT16)
     starts = np.arange(301)
