@@ -14,13 +14,16 @@
 
 constexpr int kThreads = 256;
 
-// The blocks that must fit a multiprocessor, to keep memory busy. sm_75 has room for only four, and
-// Blackwell's code would spill with five.
-#if __CUDA_ARCH__ >= 800 && __CUDA_ARCH__ < 1000
+// The blocks that must fit a multiprocessor, to keep memory busy. sm_75 has room for only four.
+#if __CUDA_ARCH__ >= 800
 constexpr int kResident = 5;
 #else
 constexpr int kResident = 4;
 #endif
+
+// A norm takes more registers, and so do several axes.
+template <bool kNormed, bool kAxes>
+constexpr int kLeastBlocks = kNormed ? 3 : (kAxes ? 4 : kResident);
 
 // From cukern/ops/rotary.py.
 struct Rotation {
@@ -46,7 +49,8 @@ struct Positions {
   }
 };
 
-// Where a token finds its angles in a table of cosines or sines.
+// Where a token finds its angles in a table of cosines or sines. Without kAxes, it has one axis.
+template <bool kAxes>
 struct TokenAngles {
   const Positions& positions;
   i64 batch, token;
@@ -54,26 +58,28 @@ struct TokenAngles {
 
   template <class W>
   __device__ W of_pair(const Rows<const W>& table, int pair) const {
-    const i64 own_row = positions.axes == 1 ? position : row(axes_from(pair));
-    return table.data[own_row * table.stride + pair];
+    return row(table, axes_from(pair))[pair];
   }
 
   // Those of N pairs, from a multiple of N on.
   template <int N, class W>
   __device__ Vector<W, N> of_pairs(const Rows<const W>& table, int first) const {
-    if (positions.axes == 1) return load<W, N>(table.data + position * table.stride + first);
-    return Vector<W, N>::of([&, axes = axes_from(first)](int i) {
-      return table.data[row(axes >> 2 * i) * table.stride + first + i];
-    });
+    const u32 axes = axes_from(first);
+    const bool on_one_axis = (axes ^ axes >> 2) % (1 << 2 * (N - 1)) == 0;
+    if (on_one_axis) return load<W, N>(row(table, axes) + first);
+    return Vector<W, N>::of([&](int i) { return row(table, axes >> 2 * i)[first + i]; });
   }
 
  private:
   // The axes of this pair and the next ones, from the lowest bits up.
   __device__ u32 axes_from(u32 pair) const {
-    return positions.axis_of_pairs[pair / 16] >> pair % 16 * 2;
+    return kAxes && positions.axes > 1 ? positions.axis_of_pairs[pair / 16] >> pair % 16 * 2 : 0;
   }
 
-  __device__ i64 row(u32 axes) const { return positions(batch, token, axes % 4); }
+  template <class W>
+  __device__ const W* row(const Rows<const W>& table, u32 axes) const {
+    return table.data + (axes % 4 ? positions(batch, token, axes % 4) : position) * table.stride;
+  }
 };
 
 struct Point {
@@ -96,14 +102,14 @@ struct Runs {
     runs[0] = runs[1] = Vector<T>::of([&](int) { return value; });
   }
 
-  template <bool kInterleaved, class W>
-  __device__ void turn(TokenAngles own, const Rows<const W>& cos, const Rows<const W>& sin,
+  template <bool kInterleaved, bool kAxes, class W>
+  __device__ void turn(TokenAngles<kAxes> own, const Rows<const W>& cos, const Rows<const W>& sin,
                        int first, int second) {
     constexpr int N = kPerVector<T>;
     const auto angles = [&](const Rows<const W>& table) {
-      if (!kInterleaved) return own.of_pairs<N>(table, first);
-      const auto low = own.of_pairs<N / 2>(table, first / 2);
-      const auto high = own.of_pairs<N / 2>(table, second / 2);
+      if (!kInterleaved) return own.template of_pairs<N>(table, first);
+      const auto low = own.template of_pairs<N / 2>(table, first / 2);
+      const auto high = own.template of_pairs<N / 2>(table, second / 2);
       Vector<W, N> both;
 #pragma unroll
       for (int w = 0; w < low.kWords; ++w) {
@@ -132,8 +138,8 @@ struct Runs<T, false> {
   __device__ void write(int i, T* to) const { *to = runs[i]; }
   __device__ void fill(T value) { runs[0] = runs[1] = value; }
 
-  template <bool kInterleaved, class W>
-  __device__ void turn(TokenAngles own, const Rows<const W>& cos, const Rows<const W>& sin,
+  template <bool kInterleaved, bool kAxes, class W>
+  __device__ void turn(TokenAngles<kAxes> own, const Rows<const W>& cos, const Rows<const W>& sin,
                        int first, int) {
     const int pair = kInterleaved ? first / 2 : first;
     const auto [a, b] = Point{convert<float>(runs[0]), convert<float>(runs[1])}.turned(
@@ -160,8 +166,8 @@ struct RunColumns {
 };
 
 // Without `slots`, a token's position is its slot.
-template <class T, class W, bool kInterleaved, bool kVectors, bool kNormed>
-__global__ void __launch_bounds__(kThreads, kNormed ? 3 : kResident)
+template <class T, class W, bool kInterleaved, bool kVectors, bool kNormed, bool kAxes>
+__global__ void __launch_bounds__(kThreads, kLeastBlocks<kNormed, kAxes>)
     rotary(Rotation rotation, const __grid_constant__ Positions positions, Indexes slots,
            Rows<const W> cos, Rows<const W> sin, Heads<const T> q, Heads<const T> k,
            Heads<const T> v, Heads<T> out, Heads<T> k_cache, Heads<T> v_cache, RmsNorm<T> q_norm,
@@ -204,7 +210,7 @@ __global__ void __launch_bounds__(kThreads, kNormed ? 3 : kResident)
   bool known = u64(position) < u64(cos.count) && u64(slot) < u64(rotation.slots);
   bool negative = position < 0 || slot < 0;
 #pragma unroll 1
-  for (int axis = 1; axis < positions.axes; ++axis) {
+  for (int axis = 1; kAxes && axis < positions.axes; ++axis) {
     const i64 other = positions(batch, token, axis);
     known &= u64(other) < u64(cos.count), negative |= other < 0;
   }
@@ -221,8 +227,8 @@ __global__ void __launch_bounds__(kThreads, kNormed ? 3 : kResident)
       if (cached) return;
       runs.fill(negative ? padding<T>() : convert<T>(not_a_number()));
     } else if (columns.turned && !of_v) {
-      runs.template turn<kInterleaved>({positions, batch, token, position}, cos, sin, columns.first,
-                                       columns.second);
+      runs.template turn<kInterleaved>(TokenAngles<kAxes>{positions, batch, token, position}, cos,
+                                       sin, columns.first, columns.second);
     }
     const i64 slot_stride = of_v ? v_cache.token_stride : k_cache.token_stride;
     T* const target = cached ? to + slot * slot_stride : to;

@@ -262,8 +262,14 @@ def _plan_append(
         "kv_heads": kv_heads,
     }
     rotation |= {"width": width, "value_width": (v or q).shape[3], "pairs": cos.columns}
+    # Only the variants with vectors are quick enough to gain by leaving out kAxes.
     variant = _KERNEL.variant(
-        T=q.dtype, W=cos.dtype, kInterleaved=interleaved, kVectors=vectors, kNormed=normed
+        T=q.dtype,
+        W=cos.dtype,
+        kInterleaved=interleaved,
+        kVectors=vectors,
+        kNormed=normed,
+        kAxes=bool(axes) or not vectors,
     )
     return variant.launch(
         grid=ceil_div(threads, _THREADS),
@@ -294,14 +300,23 @@ declare_struct(
 )
 _THREADS = 256  # kThreads
 _CHOICES = combinations(
-    T=FLOATS, W=FLOATS, kInterleaved=(False, True), kVectors=(True, False), kNormed=(False, True)
+    T=FLOATS,
+    W=FLOATS,
+    kInterleaved=(False, True),
+    kVectors=(True, False),
+    kNormed=(False, True),
+    kAxes=(False, True),
 )
 _KERNEL = built_in(
     "rotary.cu",
     "rotary",
     """Rotation rotation; Positions positions; Indexes slots; Rows<const W> cos, sin;
     Heads<const T> q, k, v; Heads<T> out, k_cache, v_cache; RmsNorm<T> q_norm, k_norm""",
-    [each for each in _CHOICES if each["W"] in (each["T"], FLOAT32)],
+    [
+        each
+        for each in _CHOICES
+        if each["W"] in (each["T"], FLOAT32) and (each["kVectors"] or each["kAxes"])
+    ],
     optional=("slots", "k", "v", "k_cache", "v_cache", "q_norm", "k_norm"),
 )
 _ANGLES = [Operand("cos", -1), Operand("sin", -1), Operand("positions", view=_Positions.of)]
