@@ -8,6 +8,7 @@
 #include "ptx/dependent_launch.cuh"
 
 constexpr int kLanes = 8, kGroups = 32, kThreads = kLanes * kGroups;
+constexpr int kLoads = 4;     // that a thread has in flight
 constexpr int kResident = 4;  // blocks on a multiprocessor; with more, the sums would spill
 
 template <class T, class Out>
@@ -23,11 +24,20 @@ __global__ void __launch_bounds__(kThreads, kResident)
   const bool valid = 0 <= start && start <= end && end <= x.count;
   const i64 tokens = valid ? end - start : 0;
   CompensatedSum sums[N];
-#pragma unroll 2
-  for (i64 token = group; token < tokens; token += kGroups) {
-    const auto values = load_padded(x.row(start + token), first + lane * N, width);
+#pragma unroll 1
+  for (i64 next = group; next < tokens; next += kLoads * kGroups) {
+    Vector<T> values[kLoads] = {};
 #pragma unroll
-    for (int i = 0; i < N; ++i) sums[i] += values[i];
+    for (int n = 0; n < kLoads; ++n) {
+      const i64 token = next + n * kGroups;
+      if (token < tokens) values[n] = load_padded(x.row(start + token), first + lane * N, width);
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+#pragma unroll
+      for (const auto& each : values) sums[i].low = add(sums[i].low, each[i]);
+      sums[i].carry();
+    }
   }
 #pragma unroll
   for (int i = 0; i < N; ++i) partial_sums[group][lane * N + i] = sums[i].high;
