@@ -29,6 +29,8 @@ settings.register_profile(
 settings.register_profile("sanitizer", settings.get_profile("quick"), max_examples=20)
 settings.load_profile("quick")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU
+# An earlier test's garbage, if it were freed during a capture by PyTorch, would invalidate it.
+os.environ.setdefault("TORCH_CUDAGRAPH_GC", "1")
 
 
 def pytest_addoption(parser):
