@@ -87,6 +87,8 @@ SECTIONS: dict[str, dict[str, Part]] = {
         "tower": table("Qwen2.5-VL's tower on a 1080p image", tower.rows),
         "encoder": table("MiniLM on 256 × 128 tokens", encoder.rows),
         "flux": table("FLUX at 1024 × 1024 in NF4", flux.rows),
+        "scale_add": suite("scale_add", scale_add.workloads),
+        "segment_mean": suite("segment_mean", segment_mean.workloads),
     },
     "measured rows": {
         "rms_norm": suite("rms_norm", rms_norm.plain),
@@ -95,8 +97,6 @@ SECTIONS: dict[str, dict[str, Part]] = {
         "softmax": suite("softmax", softmax.workloads),
         "activate": suite("activate", gated_activation.ungated_workloads),
         "gated_activation": suite("gated_activation", gated_activation.workloads),
-        "scale_add": suite("scale_add", scale_add.workloads),
-        "segment_mean": suite("segment_mean", segment_mean.workloads),
         "embedding": suite("embedding", sampling.embedding_workloads),
         "top_k": suite("top_k", sampling.top_k_workloads),
         "sample": suite("sample", sampling.sample_workloads),
