@@ -35,16 +35,16 @@ def random_ids(theirs: Any, batch: int, tokens: int) -> Any:
 
 
 def their_step(model: Any, ids: Any, slots: int = SLOTS) -> tuple[Any, Call]:
-    """The logits of a prompt's last 16 tokens, and the step from one token to the next."""
+    """The logits of a prompt, up to its last PROMPT tokens, and the step from one token to the next."""
     cache, token = transformers.StaticCache(model.config, max_cache_len=slots), ids[:, -1:].clone()
-    logits = model(ids, past_key_values=cache, logits_to_keep=16).logits
+    logits = model(ids, past_key_values=cache, logits_to_keep=PROMPT).logits
     return logits, lambda: token.copy_(model(token, past_key_values=cache).logits.argmax(-1))
 
 
 def after_prompt(decoder: Decoder, ids: Any, slots: int = SLOTS) -> tuple[Any, Generator]:
     """The same logits by the example."""
     generator = Generator(decoder, len(ids), slots)
-    return decoder.logits(generator.read(ids.tolist())[:, -16:]), generator
+    return decoder.logits(generator.read(ids.tolist())[:, -PROMPT:]), generator
 
 
 def step_time(generator: Generator) -> float:
