@@ -106,9 +106,13 @@ def measure(workload: Workload) -> Result:
     ours = timing.time_calls([each["cukern"] for each in sets])
     yardstick = workload.yardstick.__name__.removeprefix("time_")
     result = Result(workload.title, yardstick, workload.yardstick(workload.nbytes), ours, peers)
+    release_memory()
+    return result
+
+
+def release_memory() -> None:
     cupy.get_default_memory_pool().free_all_blocks()
     torch.cuda.empty_cache()
-    return result
 
 
 def time_by_events(calls: Sequence[Call]) -> float:

@@ -35,7 +35,7 @@ def random_ids(theirs: Any, batch: int, tokens: int) -> Any:
 
 
 def their_step(model: Any, ids: Any, slots: int = SLOTS) -> tuple[Any, Call]:
-    """The logits of a prompt, up to its last PROMPT tokens, and the step from one token to the next."""
+    """The logits of the last PROMPT tokens, and the step from one token to the next."""
     cache, token = transformers.StaticCache(model.config, max_cache_len=slots), ids[:, -1:].clone()
     logits = model(ids, past_key_values=cache, logits_to_keep=PROMPT).logits
     return logits, lambda: token.copy_(model(token, past_key_values=cache).logits.argmax(-1))

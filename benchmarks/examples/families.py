@@ -6,6 +6,7 @@ from typing import Any
 import cupy
 import torch
 from models.decoder import Decoder
+from models.generator import Generator
 
 import cukern
 from benchmarks.examples import decoding, shared
@@ -54,6 +55,11 @@ def _row(title: str, batch: int, measure: Any, *arguments: Any) -> list[str]:
     return [title, *(f"{each:,.0f}" for each in times), *shares]
 
 
+def _cached_bytes(generator: Generator) -> int:
+    """Of the keys and values in the filled slots."""
+    return sum(2 * each.keys[:, : len(generator.cached[0])].nbytes for each in generator.caches)
+
+
 def _dense(
     settings: dict[str, Any], batch: int = 1, slots: int = SLOTS, prompt: int = PROMPT
 ) -> tuple[float, float, float]:
@@ -63,9 +69,8 @@ def _dense(
     logits, ours = decoding.after_prompt(Decoder(theirs.config.to_dict(), tensors), ids, slots)
     near(0.1)(expected, logits)
     step()
-    cached = sum(2 * each.keys[:, :prompt].nbytes for each in ours.caches)
     peer = shared.time_after_pause(shared.torch_graph(step))
-    return decoding.read_time(tensors, cached), decoding.step_time(ours), peer
+    return decoding.read_time(tensors, _cached_bytes(ours)), decoding.step_time(ours), peer
 
 
 def _mixture(settings: dict[str, Any]) -> tuple[float, float, float]:
@@ -94,5 +99,8 @@ def _mixture(settings: dict[str, Any]) -> tuple[float, float, float]:
     logits, ours = decoding.after_prompt(Decoder(config.to_dict(), tensors), ids)
     near(0.1)(expected, logits)
     chosen = {n: w[: config.num_experts_per_tok] for n, w in tensors.items() if ".experts." in n}
-    cached = sum(2 * each.keys[:, :PROMPT].nbytes for each in ours.caches)
-    return decoding.read_time(tensors | chosen, cached), decoding.step_time(ours), min(times)
+    return (
+        decoding.read_time(tensors | chosen, _cached_bytes(ours)),
+        decoding.step_time(ours),
+        min(times),
+    )

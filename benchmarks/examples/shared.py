@@ -11,12 +11,13 @@ import torch
 from models.device import captured
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.measure import PAUSE, Call, time_by_events
+from benchmarks.measure import PAUSE, Call, release_memory, time_by_events
 from benchmarks.quantize import as_quantized_array
 
 
 def random_model(make: Callable[[], Any], dtype: Any = torch.bfloat16) -> Any:
     """With its library's own initial weights. The last model's memory is freed first."""
+    gc.collect()
     release_memory()
     torch.manual_seed(0)
     torch.set_default_dtype(dtype)
@@ -24,12 +25,6 @@ def random_model(make: Callable[[], Any], dtype: Any = torch.bfloat16) -> Any:
         model = make()
     torch.set_default_dtype(torch.float32)
     return model.eval().requires_grad_(False)
-
-
-def release_memory() -> None:
-    gc.collect()
-    cupy.get_default_memory_pool().free_all_blocks()
-    torch.cuda.empty_cache()
 
 
 def tensors_of(model: Any) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.experts import contenders
 from benchmarks.experts.contenders import Contender, Layer, Maker
-from benchmarks.measure import PAUSE, Call, in_torch, random
+from benchmarks.measure import PAUSE, Call, in_torch, random, release_memory
 from benchmarks.page import markdown
 from benchmarks.read import time_read
 from benchmarks.report import show
@@ -66,8 +66,7 @@ def table(title: str, layer: Layer, ours: Maker, peers: Mapping[str, Maker] = {}
             ["geometric mean", *[""] * (len(head) - 2), f"{statistics.geometric_mean(gains):.2f}×"]
         )
     del copies
-    cupy.get_default_memory_pool().free_all_blocks()
-    torch.cuda.empty_cache()
+    release_memory()
     return markdown(title, rows)
 
 

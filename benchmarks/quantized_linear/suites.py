@@ -10,7 +10,7 @@ from typing import Any
 import cupy
 import torch
 
-from benchmarks.measure import PAUSE, Call, in_torch, random
+from benchmarks.measure import PAUSE, Call, in_torch, random, release_memory
 from benchmarks.quantized_linear.contenders import CONTENDERS, Contender, Maker
 from benchmarks.read import time_read
 from cukern.testing import timing
@@ -115,8 +115,7 @@ def _measure_shape(suite: Suite, shape: Shape) -> Iterator[Result]:
         times = {name: _quickest(name, each, inputs, batch) for name, each in layers.items()}
         yield Result(shape, batch, times, reads)
     del weights, layers
-    cupy.get_default_memory_pool().free_all_blocks()
-    torch.cuda.empty_cache()
+    release_memory()
 
 
 def _quickest(name: str, sets: Sequence[Contender], inputs: Sequence[Any], batch: Batch) -> float:
