@@ -61,10 +61,11 @@ struct TokenAngles {
     return row(table, axes_from(pair))[pair];
   }
 
-  // Those of N pairs, from a multiple of N on.
+  // The table's entries for N pairs. `first` is a multiple of N.
   template <int N, class W>
   __device__ Vector<W, N> of_pairs(const Rows<const W>& table, int first) const {
     const u32 axes = axes_from(first);
+    // The XOR compares each pair's two-bit axis with the next pair's.
     const bool on_one_axis = (axes ^ axes >> 2) % (1 << 2 * (N - 1)) == 0;
     if (on_one_axis) return load<W, N>(row(table, axes) + first);
     return Vector<W, N>::of([&](int i) { return row(table, axes >> 2 * i)[first + i]; });

@@ -120,6 +120,7 @@ struct Problem {
     const auto first_row = [&](int i) {
       return min(max(segments[i].key - job.position, 0), tokens) * group.value;
     };
+    // The predicate is first_tile <= row_tile, multiplied out to keep divisions from the search.
     const int i =
         segments.find([&](int i) { return first_row(i) < i64(place.row_tile - i + 1) * job_rows; });
     const int first_tile = first_row(i) / job_rows + i;

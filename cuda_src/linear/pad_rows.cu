@@ -1,4 +1,4 @@
-// Copies x into rows that the tiled kernels and cuBLAS's quickest can take: see pad_row.cuh.
+// Copies a matrix into zero-padded, aligned rows for the tiled kernels or cuBLAS: see pad_row.cuh.
 #include "common/rows.cuh"
 #include "linear/pad_row.cuh"
 #include "ptx/dependent_launch.cuh"

@@ -56,7 +56,7 @@ def _check_gated(gate: Layout, up: Layout) -> Outputs:
     return [(gate.shape, gate.dtype)]
 
 
-def plan(x: Rows, out: Rows, activation: str) -> Launch:
+def plan_activate(x: Rows, out: Rows, activation: str) -> Launch:
     return _plan_gated(x, None, out, activation)
 
 
@@ -87,7 +87,7 @@ _ACTIVATE = Op(
     [Operand("out", row_axis=-1)],
     options={"activation": lambda name, value: one_of(name, value, ACTIVATIONS)},
     check=_check,
-    plan=plan,
+    plan=plan_activate,
     reference=reference.activate,
 )
 _GATED = Op(

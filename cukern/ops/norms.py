@@ -4,18 +4,14 @@ from typing import Any
 
 from cukern.errors import wrong_value
 from cukern.geometry import require
-from cukern.runtime.declaration import combinations
+from cukern.runtime.declaration import mixed_precisions
 from cukern.runtime.layout import Layout
 from cukern.runtime.op import Outputs
 from cukern.runtime.operands import Operand
 from cukern.runtime.team_rows import require_rows
-from cukern.values import FLOAT32, FLOATS, finite, require_dtype
+from cukern.values import FLOAT32, finite, require_dtype
 
-CHOICES = [
-    each
-    for each in combinations(T=FLOATS, W=FLOATS, kAdd=(False, True))
-    if each["W"] in (each["T"], FLOAT32)
-]
+CHOICES = mixed_precisions(kAdd=(False, True))
 OUTPUTS = [Operand("out", row_axis=-1), Operand("residual_out", row_axis=-1)]
 
 

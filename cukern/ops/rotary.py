@@ -8,7 +8,7 @@ from cukern.errors import wrong_type, wrong_value
 from cukern.fusion import RMSNorm
 from cukern.geometry import ceil_div, product, require
 from cukern.ops import fused_norm
-from cukern.runtime.declaration import Launch, built_in, combinations
+from cukern.runtime.declaration import Launch, built_in, mixed_precisions
 from cukern.runtime.heads import (
     Heads,
     Indexes,
@@ -207,23 +207,11 @@ def _plan(
     norm: RMSNorm | None,
     axes: bytes | None,
 ) -> Launch | list[Launch]:
-    return _plan_append(
-        x,
-        None,
-        None,
-        cos,
-        sin,
-        positions,
-        None,
-        None,
-        out,
-        None,
-        None,
-        interleaved,
-        norm,
-        None,
-        axes,
+    no_cache: dict[str, Any] = dict.fromkeys(
+        ("k", "v", "slots", "pages", "k_cache", "v_cache", "k_norm")
     )
+    angles: dict[str, Any] = {"cos": cos, "sin": sin, "positions": positions, "axes": axes}
+    return _plan_append(x, out=out, interleaved=interleaved, q_norm=norm, **angles, **no_cache)
 
 
 def _plan_append(
@@ -299,9 +287,7 @@ declare_struct(
     "Positions", "Indexes of_sequence; i64 batch_stride; int axes; u32 axis_of_pairs[16]"
 )
 _THREADS = 256  # kThreads
-_CHOICES = combinations(
-    T=FLOATS,
-    W=FLOATS,
+_CHOICES = mixed_precisions(
     kInterleaved=(False, True),
     kVectors=(True, False),
     kNormed=(False, True),
@@ -312,11 +298,7 @@ _KERNEL = built_in(
     "rotary",
     """Rotation rotation; Positions positions; Indexes slots; Rows<const W> cos, sin;
     Heads<const T> q, k, v; Heads<T> out, k_cache, v_cache; RmsNorm<T> q_norm, k_norm""",
-    [
-        each
-        for each in _CHOICES
-        if each["W"] in (each["T"], FLOAT32) and (each["kVectors"] or each["kAxes"])
-    ],
+    [each for each in _CHOICES if each["kVectors"] or each["kAxes"]],
     optional=("slots", "k", "v", "k_cache", "v_cache", "q_norm", "k_norm"),
 )
 _ANGLES = [Operand("cos", -1), Operand("sin", -1), Operand("positions", view=_Positions.of)]

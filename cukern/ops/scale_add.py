@@ -5,7 +5,7 @@ from typing import Any
 from cukern import reference
 from cukern.geometry import ceil_div, require
 from cukern.runtime.broadcast import BroadcastRows, require_broadcast_rows
-from cukern.runtime.declaration import Launch, built_in, combinations
+from cukern.runtime.declaration import Launch, built_in, mixed_precisions
 from cukern.runtime.layout import Layout, Rows, per_vector
 from cukern.runtime.op import Op, Outputs, Scratch
 from cukern.runtime.operands import Operand
@@ -54,7 +54,7 @@ _KERNEL = built_in(
     "scale_add.cu",
     "scale_add",
     "Rows<const T> x; Rows<const W> scale; Rows<const T> residual; Rows<T> out; bool vectored",
-    [each for each in combinations(T=FLOATS, W=FLOATS) if each["W"] in (each["T"], FLOAT32)],
+    mixed_precisions(),
 )
 _OP = Op(
     _KERNEL,

@@ -9,7 +9,7 @@ from cukern import reference
 from cukern.errors import wrong_value
 from cukern.geometry import ceil_div
 from cukern.runtime.declaration import Launch, built_in, combinations
-from cukern.runtime.heads import INDEX_TYPES, MAX_EXTENT, Indexes
+from cukern.runtime.heads import MAX_EXTENT, Indexes, require_starts
 from cukern.runtime.layout import Layout, Rows, per_vector
 from cukern.runtime.op import Op, Outputs
 from cukern.runtime.operands import Operand, result_dtype
@@ -36,9 +36,7 @@ def _check(x: Layout, starts: Layout, out: Layout | None, dtype: DType | None) -
     require_dtype("x", x.dtype, *FLOATS)
     if len(x.shape) != 2 or x.shape[1] > MAX_EXTENT:
         raise wrong_value("x", f"shape (tokens, width), at most {MAX_EXTENT} wide", x.shape)
-    require_dtype("starts", starts.dtype, *INDEX_TYPES)
-    if len(starts.shape) != 1 or not starts.size:
-        raise wrong_value("starts", "shape (sequences + 1,)", starts.shape)
+    require_starts(starts)
     return [((starts.size - 1, x.shape[1]), result_dtype(dtype, out, x.dtype))]
 
 

@@ -18,6 +18,7 @@ from cukern.runtime.tensor_map import TensorMap
 from cukern.toolchain.bundle import Bundle, BundlePath
 from cukern.toolchain.options import CUDA_SRC, NVCC_OPTIONS
 from cukern.toolchain.source import BUILT_IN, Instance, Program, Snapshot, Source
+from cukern.values import FLOAT32, FLOATS
 
 Dim3 = tuple[int, int, int]
 Variants = Iterable[Mapping[str, cpp.TemplateArgument]]
@@ -25,6 +26,12 @@ Variants = Iterable[Mapping[str, cpp.TemplateArgument]]
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_CLUSTER = (8, 8, 8)
+
+
+def mixed_precisions(**choices: Iterable[Any]) -> list[dict[str, Any]]:
+    """The combinations of a float type T, a W that is T or float32, and any further choices."""
+    every = combinations(T=FLOATS, W=FLOATS, **choices)
+    return [each for each in every if each["W"] in (each["T"], FLOAT32)]
 
 
 def combinations(**choices: Iterable[Any]) -> list[dict[str, Any]]:

@@ -126,6 +126,13 @@ def require_indexes(name: str, layout: Layout, *shapes: Shape) -> None:
         raise wrong_value(name, "shape " + " or ".join(map(str, shapes)), layout.shape)
 
 
+def require_starts(starts: Layout, most: int = 2**63 - 1) -> None:
+    """For the starts of packed sequences, of which there may be up to `most`."""
+    require_dtype("starts", starts.dtype, *INDEX_TYPES)
+    if len(starts.shape) != 1 or not 0 < starts.shape[0] <= most:
+        raise wrong_value("starts", "shape (sequences + 1,)", starts.shape)
+
+
 def steps_of(layout: Layout) -> Shape:
     """The strides in bytes, with 0 for an axis that has no second element."""
     return tuple(s * (n > 1) for n, s in zip(layout.shape, layout.strides, strict=True))

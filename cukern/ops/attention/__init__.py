@@ -9,13 +9,13 @@ from cukern.geometry import INT64_MAX, integer, product, require
 from cukern.ops.attention import kernels, plans
 from cukern.ops.attention.problem import Bias
 from cukern.runtime.heads import (
-    INDEX_TYPES,
     MAX_EXTENT,
     Heads,
     Indexes,
     require_cache,
     require_heads,
     require_indexes,
+    require_starts,
     require_values,
     slots_of,
 )
@@ -115,9 +115,7 @@ def _require_broadcast(name: str, shape: Shape, whole: Shape) -> None:
 
 
 def _check_starts(starts: Layout, batch: int, kv_heads: int) -> None:
-    require_dtype("starts", starts.dtype, *INDEX_TYPES)
-    if len(starts.shape) != 1 or not 0 < starts.shape[0] * kv_heads <= MAX_EXTENT:
-        raise wrong_value("starts", "shape (sequences + 1,)", starts.shape)
+    require_starts(starts, MAX_EXTENT // kv_heads)
     if batch != 1:
         raise wrong_value("starts", "a batch of one, which holds all the sequences", batch)
 

@@ -187,9 +187,10 @@ def _gains_by_pairs(problem: Problem, target: Target) -> bool:
 
 
 def _claim(problem: Problem, target: Target) -> int:
-    """How many jobs one of Hopper's blocks takes at once. Only short packed sequences gain.
+    """How many jobs one of Hopper's blocks takes from the job counter in one atomic addition.
 
-    Each block still claims several times, so that they all end together.
+    Only short packed sequences gain. A block makes four claims or more on average, which balances
+    the load if the jobs are about equally long.
     """
     if not problem.segments or problem.slots > _SHORT_SEQUENCE * problem.segments.count:
         return 1

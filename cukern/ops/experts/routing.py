@@ -2,12 +2,12 @@
 
 from cukern.geometry import ceil_div
 from cukern.ops.experts.schedule import ExpertLoad
-from cukern.runtime.declaration import Launch, built_in, combinations
+from cukern.runtime.declaration import Launch, built_in, combinations, mixed_precisions
 from cukern.runtime.grouping import MAX_EXPERTS, Routing
 from cukern.runtime.layout import Rows, per_vector
 from cukern.runtime.op import Scratch
 from cukern.runtime.team import WARP
-from cukern.values import FLOAT32, FLOATS, INT32, UINT32
+from cukern.values import FLOATS, INT32, UINT32
 
 _TOKEN_BLOCK_WORDS = 3  # kTokenBlockWords
 _GATHER_WARPS = 8
@@ -88,6 +88,6 @@ _COMBINE = built_in(
     "experts/combine.cu",
     "combine_choices",
     "Routing routing; Rows<const T> results; const W* weights; Rows<const T> residual; Rows<T> out",
-    [each for each in combinations(T=FLOATS, W=FLOATS) if each["W"] in (each["T"], FLOAT32)],
+    mixed_precisions(),
     optional=("residual",),
 )

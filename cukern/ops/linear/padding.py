@@ -11,7 +11,7 @@ from cukern.values import FLOATS
 def plan_padding(
     x: Rows, order: Rows | None, scratch: Scratch, token_factors: Rows | None = None
 ) -> tuple[list[Launch], Rows]:
-    """The launch that copies x into rows that zeros fill up, and that copy. See pad_rows.cu."""
+    """The launch that copies x into zero-padded rows, and that copy. See pad_rows.cu."""
     padded = scratch((x.count, whole_vectors(x.columns, x.dtype)), x.dtype)
     warps = ceil_div(padded.columns, WARP * per_vector(x.dtype))
     blocks = 1 if token_factors else min(ceil_div(_ENOUGH_BLOCKS, x.count), ceil_div(warps, 4))

@@ -1,7 +1,7 @@
 """A product with a plain weight, and its epilogue: by cukern's kernel, or by cuBLAS."""
 
 from cukern.geometry import ceil_div
-from cukern.ops import gated_activation
+from cukern.ops.gated_activation import plan_activate
 from cukern.ops.linear.epilogue import Epilogue
 from cukern.ops.linear.padding import plan_padding
 from cukern.runtime import cublas
@@ -91,8 +91,8 @@ def plan_by_cublas(x: Rows, weight: Rows, epilogue: Epilogue, scratch: Scratch) 
         steps.append(cublas.Product(adapter.shrunk, b, sums, workspace, None, True, adapter.scale))
     if finishes:
         steps.append(_finish(sums, epilogue._replace(out=result, bias=bias, adapter=None)))
-    elif epilogue.activation:  # that op's kernel takes whole vectors, and may work in place
-        return [*steps, gated_activation.plan(sums, out, epilogue.activation)]
+    elif epilogue.activation:  # `activate` uses 16-byte accesses, and can work in place
+        return [*steps, plan_activate(sums, out, epilogue.activation)]
     return steps if result is out else [*steps, _copy(result, out)]
 
 
