@@ -5,14 +5,11 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from models.device import DEVICE, array_module
 
-xp: Any
-try:
-    import cupy
-
-    xp, device, machine = cupy, "cuda", cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
-except (ImportError, RuntimeError):
-    xp, device, machine = np, "cpu", "no GPU: the ops run their NumPy references"
+xp, device, machine = array_module(DEVICE), DEVICE, "no GPU: the ops run their NumPy references"
+if device == "cuda":
+    machine = xp.cuda.runtime.getDeviceProperties(0)["name"].decode()
 
 
 def address(array: Any) -> int:

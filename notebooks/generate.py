@@ -43,9 +43,9 @@ def show(answers: Iterator[list[str]], batch: int) -> None:
 
 
 def main() -> None:
-    from transformers.image_utils import load_image
-
     given = parse()
+    from transformers.image_utils import load_image  # takes seconds, which --help need not wait
+
     filters = {"top_k": given.top_k, "top_p": given.top_p, "min_p": given.min_p}
     samples = given.top_k > 0 or given.top_p < 1 or given.min_p > 0
     temperature = float(samples) if given.temperature is None else given.temperature
@@ -53,10 +53,8 @@ def main() -> None:
     batch = len(given.prompts)
     with errors_in_one_line(given.model):
         images = [np.asarray(load_image(each)) for each in given.image]
-        chat = Chat(
-            given.model, given.slots, given.to, original=given.original, adapter=given.adapter
-        )
-        chat.start(batch, images)
+        files = {"original": given.original, "adapter": given.adapter}
+        chat = Chat(given.model, given.slots, given.to, batch=batch, images=images, **files)
         for turn, prompts in enumerate([given.prompts, *([each] * batch for each in given.then)]):
             show(chat.stream(*prompts, seed=given.seed + turn, **options), batch)
 

@@ -31,6 +31,8 @@ class Chat:
         device: str = DEVICE,
         original: str | None = None,
         adapter: str | None = None,
+        batch: int = 1,
+        images: Sequence[Array] = (),
     ) -> None:
         from transformers import AutoTokenizer, GenerationConfig
 
@@ -47,7 +49,7 @@ class Chat:
         if (folder / "generation_config.json").exists():
             ends = GenerationConfig.from_pretrained(folder).eos_token_id
         self.ends = np.ravel(ends).tolist()
-        self.start()
+        self.start(batch, images)
 
     def start(self, batch: int = 1, images: Sequence[Array] = ()) -> None:
         """Starts `batch` new conversations; or one that opens with uint8 RGB images."""

@@ -36,7 +36,7 @@ class Generator:
         return {"positions": slots}
 
     def read(self, prompts: Sequence[Ids]) -> Array:
-        """Reads only what follows the tokens that a prompt has in the caches already.
+        """The prefill. It skips the prefix that a prompt has in the KV caches already.
 
         Gives the hidden states of the tokens that it read, padded on the left to one length.
         """
