@@ -138,14 +138,14 @@ template <class T, int kWidth, int kValueWidth, bool kExtended>
 __global__ void __launch_bounds__(kThreads, 1)
     attention_hopper(const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
                      const __grid_constant__ Problem problem,
-                     const __grid_constant__ Arrays<T> arrays, bool has_maps, u32 claim) {
+                     const __grid_constant__ Arrays<T> arrays, bool has_maps, int most_claimed) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Shared = Block<T, kWidth, kValueWidth, kExtended>;
   extern __shared__ __align__(1024) u8 shared[];
   __shared__ typename Shared::Control control;
   // Without uniform(), the main loop would read a special register to find each address again.
-  const Shared block{problem,  arrays, *uniform(&control), uniform(shared_address(shared)),
-                     has_maps, claim};
+  const Shared block{problem,  arrays,      *uniform(&control), uniform(shared_address(shared)),
+                     has_maps, most_claimed};
   if (threadIdx.x == 0) {
     block.init_barriers();
     if (has_maps) k.prefetch_descriptor(), v.prefetch_descriptor();

@@ -20,6 +20,8 @@ __global__ void __launch_bounds__(kThreads)
   await_earlier_kernels();
 
   __shared__ int2 extremes[kThreads];
+  __shared__ int longest;
+  if (thread == 0) longest = 1;
   int least = kFarthest, largest = 0;
   for (int i = own.first; i < own.end; ++i) {
     least = min(least, start_or(i, kFarthest)), largest = max(largest, start_or(i, 0));
@@ -36,12 +38,16 @@ __global__ void __launch_bounds__(kThreads)
     least = min(least, start_or(i, kFarthest));
     segments[i + 1].valid = start_or(i, -1) == least;
   }
+  int own_longest = 0;
   for (int i = own.first; i < own.end; ++i) {
+    if (i > 0) own_longest = max(own_longest, start_or(i, 0) - largest);
     segments[i + 1].key = largest = max(largest, start_or(i, 0));
     segments[i + 1].valid &= start_or(i, -1) == largest;
   }
+  atomicMax(&longest, own_longest);
+  __syncthreads();
   if (thread == 0) {
     segments[0] = {-kFarthest, true}, segments[count + 1] = {kFarthest, true};
-    *segments.job_counter() = 0;
+    segments.queue() = {0, longest};
   }
 }

@@ -12,7 +12,13 @@ constexpr int kConsumers = 8, kProducers = 4;  // warps
 constexpr int kGroupRows = 64;                 // of a warpgroup
 constexpr int kPageBoxKeys = 16;               // of a copy by TMA, from a paged cache
 constexpr int kMostClaimed = 8;                // jobs that a block takes at once
+constexpr int kMostClaimedKeys = 1536;         // of those jobs together, if there are several
 enum Producer { kOfKeys = 2, kOfValues };      // after one for each warpgroup's q
+
+// Consecutive jobs.
+struct Claim {
+  u32 first, count;
+};
 
 template <int kStages>
 struct Barriers {
@@ -82,8 +88,8 @@ struct Block {
   const Arrays<T>& arrays;
   Control& control;
   u32 shared;
-  bool has_maps;  // for TMA. A paged cache has none, unless its pages are whole boxes
-  u32 claim;  // how many jobs it takes at once: several, if finding one takes longer than doing it
+  bool has_maps;     // for TMA. A paged cache has none, unless its pages are whole boxes
+  int most_claimed;  // jobs, however short they are
 
   __device__ bool paged() const { return kExtended && problem.pages.table.data; }
 
@@ -117,14 +123,16 @@ struct Block {
     return {int(uniform(end - tiles * kKeys)), int(uniform(end))};
   }
 
-  // The first of the block's next `claim` jobs. Jobs grow or shrink steadily, so every other round
-  // is dealt out backwards. Those of packed sequences have any length, and go to whichever block is
-  // free.
-  __device__ u32 claim_jobs(u32 round) const {
+  // The block's next jobs. Jobs grow or shrink steadily, so every other round is dealt out
+  // backwards. Those of packed sequences have any length, and go to whichever block is free.
+  // Finding a short one takes longer than doing it, so if all are short a block takes several.
+  __device__ Claim claim_jobs(u32 round) const {
     const u32 dealt = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
-    if (!problem.segments.table) return dealt >> paired();
-    const bool leads = threadIdx.x % kWarpSize == 0;
-    return __shfl_sync(kWholeWarp, leads ? atomicAdd(problem.segments.job_counter(), claim) : 0, 0);
+    if (!problem.segments.table) return {dealt >> paired(), 1};
+    JobQueue& queue = problem.segments.queue();
+    const u32 count = min(max(kMostClaimedKeys / queue.longest, 1), most_claimed);
+    const u32 earlier = threadIdx.x % kWarpSize == 0 ? atomicAdd(&queue.claims, 1) : 0;
+    return {__shfl_sync(kWholeWarp, earlier, 0) * count, count};
   }
 
   // Has each lane work out one of the claimed jobs, until any has rows. Gives the mask of those
@@ -132,10 +140,10 @@ struct Block {
   __device__ u32 find_jobs(u32& round) const {
     const u32 lane = threadIdx.x % kWarpSize;
     while (true) {
-      const u32 first = claim_jobs(round++);
+      const auto [first, count] = claim_jobs(round++);
       if (first >= problem.jobs()) return 0;
       Job job = {};
-      if (lane < claim && first + lane < problem.jobs()) {
+      if (lane < count && first + lane < problem.jobs()) {
         control.claimed[lane] = job = problem.job<kKeys>(first + lane);
       }
       if (const u32 found = __ballot_sync(kWholeWarp, !job.rows.empty())) return found;

@@ -11,14 +11,20 @@ struct alignas(8) Boundary {
   int valid;  // whether the start was in range and in order
 };
 
+// What a kernel with persistent blocks needs to deal out its jobs.
+struct JobQueue {
+  u32 claims;   // those made so far
+  int longest;  // the most keys that a sequence has, and at least 1
+};
+
 // A table has a boundary for each start, between two sentinels at -kFarthest and kFarthest. So its
-// first and its last segment are the padding around the sequences. A counter of jobs follows it.
+// first and its last segment are the padding around the sequences. A JobQueue follows it.
 struct Segments {
   void* table;
   int count;  // of boundaries
 
   __device__ Boundary& operator[](int i) const { return static_cast<Boundary*>(table)[i]; }
-  __device__ u32* job_counter() const { return reinterpret_cast<u32*>(&(*this)[count]); }
+  __device__ JobQueue& queue() const { return reinterpret_cast<JobQueue&>((*this)[count]); }
 
   // The keys between boundary i and the next. Padding has none.
   __device__ Range keys(int i) const {

@@ -24,7 +24,8 @@ _PARTIAL_COLUMNS, _PARTIAL_BYTES = 8, 48
 _PANEL_COLUMNS = 64
 _SECTOR_COLUMNS = 16  # in 32 bytes
 _PAGE_BOX_KEYS, _PAIRED_WIDTH = 16, 96  # kPageBoxKeys, kMayPair
-_MOST_CLAIMED, _SHORT_SEQUENCE = 8, 256  # kMostClaimed; tokens, on average
+_MOST_CLAIMED = 8  # kMostClaimed
+_CLAIMS = 4  # that a block makes of packed jobs at least, on average, to balance the load
 
 
 class Grid(NamedTuple):
@@ -80,7 +81,7 @@ def prefill_on_hopper(target: Target, call: Call) -> Grid:
         "k": _mapped(call.arrays.k, box_keys) if box_keys else None,
         "v": _mapped(call.arrays.v, box_keys) if box_keys else None,
         "has_maps": box_keys > 0,
-        "claim": _claim(problem, target),
+        "most_claimed": min(max(problem.jobs // (_CLAIMS * target.processors), 1), _MOST_CLAIMED),
     }
     return Grid(variant, problem, launch)
 
@@ -184,17 +185,6 @@ def _gains_by_pairs(problem: Problem, target: Target) -> bool:
         and problem.jobs >= target.processors
         and (problem.row_tiles % 2 == 0 or problem.row_tiles > 16)
     )
-
-
-def _claim(problem: Problem, target: Target) -> int:
-    """How many jobs one of Hopper's blocks takes from the job counter in one atomic addition.
-
-    Only short packed sequences gain. A block makes four claims or more on average, which balances
-    the load if the jobs are about equally long.
-    """
-    if not problem.segments or problem.slots > _SHORT_SEQUENCE * problem.segments.count:
-        return 1
-    return max(min(problem.jobs // (4 * target.processors), _MOST_CLAIMED), 1)
 
 
 def _mapped(cache: Heads, keys: int) -> TensorMap:

@@ -46,7 +46,7 @@ DECODE = _for_tensor_cores(
 PROMPT = _for_tensor_cores("attention_prompt", _CALL, PREFILL_WIDTHS, superseded=True)
 HOPPER = _for_tensor_cores(
     "attention_hopper",
-    f"TensorMap k, v; {_CALL}; bool has_maps; u32 claim",
+    f"TensorMap k, v; {_CALL}; bool has_maps; int most_claimed",
     PREFILL_WIDTHS,
     specialized=True,
     optional=("k", "v"),

@@ -161,10 +161,13 @@ def test_packed_sequences_are_apart_and_padding_gives_zeros(anywhere, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("sequences", "causal"), [(140, False), (701, True), (701, False)])
-def test_many_short_sequences_of_which_a_block_claims_several(cupy, sequences, causal):
+@pytest.mark.parametrize(
+    ("sequences", "longest", "causal"),
+    [(140, 300, False), (701, 130, True), (701, 300, False), (701, 800, False)],
+)
+def test_many_short_sequences_of_which_a_block_claims_several(cupy, sequences, longest, causal):
     """Keys of zeros weigh all that a query sees alike, and each sequence has a value of its own."""
-    lengths = np.random.default_rng(0).choice([0, 1, 17, 64, 128, 129, 300], sequences)
+    lengths = np.random.default_rng(0).choice([0, 1, 17, 64, 128, 129, longest], sequences)
     starts = np.cumsum([0, *lengths])
     values = (np.repeat(np.arange(sequences), lengths)[:, None] + 7 * np.arange(6)) % 251
     v = put(cupy, np.repeat(values[None, ..., None], 32, axis=-1).astype(BFLOAT16))
