@@ -2,25 +2,11 @@
 //
 // Atomics decide the order of an expert's rows, so it varies. No result does, since a product
 // treats all of its tokens alike.
-#include "common/team.cuh"
+#include "common/scan.cuh"
 #include "linear/grouping.cuh"
 #include "ptx/dependent_launch.cuh"
 
 constexpr int kMaxExperts = 1024;  // a thread for each
-
-// The sum of `value` over the block's threads up to and including this one.
-__device__ u64 inclusive_scan(u64 value) {
-  const u32 lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const u64 earlier = __shfl_up_sync(kWholeWarp, value, distance);
-    if (lane >= distance) value += earlier;
-  }
-  __shared__ u64 of_warp[kMaxExperts / kWarpSize];
-  if (lane == kWarpSize - 1) of_warp[warp] = value;
-  __syncthreads();
-  return value + warp_reduce(lane < warp ? of_warp[lane] : 0, kWarpSize, Plus());
-}
 
 // A token block has at most `width` rows. `counts` gets each expert's choices, unless it is null.
 __global__ void __launch_bounds__(kMaxExperts)
@@ -54,7 +40,7 @@ __global__ void __launch_bounds__(kMaxExperts)
 
   // One scan finds where each expert's rows end, and its token blocks.
   const u32 expert = threadIdx.x, count = counters[expert], blocks = (count + width - 1) / width;
-  const u64 ends = inclusive_scan(u64(blocks) << 32 | count);
+  const u64 ends = inclusive_scan(u64(blocks) << 32 | count, Plus());
   const u32 first_row = u32(ends) - count, end_block = ends >> 32;
   counters[expert] = first_row;
   __syncthreads();

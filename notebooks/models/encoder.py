@@ -16,10 +16,13 @@ from .weights import Weights
 
 
 def _add_and_norm(config: Config, weights: Weights, name: str) -> Callable[[Array, Array], Array]:
-    """BERT normalises after each residual connection, so it needs the sum no further."""
+    """BERT normalises after each residual connection, so it needs neither operand further.
+
+    It overwrites both, which halves the memory that passes through L2.
+    """
     weight, bias = (weights.take(f"{name}.LayerNorm.{each}") for each in ("weight", "bias"))
     norm = functools.partial(cukern.add_layer_norm, eps=config["layer_norm_eps"])
-    return lambda x, residual: norm(x, residual, weight, bias)[0]
+    return lambda x, residual: norm(x, residual, weight, bias, out=residual, residual_out=x)[0]
 
 
 class Block:
