@@ -18,7 +18,7 @@ from benchmarks.weights import GROUP_SIZE, usual_weight
 from cukern import QuantizedArray
 from cukern.display import bits_text
 from cukern.quantized.formats import ABSMAX, OWN
-from cukern.testing import assert_close, timing
+from cukern.testing import assert_close, timer
 from cukern.testing.data import random_bits, random_floats, random_quantized
 from cukern.values import FLOAT16, INT32, Shape
 
@@ -34,10 +34,10 @@ def rows() -> list[list[str]]:
     table = [["14336 × 4096", "Bits a weight", "copy", "cukern", "Of copy speed"]]
     for title, q in weights():
         nbytes = q.nbytes + 2 * math.prod(q.shape)
-        arrays = [q.to_device() for _ in range(timing.buffer_sets(nbytes))]
+        arrays = [q.to_device() for _ in range(timer.buffer_sets(nbytes))]
         assert_close(cukern.dequantize(arrays[0])[-64:], cukern.dequantize(q[-64:]))
-        ours = timing.time_calls([functools.partial(cukern.dequantize, each) for each in arrays])
-        copy, bits = timing.time_copy(nbytes), bits_text(q.nbytes, math.prod(q.shape))
+        ours = timer.time_calls([functools.partial(cukern.dequantize, each) for each in arrays])
+        copy, bits = timer.time_copy(nbytes), bits_text(q.nbytes, math.prod(q.shape))
         table.append([title, bits, show(copy), show(ours), f"{copy / ours:.1%}"])
     return table
 

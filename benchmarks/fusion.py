@@ -11,7 +11,7 @@ import cupy
 import cukern
 from benchmarks.measure import PAUSE, near, random
 from benchmarks.report import show
-from cukern.testing import timing
+from cukern.testing import timer
 
 SIDE, RANK, TOKENS = 4096, 16, (1, 16, 4096)
 
@@ -22,7 +22,7 @@ def rows() -> list[list[str]]:
     table = [["Form", "Tokens", "The layer alone", "Fused", "Separate ops", "Of the layer's time"]]
     for tokens in TOKENS:
         print(f"measuring the fused forms, {tokens} tokens", file=sys.stderr)
-        count = timing.buffer_sets(SIDE * SIDE // 2 + 4 * tokens * SIDE)
+        count = timer.buffer_sets(SIDE * SIDE // 2 + 4 * tokens * SIDE)
         alone, sets = zip(*(_calls(tokens) for _ in range(count)), strict=True)
         plain = _time(alone)
         for name, (first, second) in sets[0].items():
@@ -56,4 +56,4 @@ def _calls(tokens: int) -> tuple[Callable[[], Any], Forms]:
 
 def _time(calls: Any) -> float:
     time.sleep(PAUSE)
-    return timing.time_calls(calls)
+    return timer.time_calls(calls)

@@ -25,7 +25,7 @@ _MOST_ROWS = 2000
 
 def repeated_rows() -> list[list[str]]:
     with torch.no_grad():
-        times = _host_times(_norm_calls()) | _host_times(_linear_calls())
+        times = _host_times(_norm_calls() | _tuned_calls()) | _host_times(_linear_calls())
     return [["Call", "µs"], *([name, f"{taken:.1f}"] for name, taken in times.items())]
 
 
@@ -72,6 +72,26 @@ def _norm_calls() -> dict[str, Call]:
         "a `Kernel` with two arrays and a new scalar": lambda: kernel(
             x, out, next(places), grid=1, block=1
         ),
+    }
+
+
+def _tuned_calls() -> dict[str, Call]:
+    x, weight = cupy.from_dlpack(random(64, 4096)), cupy.from_dlpack(random(4096))
+
+    def norm(x: Any, weight: Any, eps: float) -> Any:
+        return cukern.rms_norm(x, weight, eps=eps)
+
+    tuned = cukern.tune(
+        norm,
+        {"eps": 1e-6},
+        reference=cukern.reference.rms_norm,
+        by={"width": lambda x: x.shape[-1], "dtype": lambda x: x.dtype},
+        ulps=1,
+        progress=False,
+    )
+    return {
+        "a function around `rms_norm`": lambda: norm(x, weight, eps=1e-6),
+        "the same, tuned by width and dtype": lambda: tuned(x, weight),
     }
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import cupy
 import torch
 
-from cukern.testing import timing
+from cukern.testing import timer
 
 Call = Callable[[], Any]
 
@@ -31,7 +31,7 @@ class Workload:
     """In place of that comparison: raises unless a peer's result and cukern's agree."""
     peers_capture: bool = True
     """False if the peers ignore the current stream, and so cannot be timed in a graph."""
-    yardstick: Callable[[int], float] = timing.time_copy
+    yardstick: Callable[[int], float] = timer.time_copy
     """time_copy or time_read."""
 
 
@@ -83,7 +83,7 @@ def near(most: float) -> Callable[[Any, Any], None]:
 
 def measure(workload: Workload) -> Result:
     print(f"measuring {workload.title}", file=sys.stderr)
-    sets = [workload.contenders() for _ in range(timing.buffer_sets(workload.nbytes))]
+    sets = [workload.contenders() for _ in range(timer.buffer_sets(workload.nbytes))]
     expected = sets[0]["cukern"]()
     peers: dict[str, float | None] = {}
     for name in list(sets[0])[1:]:
@@ -99,11 +99,11 @@ def measure(workload: Workload) -> Result:
             torch.testing.assert_close(*pair, rtol=workload.tolerance, atol=0)
         time.sleep(PAUSE)
         if workload.peers_capture:
-            peers[name] = timing.time_calls([functools.partial(in_torch, s[name]) for s in sets])
+            peers[name] = timer.time_calls([functools.partial(in_torch, s[name]) for s in sets])
         else:
             peers[name] = time_by_events([each[name] for each in sets])
     time.sleep(PAUSE)
-    ours = timing.time_calls([each["cukern"] for each in sets])
+    ours = timer.time_calls([each["cukern"] for each in sets])
     yardstick = workload.yardstick.__name__.removeprefix("time_")
     result = Result(workload.title, yardstick, workload.yardstick(workload.nbytes), ours, peers)
     release_memory()

@@ -15,7 +15,7 @@ import transformers
 import cukern
 from benchmarks.measure import Call, Workload, compiled
 from benchmarks.report import show
-from cukern.testing import assert_close, timing
+from cukern.testing import assert_close, timer
 from cukern.values import BFLOAT16, Shape
 
 MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -98,9 +98,9 @@ def _resize_row(sides: Shape, most: int, planar: bool = False, fresh: bool = Fal
 
     nbytes = image.nbytes + patches.nbytes
     sets = [
-        cupy.from_dlpack(_pixels((*sides, 3), planar)) for _ in range(timing.buffer_sets(nbytes))
+        cupy.from_dlpack(_pixels((*sides, 3), planar)) for _ in range(timer.buffer_sets(nbytes))
     ]
-    device = timing.time_calls([functools.partial(ours, each) for each in sets])
+    device = timer.time_calls([functools.partial(ours, each) for each in sets])
     if fresh:
         sets = [cupy.from_dlpack(_pixels((sides[0], sides[1] + 1 + n, 3))) for n in range(101)]
     tensors = [torch.from_dlpack(each).movedim(-1, 0).contiguous() for each in sets]
@@ -109,7 +109,7 @@ def _resize_row(sides: Shape, most: int, planar: bool = False, fresh: bool = Fal
     peer = _wall_time([functools.partial(theirs, each) for each in tensors] * turns)
     cpu = _wall_time([lambda: on_cpu(host, return_tensors="np")] * 5)
     times = [
-        *map(show, (timing.time_copy(nbytes), device)),
+        *map(show, (timer.time_copy(nbytes), device)),
         *(f"{t:,.0f}" for t in (mine, peer, cpu)),
     ]
     return [title, *times, f"{peer / mine:.1f}×"]

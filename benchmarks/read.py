@@ -7,7 +7,7 @@ import cupy
 import cukern
 from benchmarks.measure import random
 from cukern.geometry import ceil_div
-from cukern.testing import timing
+from cukern.testing import timer
 
 _THREADS, _VECTORS = 256, 4
 
@@ -31,8 +31,7 @@ def time_read(nbytes: int) -> float:
     """Microseconds to load `nbytes`."""
     count, sink = ceil_div(nbytes, 16), cupy.empty(1, "uint32")
     sets = [
-        cupy.from_dlpack(random(8 * count)).view("uint32")
-        for _ in range(timing.buffer_sets(nbytes))
+        cupy.from_dlpack(random(8 * count)).view("uint32") for _ in range(timer.buffer_sets(nbytes))
     ]
     launch = functools.partial(_READ, grid=ceil_div(count, _THREADS * _VECTORS), block=_THREADS)
-    return timing.time_calls([functools.partial(launch, each, count, sink) for each in sets])
+    return timer.time_calls([functools.partial(launch, each, count, sink) for each in sets])

@@ -19,7 +19,7 @@ from transformers import LlamaConfig
 import cukern
 from cukern.devices import upload
 from cukern.ops.quantized_linear import hopper, hopper_schedule, mma, mma_schedule, tiled_op
-from cukern.testing import timing
+from cukern.testing import timer
 from cukern.testing.data import random_floats
 
 SHAPES = [(3072, 3072), (9216, 2304), (2560, 9728), (4864, 896), (13824, 5120), (1280, 8192)]
@@ -43,7 +43,7 @@ def _losses(calls: Calls) -> Iterator[float]:
 
         kernel.OP.forget_plans()
         with mock.patch.object(kernel, "choose", choose):
-            return timing.time_calls(calls)
+            return timer.time_calls(calls)
 
     whole = time()
     for product in [*products]:
@@ -64,7 +64,7 @@ def _random(*shape: int) -> Any:
 def _alone() -> Iterator[float]:
     for shape in SHAPES:
         weight = cukern.quantize(_random(*shape))
-        layers = [cukern.QuantizedLinear(weight) for _ in range(timing.buffer_sets(weight.nbytes))]
+        layers = [cukern.QuantizedLinear(weight) for _ in range(timer.buffer_sets(weight.nbytes))]
         for x in (_random(tokens, shape[1]) for tokens in TOKENS):
             yield from _losses([functools.partial(layer, x) for layer in layers])
 

@@ -28,6 +28,7 @@ from cukern.ops.top_k import top_k
 from cukern.quantized import QuantizedArray
 from cukern.runtime.kernel import Kernel
 from cukern.sizes import fit_size
+from cukern.testing.tuning import tune
 from cukern.toolchain.builder import build
 from cukern.toolchain.bundle import Bundle
 
@@ -71,4 +72,5 @@ __all__ = [
     "softmax",
     "testing",
     "top_k",
+    "tune",
 ]

@@ -9,7 +9,9 @@ INSTALL_CURE = (
 _OTHER_CURES = {
     module: f"In cukern's source folder, run: pip install '.[{extra}]'"
     for module, extra in (
+        ("cloudpickle", "test"),
         ("hypothesis", "test"),
+        ("matplotlib.figure", "notebooks"),
         ("distributed", "dask"),
         ("huggingface_hub", "hub"),
         ("torch", "torch"),
@@ -63,6 +65,10 @@ class KernelFault(CukernError, RuntimeError):
 
     fault = "crash"
     """What `cukern.testing` calls it."""
+
+
+class TuningError(CukernError, RuntimeError):
+    """No choice works, a size has not been tuned, or saved results are damaged or stale."""
 
 
 class MissingDependencyError(CukernError, ImportError):

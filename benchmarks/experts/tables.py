@@ -16,7 +16,7 @@ from benchmarks.measure import PAUSE, Call, in_torch, random, release_memory
 from benchmarks.page import markdown
 from benchmarks.read import time_read
 from benchmarks.report import show
-from cukern.testing import timing
+from cukern.testing import timer
 
 QWEN3 = Layer(experts=128, k=8, hidden=2048, inner=768)
 GPT_OSS = Layer(32, 4, 2880, 2880, "clamped_swiglu", has_biases=True)
@@ -86,7 +86,7 @@ def quickest(name: str, layer: Layer, copies: Sequence[Contender], inputs: Seque
         error = float((actual - exact).norm() / exact.norm())
         assert error < first.most_error, f"{name} is off by {error}"
         time.sleep(PAUSE)
-        times.append(timing.time_calls(calls))
+        times.append(timer.time_calls(calls))
     return min(times)
 
 

@@ -13,7 +13,7 @@ import torch
 from benchmarks.measure import PAUSE, Call, in_torch, random, release_memory
 from benchmarks.quantized_linear.contenders import CONTENDERS, Contender, Maker
 from benchmarks.read import time_read
-from cukern.testing import timing
+from cukern.testing import timer
 
 Shape = tuple[int, int]
 
@@ -103,14 +103,14 @@ def measure(suite: Suite) -> list[Result]:
 def _measure_shape(suite: Suite, shape: Shape) -> Iterator[Result]:
     print(f"measuring {suite.title}, {shape}", file=sys.stderr)
     rows, columns = shape
-    sets = timing.buffer_sets(rows * columns // 2)
+    sets = timer.buffer_sets(rows * columns // 2)
     weights = [random(*shape, dtype=suite.dtype) for _ in range(sets)]
     layers = {name: [*map(make, weights)] for name, make in suite.contenders.items()}
     torch.cuda.synchronize()
     sizes = {name: each[0].checkpoint_bytes for name, each in layers.items()}
     reads = {name: time_read(size) for name, size in sizes.items() if size}
     for batch in suite.batches:
-        used = timing.buffer_sets(rows * columns // 2 + 2 * batch.tokens * (rows + columns))
+        used = timer.buffer_sets(rows * columns // 2 + 2 * batch.tokens * (rows + columns))
         inputs = [random(batch.tokens, columns, dtype=suite.dtype) for _ in range(used)]
         times = {name: _quickest(name, each, inputs, batch) for name, each in layers.items()}
         yield Result(shape, batch, times, reads)
@@ -128,7 +128,7 @@ def _quickest(name: str, sets: Sequence[Contender], inputs: Sequence[Any], batch
         error = float((actual - exact).norm() / exact.norm())
         assert error < first.most_error, f"{name} is off by {error}"
         time.sleep(PAUSE)
-        times.append(timing.time_calls(calls))
+        times.append(timer.time_calls(calls))
     return min(times)
 
 

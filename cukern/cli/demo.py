@@ -21,6 +21,7 @@ from cukern.errors import (
     MissingDependencyError,
     import_extra,
 )
+from cukern.testing import timer
 from cukern.testing.data import random_bits, random_floats, random_quantized
 from cukern.toolchain.architectures import Arch
 from cukern.toolchain.nvrtc import compile_program
@@ -230,15 +231,13 @@ def _linear(rows: int) -> tuple[str, QuantizedArray, np.ndarray]:
 
 def _check_and_time_linear() -> bool:
     """Its bytes are in the layer, not in its arguments, so it is layers that take turns."""
-    from cukern.testing import timing
-
     label, weight, host = _linear(_GPU_ROWS)
     x = upload(host, None)
-    layers = [QuantizedLinear(weight.to_device()) for _ in range(timing.buffer_sets(weight.nbytes))]
+    layers = [QuantizedLinear(weight.to_device()) for _ in range(timer.buffer_sets(weight.nbytes))]
     if not (verdict := _linear_verdict(layers[0](x), weight, host)):
         return _report(label, verdict)
-    taken = timing.time_calls([functools.partial(layer, x) for layer in layers])
-    speed = testing.Speed(taken, timing.time_copy(weight.nbytes), weight.nbytes)
+    taken = timer.time_calls([functools.partial(layer, x) for layer in layers])
+    speed = testing.Speed(taken, timer.time_copy(weight.nbytes), weight.nbytes)
     return _report(label, verdict, speed)
 
 

@@ -6,12 +6,12 @@ import re
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from cukern.errors import CACHE_CURE, BuildError, CompileError
 from cukern.toolchain import nvrtc
-from cukern.toolchain.files import files_under, fingerprint, sha256
+from cukern.toolchain.files import cache_folder, files_under, fingerprint, sha256
 from cukern.toolchain.options import CUDA_SRC, values_of
 from cukern.toolchain.source import Instance, Source, proofs
 
@@ -37,16 +37,17 @@ _CURE = (
 )
 
 
-def compile_kernel(
-    source: Source, instance: Instance, parameters: Mapping[int, str], arch: int
-) -> Path:
-    """The program of one instance. `parameters` has each one's type, by its offset."""
+def compile_kernel(source: Source, instance: Instance, offsets: Sequence[int], arch: int) -> Path:
+    """The program of one instance. `offsets` are those of its arguments in a launch's buffer."""
     snapshot = source.read()
-    values = [f"*({kind} const*)(cukern_arguments + {at})" for at, kind in parameters.items()]
-    call = f"::{instance.expression}({', '.join(values)});"
-    entry = f"void emulator::run_kernel(const char* cukern_arguments) {{ {call} }}"
+    places = "".join(f", cukern_arguments + {at}" for at in offsets)
+    entry = f"""constexpr auto cukern_kernel = {instance.address};
+        void emulator::run_kernel(const char* cukern_arguments) {{
+          call<cukern_kernel>(cukern_kernel{places});
+        }}"""
     text = f'{snapshot.placed_text()}{proofs([instance])}#line 1 "{FOLDER}/entry"\n{entry}\n'
     options = [*_KERNEL_OPTIONS, f"-DCUKERN_ARCH={arch}0", *_for_host(source.search_options)]
+    options += snapshot.provided_options()
 
     def build(work: Path) -> None:
         code, compiled = work / "kernel.cpp", work / "kernel.o"
@@ -122,7 +123,7 @@ def _toolchain_digest(compiler: tuple[str, ...]) -> str:
 
 def _cached(key: str, build: Callable[[Path], None]) -> Path:
     """`build` writes `out` in the folder that it is given. No process ever sees half of it."""
-    cache = Path(os.environ.get("CUPY_CACHE_DIR") or "~/.cupy/kernel_cache").expanduser().absolute()
+    cache = cache_folder()
     path = cache / f"{fingerprint(key, _toolchain_digest(_compiler()))}.emulated"
     if not path.is_file():
         try:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from cukern.geometry import integer
 from cukern.runtime import cpp, structs
 from cukern.runtime.tensor_map import TensorMap
 from cukern.toolchain.bundle import Bundle, BundlePath
+from cukern.toolchain.files import fingerprint
 from cukern.toolchain.options import CUDA_SRC, NVCC_OPTIONS
 from cukern.toolchain.source import BUILT_IN, Instance, Program, Snapshot, Source
 from cukern.values import FLOAT32, FLOATS
@@ -45,7 +46,9 @@ class Declaration:
     `parameters` maps each parameter's name to its C++ type, in order; the compiler checks the types
     against the source. The arrays named in `optional` may be None. `variants` lists the template
     arguments of every instance, in order. `overlaps` says that the kernel calls
-    `await_earlier_kernels()` before it touches memory, and so may start early.
+    `await_earlier_kernels()` before it touches memory, and so may start early. All the blocks of a
+    `cooperative` one run at once. `signatures` has each variant's own types, if the
+    compiler has told them.
     """
 
     def __init__(
@@ -57,15 +60,23 @@ class Declaration:
         variants: Variants = ({},),
         optional: Collection[str] = (),
         overlaps: bool = False,
+        cooperative: bool = False,
         bundle: Bundle | BundlePath | None = None,
+        structs: structs.Structs = structs.OWN,
+        signatures: Sequence[Mapping[str, str]] = (),
     ) -> None:
         self._source = source
         self.name = name
         self.parameters = dict(parameters)
         self.optional = optional
         self.overlaps = overlaps
+        self.cooperative = cooperative
         self.bundle = bundle
+        self.structs = structs
+        self.inferred = bool(signatures)
         self._variants = {frozenset(v.items()): Variant(self, v) for v in variants}
+        for variant, types in zip(self.variants, signatures, strict=False):
+            variant.types = dict(types)
 
     @functools.cached_property
     def source(self) -> Source:
@@ -126,14 +137,22 @@ class Variant:
 
     @functools.cached_property
     def _encoders(self) -> dict[str, structs.Encoder]:
-        return {name: structs.encoder(name, kind) for name, kind in self.types.items()}
+        return {name: self.kernel.structs.encoder(name, kind) for name, kind in self.types.items()}
 
     @functools.cached_property
     def instance(self) -> Instance:
         name, angle, arguments = str(self).partition("<")
         types = cpp.in_full(", ".join(self.types.values()))
-        proofs = dict.fromkeys(p for kind in self.types.values() for p in structs.proofs(kind))
-        return Instance(name + angle + cpp.in_full(arguments), types, tuple(proofs))
+        proofs = dict.fromkeys(
+            p for kind in self.types.values() for p in self.kernel.structs.proofs(kind)
+        )
+        if (
+            proofs
+        ):  # a bundle records the types, and must tell one declaration of a struct from another
+            types += f" /* {fingerprint(*proofs)[:16]} */"
+        return Instance(
+            name + angle + cpp.in_full(arguments), types, tuple(proofs), self.kernel.inferred
+        )
 
     def program(self) -> Program:
         """From the source as it is now, or CuPy would cache new headers under an old digest."""

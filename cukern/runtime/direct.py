@@ -1,5 +1,6 @@
 """A declared kernel as an op: its arrays go to it as they lie, and the caller shapes the launch."""
 
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
@@ -12,12 +13,14 @@ from cukern.errors import import_extra, type_name, wrong_type, wrong_value
 from cukern.runtime import cpp
 from cukern.runtime.declaration import Declaration, Launch, Variant
 from cukern.runtime.layout import Layout, Rows
+from cukern.runtime.leaves import Leaves
 from cukern.runtime.op import Op, Outputs, types_of
 from cukern.runtime.operands import Operand
-from cukern.values import BFLOAT16, require_dtype
+from cukern.values import DType, require_dtype
 
 LAUNCH_ARGUMENTS = ("grid", "block", "cluster", "shared_bytes")
-_FLOATS = (float, np.floating, BFLOAT16.type)
+_ROLES = ("input", "output", "scalar")
+_INEXACT = (float, complex, np.generic)
 # Options, named unlike any parameter. The last two are only for the cache of prepared calls, whose
 # keys would otherwise take 1.0 for 1, and -0.0 for 0.0.
 _TEMPLATE, _TYPES, _SIGNS = "<template>", "<types>", "<signs>"
@@ -31,25 +34,33 @@ class DirectCall:
     ) -> None:
         self.kernel = kernel
         self._strided = strided
-        names = list(kernel.parameters)
-        pointers = {n: m for n in names if (m := cpp.POINTER.fullmatch(kernel.parameters[n]))}
-        inputs = [name for name, match in pointers.items() if match[1]]
-        self._outputs = [name for name in pointers if name not in inputs]
-        self._elements = {name: pointers[name][2] for name in (*inputs, *self._outputs)}
-        # A scalar of a fixed type may change at every call. One of a template's type is checked
-        # once the variant is known, so it is an option.
-        types = {name: kind for name, kind in kernel.parameters.items() if name not in pointers}
-        fixed = {n: kind for n, kind in types.items() if kind not in kernel.variants[0].template}
-        self._options = [*LAUNCH_ARGUMENTS, *(name for name in types if name not in fixed)]
-        self._needs_no_array = all(name in kernel.optional for name in pointers)
-        self._array_places = [names.index(name) for name in self._elements]
-        self._scalar_places = [names.index(name) for name in fixed]
-        self._option_places = [names.index(name) for name in types if name not in fixed]
+        self._leaves = {variant: Leaves(variant) for variant in kernel.variants}
+        leaves, *others = self._leaves.values()
+        self._split = None if leaves.are_parameters else leaves.split
+        self.roles = _roles(leaves.types)
+        """Of each leaf, in order: "input", "output" or "scalar"."""
+        if any(_roles(each.types) != self.roles for each in others):
+            expected = "ones with the same pointers and members (declare a Kernel for each kind)"
+            raise wrong_type("variants", expected, "different ones")
+        inputs, self._outputs, numbers = (
+            [name for name, role in self.roles.items() if role == wanted] for wanted in _ROLES
+        )
+        self._pointers = [*inputs, *self._outputs]
+        # A scalar of a fixed type may change at every call. One whose type depends on the variant
+        # is checked once that is known, so it is an option.
+        varying = [n for n in numbers if any(o.types[n] != leaves.types[n] for o in others)]
+        fixed = {name: leaves.types[name] for name in numbers if name not in varying}
+        self._options = [*LAUNCH_ARGUMENTS, *varying]
+        self._needs_no_array = all(name in kernel.optional for name in self._pointers)
+        places = {name: place for place, name in enumerate(self.roles)}
+        self._array_places, self._scalar_places, self._option_places = (
+            [places[name] for name in names] for names in (self._pointers, fixed, varying)
+        )
 
         # Never through a dense copy: the kernel may have been told the strides of the original.
         operands = [
             Operand(n, 0, n in kernel.optional, n in in_place, view=lambda layout, slot: layout)
-            for n in self._elements
+            for n in self._pointers
         ]
         self._op = Op(
             kernel,
@@ -69,6 +80,8 @@ class DirectCall:
         self, values: Sequence[Any], template: Mapping[str, Any], shape: Sequence[Any], stream: Any
     ) -> None:
         """`values` has one for each parameter, and `shape` one for each of LAUNCH_ARGUMENTS."""
+        if self._split:
+            values = self._split(values)
         arrays = [values[place] for place in self._array_places]
         scalars = [values[place] for place in self._scalar_places]
         key = [tuple(template.items()), (), (), *shape]
@@ -76,7 +89,7 @@ class DirectCall:
             key[1] = types_of((*template.values(), *shape))
         if self._option_places:
             key += (options := [values[place] for place in self._option_places])
-            key[2] = tuple(str(each) for each in options if isinstance(each, _FLOATS) and not each)
+            key[2] = tuple(str(each) for each in options if isinstance(each, _INEXACT))
         device = None
         no_array = self._needs_no_array and all(each is None for each in arrays)
         if no_array and not emulator.CURRENT.get():
@@ -89,17 +102,23 @@ class DirectCall:
         return [values[n] and (values[n].shape, values[n].dtype) for n in self._outputs]
 
     def _plan(self, /, **values: Any) -> list[Launch]:
-        layouts = {name: values[name] for name in self._elements}
+        layouts = {name: values[name] for name in self._pointers}
         given = {name: values[name] for name in (*self._options, *self._op.scalars)}
         given |= {n: self._rows(n, each, slot) for slot, (n, each) in enumerate(layouts.items())}
         grid = given["grid"] if isinstance(given["grid"], tuple) else (given["grid"],)
         if empty := any(map(_is_zero, grid)):  # everything else is still checked
             given |= {"grid": tuple(1 if _is_zero(n) else n for n in grid), "cluster": 1}
-        launch = self._variant(layouts, values[_TEMPLATE]).launch(**given)
+        variant, shape = (
+            self._variant(layouts, values[_TEMPLATE]),
+            {n: given[n] for n in LAUNCH_ARGUMENTS},
+        )
+        launch = variant.launch(**shape, **self._leaves[variant].join(given))
         return [] if empty else [launch]
 
     def _rows(self, name: str, layout: Layout | None, slot: int) -> Rows | None:
         if layout is None:
+            if name not in self.kernel.optional:
+                raise wrong_type(name, "an array", None)
             return None
         item, walked = layout.dtype.itemsize, name in self._strided
         if layout.size and not walked and not layout._replace(phase=0).rows(0, slot):
@@ -117,20 +136,23 @@ class DirectCall:
         """The one that has these template arguments, and the dtypes of the arrays."""
         left = matching(self.kernel, template)
         for name, layout in layouts.items():
-            if layout and (parameter := self._elements[name]) in left[0].template:
-                dtypes = [cpp.element(cpp.spell(each.template[parameter]))[0] for each in left]
-                require_dtype(name, layout.dtype, *dtypes)
-                left = [
-                    each for each, dtype in zip(left, dtypes, strict=True) if dtype == layout.dtype
-                ]
+            takes = [self._dtypes(each, name) for each in left]
+            if layout and all(takes):
+                require_dtype(name, layout.dtype, *itertools.chain(*takes))
+                left = [each for each, own in zip(left, takes, strict=True) if layout.dtype in own]
         if len(left) > 1:
             first = left[0].template
             missing = [n for n in first if any(each.template[n] != first[n] for each in left)]
             raise wrong_type(self.kernel.name, f"the template arguments {missing}", "none for them")
         return left[0]
 
+    def _dtypes(self, variant: Variant, pointer: str) -> tuple[DType, ...]:
+        """Those of the arrays that it takes; or none, if it takes any."""
+        match = cpp.POINTER.fullmatch(self._leaves[variant].types[pointer])
+        return self.kernel.structs.dtypes_for(match[2]) if match and match[2] != "void" else ()
+
     def _refuse_host(self, /, **values: Any) -> NoReturn:
-        name = next(name for name in self._elements if values[name] is not None)
+        name = next(name for name in self._pointers if values[name] is not None)
         got = "a NumPy array, which it takes only within cukern.emulate()"
         raise wrong_type(name, "an array on a GPU, since a Kernel has no reference", got)
 
@@ -148,6 +170,11 @@ def matching(kernel: Declaration, template: Mapping[str, Any]) -> list[Variant]:
             raise wrong_value(name, "a declared " + " or ".join(dict.fromkeys(choices)), spelled)
         left = [each for each, choice in zip(left, choices, strict=True) if choice == spelled]
     return left
+
+
+def _roles(types: Mapping[str, str]) -> dict[str, str]:
+    pointers = {name: cpp.POINTER.fullmatch(kind) for name, kind in types.items()}
+    return {n: "scalar" if not p else "input" if p[1] else "output" for n, p in pointers.items()}
 
 
 def _template(_: str, pairs: Sequence[tuple[str, Any]]) -> dict[str, cpp.TemplateArgument]:

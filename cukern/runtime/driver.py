@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from cukern.runtime.tensor_map import MAP_ALIGNMENT, MAP_BYTES, Descriptor
 
 # From cuda.h
 _ATTRIBUTE = struct.Struct("I4x3I52x")  # CUlaunchAttribute: an id, and a union of 64 bytes
-_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
+_COOPERATIVE, _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 4, 6
 _CONFIG = "7I4x8xPI4x"  # CUlaunchConfig: grid, block, shared bytes; the stream; the attributes
 _CONFIG_BYTES, _STREAM_WORD = struct.calcsize(_CONFIG), 4
 _NO_CLUSTER = (1, 1, 1)
@@ -46,6 +47,8 @@ class Launcher:
             _grant_shared_memory(variant, device, most)
         if cluster != _NO_CLUSTER and not kernel.has_clusters:
             raise DeviceError(f"{variant} was built for a target that has no clusters")
+        if cooperative := variant.kernel.cooperative:
+            _require_resident(launch, kernel.function, device)
 
         self._buffer = buffer = kernel.buffer_type()
         first = ctypes.addressof(buffer)
@@ -56,7 +59,7 @@ class Launcher:
         for position, tensor in maps:
             self._descriptors += (Descriptor(tensor, location),)
             table[position], location = location, location + MAP_BYTES
-        _, attributes, count = _attributes(kernel.overlaps, cluster)
+        _, attributes, count = _attributes(kernel.overlaps, cooperative, cluster)
         kernel.pack(buffer, 0, arguments, *grid, *block, shared, attributes, count, *table)
 
         config = first + len(arguments)
@@ -144,13 +147,26 @@ def _grant_shared_memory(variant: Variant, device: int, most: int) -> None:
     load(variant, device).max_dynamic_shared_size_bytes = most
 
 
+def _require_resident(launch: Launch, function: Any, device: int) -> None:
+    """All the blocks of a cooperative launch must fit the GPU at once."""
+    resident, shared = ctypes.c_int(), ctypes.c_size_t(launch.shared_bytes)
+    ask = libcuda.load().cuOccupancyMaxActiveBlocksPerMultiprocessor
+    if status := ask(ctypes.byref(resident), function, math.prod(launch.block), shared):
+        raise libcuda.refusal(f"give the occupancy of {launch.variant}", status)
+    most = resident.value * target_of(launch.variant.kernel, device).processors
+    if (blocks := math.prod(launch.grid)) > most:
+        raise wrong_value("grid", f"at most {most} such blocks in a cooperative launch", blocks)
+
+
 @functools.cache
-def _attributes(overlaps: bool, blocks: Dim3) -> tuple[Any, int, int]:
+def _attributes(overlaps: bool, cooperative: bool, blocks: Dim3) -> tuple[Any, int, int]:
     """An array of CUlaunchAttribute, which this cache keeps alive; its address; and its length."""
     attributes = []
     if overlaps:
         attributes.append(_ATTRIBUTE.pack(_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0))
+    if cooperative:
+        attributes.append(_ATTRIBUTE.pack(_COOPERATIVE, 1, 0, 0))
     if blocks != _NO_CLUSTER:
         attributes.append(_ATTRIBUTE.pack(_CLUSTER_DIMENSION, *blocks))
-    array = ctypes.create_string_buffer(b"".join(attributes), 2 * _ATTRIBUTE.size)
+    array = ctypes.create_string_buffer(b"".join(attributes), 3 * _ATTRIBUTE.size)
     return array, ctypes.addressof(array), len(attributes)

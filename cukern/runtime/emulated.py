@@ -9,7 +9,6 @@ import numpy as np
 
 from cukern.emulator import PROCESSORS, Emulation, process, program
 from cukern.errors import DeviceError, wrong_value
-from cukern.runtime import cpp
 from cukern.runtime.cublas import Product
 from cukern.runtime.declaration import Launch, Variant
 from cukern.runtime.layout import Rows
@@ -54,6 +53,8 @@ def _launch(
     variant, most_shared = launch.variant, target_of(emulation).block_shared_bytes
     if math.prod(launch.cluster) > 1:
         raise DeviceError(f"{variant} is launched in clusters, which the emulator lacks")
+    if variant.kernel.cooperative:
+        raise DeviceError(f"{variant} is cooperative, and the emulator runs one block at a time")
     if launch.shared_bytes > most_shared:
         raise wrong_value("shared_bytes", f"at most {most_shared} on this GPU", launch.shared_bytes)
     arguments = bytearray(launch.arguments)
@@ -74,5 +75,4 @@ def _program(variant: Variant, offsets: tuple[int, ...], arch: int) -> Path:
     if source.archs and all(each.obstacle(arch) for each in with_fallback(source.archs)):
         archs = ", ".join(map(str, source.archs))
         raise DeviceError(f"{source} is declared for {archs}, and the emulator is sm_{arch}")
-    parameters = dict(zip(offsets, map(cpp.in_full, variant.types.values()), strict=True))
-    return program.compile_kernel(source, variant.instance, parameters, arch)
+    return program.compile_kernel(source, variant.instance, offsets, arch)

@@ -1,5 +1,6 @@
 """From a declared kernel to code on a GPU: out of a bundle, or else by compiling it."""
 
+import dataclasses
 import functools
 import os
 from typing import Any
@@ -18,6 +19,8 @@ from cukern.toolchain.targets import nearest, with_fallback
 AS_GPU = "CUKERN_AS_GPU"
 """The variable that makes a process compile and plan as an older GPU, on the one at hand."""
 OLDER_GPUS = {f"sm_{number}": number for number in LIMITS if number < HOPPER}
+LINE_INFO = "CUKERN_LINE_INFO"
+"""The variable that makes a process compile with -lineinfo, for a sanitizer or a profiler."""
 
 
 @functools.cache
@@ -57,7 +60,7 @@ def gpu_of(device: int | None) -> int:
     return int(import_extra("cupy").cuda.Device(device).compute_capability)
 
 
-def find_in_bundle(kernel: Declaration) -> tuple[Bundle, str] | None:
+def find_in_bundle(kernel: Declaration, any_types: bool = False) -> tuple[Bundle, str] | None:
     """The bundle that the kernel must come from, if there is one, and its file's name there."""
     own = kernel in BUILT_IN
     given = _own_bundle() if own else kernel.bundle
@@ -65,7 +68,7 @@ def find_in_bundle(kernel: Declaration) -> tuple[Bundle, str] | None:
         return None
     try:
         bundle = given if isinstance(given, Bundle) else Bundle(given)
-        return bundle, bundle.name_of(kernel.snapshot)
+        return bundle, bundle.name_of(kernel.snapshot, any_types)
     except BundleError as error:
         if own:
             cure = "Make one for this cukern with cukern build --out DIR, or unset CUKERN_BUNDLE"
@@ -127,6 +130,8 @@ def _compile(variant: Variant, gpu: int) -> Any:
     """Compile the variant, or take it from CuPy's disk cache."""
     cupy, program = import_extra("cupy"), variant.program()
     arch, (expression,) = arch_to_compile(variant.kernel.source, gpu), program.name_expressions
+    if os.environ.get(LINE_INFO):
+        program = dataclasses.replace(program, options=(*program.options, "-lineinfo"))
     if arch.number != gpu:  # CuPy would ask for an architecture that NVRTC does not know
         compiled = nvrtc.compile_program(program, arch)
         path = as_file(compiled.code_for(arch), arch.kind)

@@ -27,7 +27,8 @@ from cukern.runtime.operands import (
     require_output,
 )
 from cukern.runtime.prepared import Call, Calls
-from cukern.runtime.structs import Scalar, scalar_encoder
+from cukern.runtime.scalars import scalar_encoder
+from cukern.runtime.structs import Scalar
 from cukern.runtime.target import Target
 from cukern.values import Array, DType, Shape
 

@@ -54,7 +54,7 @@ class Call:
     def __init__(self, case: Case, xp: Any, guard: int | None, poison: Poison) -> None:
         self._case = case
         self.buffers: dict[str, Guarded] = {}
-        self._arguments: dict[str, Any] = {}
+        self.arguments: dict[str, Any] = {}
 
         def place(layout: str, name: str, values: np.ndarray) -> Array:
             fill = poison.outputs if name in case.written else poison.inputs
@@ -65,16 +65,16 @@ class Call:
             layout = given.layout if isinstance(given, Recipe) else "dense"
             if isinstance(given, Output):
                 self.buffers[name] = Guarded.poisoned(xp, given, layout, guard, poison.outputs)
-                self._arguments[name] = self.buffers[name].array
+                self.arguments[name] = self.buffers[name].array
             else:
                 placer = functools.partial(place, layout)
-                self._arguments[name] = map_arrays(name, case.inputs[name], placer)
+                self.arguments[name] = map_arrays(name, case.inputs[name], placer)
 
-    def __call__(self, stream: Any = None) -> Any:
+    def __call__(self, stream: Any = None, /, **more: Any) -> Any:
         """The function's result. It is given `stream` if it has such a parameter."""
         case = self._case
         passed = case.needs_stream or (case.takes_stream and stream is not None)
-        return case.function(**self._arguments, **{"stream": stream} if passed else {})
+        return case.function(**self.arguments, **more, **{"stream": stream} if passed else {})
 
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

@@ -17,23 +17,22 @@ from cukern.errors import (
     CompileError,
     KernelFault,
     MissingDependencyError,
-    type_name,
-    wrong_type,
     wrong_value,
 )
 from cukern.runtime.placement import run_on
 from cukern.testing import gpu
-from cukern.testing.case import Case, Poison, flatten
-from cukern.testing.compare import Ulps, mismatch
+from cukern.testing.case import Case, Poison
+from cukern.testing.compare import Ulps
 from cukern.testing.guarded import HUGE, NAN, filled, guard_bytes
+from cukern.testing.judge import Judge, change, warn_if_loose
 from cukern.testing.pattern import describe_places
 from cukern.testing.runs import EmulatedRuns, GpuRuns, HostRuns, Results, failure
 from cukern.testing.samples import Output
+from cukern.testing.sanitizer import Sanitizer, Tools
 
 SKIPPABLE = ("repeat", "stream", "graph")
 _POISON, _OTHER_POISON = Poison(), Poison(inputs=HUGE, outputs=NAN, shared=HUGE)
 _CONFIRMATIONS = 4
-_UNREPEATABLE = 'two runs differ, within the tolerance (skip="repeat" allows that)'
 _RACE = "it is wrong in ways that change from run to run (a race?)"
 _READS = {
     "inputs": "it reads outside its inputs (an ignored stride, or a missing bound?)",
@@ -52,27 +51,50 @@ def check_case(
     skip: str | Collection[str] = (),
     device: str = "cuda",
     guard: int | None = None,
+    sanitizer: Tools = False,
 ) -> None:
     """What `check` does with each case that it draws. Raises a `CheckFailure` at the first fault.
 
     An argument is a `Sample`, a `QuantizedSample`, an `Output`, an array or any other value.
     """
     __tracebackhide__ = True
+    watcher = Sanitizer(sanitizer, gpu_of(device))
+    try:
+        verdict = run_checks(function, reference, arguments, ulps, atol, skip, device, guard)
+    except CheckFailure as error:
+        watcher.explain(error, function, arguments)
+        raise
+    if found := watcher.first_finding(function, [arguments]):
+        raise found[1]
+    warn_if_loose([verdict])
+
+
+def run_checks(
+    function: Callable[..., Any],
+    reference: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    ulps: Ulps,
+    atol: Any,
+    skip: str | Collection[str],
+    device: str,
+    guard: int | None,
+) -> dict[str, bool]:
+    """Those that run in this process. If they pass, it gives the judge's `passes_zeros`."""
+    __tracebackhide__ = True
     plain = contextvars.copy_context()  # samples and references are never emulated
     plain.run(emulator.CURRENT.set, None)
     case = plain.run(Case, function, arguments)
     skipped, number = skipped_checks(skip), gpu_of(device)
     guard_bytes(guard)
-    judge = plain.run(_Judge, case, reference, ulps, atol, repeats="repeat" not in skipped)
+    judge = plain.run(Judge, case, reference, ulps, atol, repeats="repeat" not in skipped)
     emulation = emulator.CURRENT.get()
     if device == "emulator" or (number is None and emulation):
-        _check_plain_runs(EmulatedRuns(case, guard, emulation or emulator.start()), judge)
-        return
+        runs = EmulatedRuns(case, guard, emulation or emulator.start())
+        return judge.passes_zeros(_check_plain_runs(runs, judge))
     if number is None:
-        _check_plain_runs(HostRuns(case, guard), judge)
-        return
+        return judge.passes_zeros(_check_plain_runs(HostRuns(case, guard), judge))
 
-    def check_on_gpu(_: Any) -> None:
+    def check_on_gpu(_: Any) -> Results:
         __tracebackhide__ = True
         gpu.synchronize()
         runs = GpuRuns(case, guard)
@@ -80,8 +102,9 @@ def check_case(
         for name, check in (("stream", _check_stream_order), ("graph", _check_graph)):
             if name not in skipped:
                 _unless_a_race(name, functools.partial(check, runs, judge, first))
+        return first
 
-    run_on(number, None, check_on_gpu)
+    return judge.passes_zeros(run_on(number, None, check_on_gpu))
 
 
 def gpu_of(device: str) -> int | None:
@@ -100,49 +123,7 @@ def skipped_checks(skip: str | Collection[str]) -> tuple[str, ...]:
     return names
 
 
-class _Judge:
-    """The reference's results, how near to them a run's must be, and whether runs may differ."""
-
-    def __init__(
-        self, case: Case, reference: Callable[..., Any], ulps: Ulps, atol: Any, repeats: bool
-    ) -> None:
-        if not callable(reference):
-            raise wrong_type("reference", "a function", type_name(reference))
-        with np.errstate(all="ignore"):
-            self._results = flatten("result", reference(**case.fresh_inputs()))
-            self._atol = atol(**case.fresh_inputs()) if callable(atol) else atol
-        self._ulps, self.repeats = ulps, repeats
-        if not self._results:
-            raise wrong_value("reference", "one that returns the results", "nothing to compare")
-        if case.written:
-            if len(case.written) != len(self._results):
-                wanted = f"a result for each of {case.written}"
-                raise wrong_value("reference", wanted, len(self._results))
-            self._results = dict(zip(case.written, self._results.values(), strict=True))
-
-    def report(self, results: Results) -> str | None:
-        return _change(self._results, results, self._ulps, self._atol)
-
-    def require(self, results: Results, first: Results, fault: str, headline: str) -> None:
-        """Of a later run. If its results are right, then `headline` is not why they differ."""
-        if self.repeats and not _change(first, results):
-            return
-        if wrong := self.report(results):
-            raise failure(fault, f"{headline}\n{wrong}")
-        if self.repeats:
-            raise failure("repeat", f"{_UNREPEATABLE}\n{_change(first, results)}")
-
-
-def _change(expected: Results, actual: Results, ulps: Ulps = 0, atol: Any = 0) -> str | None:
-    if list(actual) != list(expected):
-        return f"expected {list(expected)}, got {list(actual) or 'no result, and no Output'}"
-    for name, values in actual.items():
-        if report := mismatch(values, expected[name], ulps, atol):
-            return f"{name}: {report}"
-    return None
-
-
-def _check_plain_runs(runs: HostRuns, judge: _Judge) -> Results:
+def _check_plain_runs(runs: HostRuns, judge: Judge) -> Results:
     def run(poison: Poison) -> Results:
         with _blaming(runs, "raised", "it raised"):
             return runs.plain(poison)
@@ -151,7 +132,7 @@ def _check_plain_runs(runs: HostRuns, judge: _Judge) -> Results:
     _require_written(runs.case, first, other)
     if wrong := judge.report(first) or judge.report(other):
         fault, headline = "values", "it disagrees with the reference"
-        if _change(first, other):
+        if change(first, other):
             fault, headline = _why_runs_differ(run) or ("repeat", _RACE)
         raise failure(fault, f"{headline}\n{wrong}")
     for results in (other, run(_POISON)):
@@ -165,7 +146,7 @@ def _why_runs_differ(run: Callable[[Poison], Results]) -> tuple[str, str] | None
     for kind, diagnosis in _READS.items():
         changed = _POISON._replace(**{kind: getattr(_OTHER_POISON, kind)})
         trials = (
-            _change(usual, run(changed)) and not _change(usual, run(_POISON))
+            change(usual, run(changed)) and not change(usual, run(_POISON))
             for _ in range(_CONFIRMATIONS)
         )
         if all(trials):
@@ -190,7 +171,7 @@ def _require_written(case: Case, first: Results, other: Results) -> None:
             raise failure("unwritten", f"it never wrote {count}\n  where: {where}")
 
 
-def _check_stream_order(runs: GpuRuns, judge: _Judge, first: Results) -> None:
+def _check_stream_order(runs: GpuRuns, judge: Judge, first: Results) -> None:
     ways = [False] * (not runs.case.needs_stream) + [True] * runs.case.takes_stream
     for as_argument in ways:
         stream = "the stream that it is given" if as_argument else "CuPy's current stream"
@@ -199,7 +180,7 @@ def _check_stream_order(runs: GpuRuns, judge: _Judge, first: Results) -> None:
         judge.require(results, first, "stream", f"its work is not in order on {stream}")
 
 
-def _check_graph(runs: GpuRuns, judge: _Judge, first: Results) -> None:
+def _check_graph(runs: GpuRuns, judge: Judge, first: Results) -> None:
     with _blaming(runs, "graph", 'it cannot be captured in a graph (skip="graph" allows that):'):
         for number, results in enumerate(runs.replayed(_POISON), 1):
             judge.require(results, first, "graph", f"replay {number} of its graph is wrong")
@@ -233,6 +214,6 @@ def _blaming(runs: HostRuns, fault: str, headline: str) -> Iterator[None]:
         raise failure(error.fault, str(error)) from error
     except Exception as error:
         if isinstance(runs, GpuRuns) and gpu.is_lost():
-            cure = "This process can no longer use the GPU. compute-sanitizer names the line"
+            cure = "This process can no longer use the GPU. sanitizer=True names the line"
             raise failure("crash", f"it crashed: {error}\n{cure}") from error
         raise failure(fault, f"{headline} {type(error).__name__}: {error}") from error

@@ -10,10 +10,15 @@ from numpy.typing import ArrayLike
 from cukern.devices import download
 from cukern.errors import wrong_value
 from cukern.testing.pattern import describe_places, describe_values, listed
-from cukern.values import BFLOAT16, FLOATS, Array, DType, real
+from cukern.values import FLOAT8S, FLOATS, Array, DType, real
 
 Ulps: TypeAlias = float | Mapping[Any, float]
 """A limit for every dtype, or one for each."""
+_NARROW: dict[DType, tuple[DType, ...]] = {
+    np.dtype(np.float64): (*FLOATS, *FLOAT8S.values()),
+    np.dtype(np.complex128): (np.dtype(np.complex64),),
+}
+"""The dtypes whose exact values a wide one may stand for."""
 
 
 def ulps(actual: Array, expected: Array) -> np.ndarray:
@@ -21,8 +26,11 @@ def ulps(actual: Array, expected: Array) -> np.ndarray:
 
     They have one dtype; or `expected` is float64, and the distance has a fraction. Two NaNs are 0
     apart, whatever their payloads, and so are the two zeros. A NaN is infinitely far from a number.
+    Complex numbers are as far apart as the further of their two parts.
     """
     actual, expected = _comparable(actual, expected)
+    if actual.dtype.kind == "c":
+        return np.asarray(ulps(_parts(actual), _parts(expected)).max(-1))
     ranks = _rank(actual, actual.dtype), _rank(expected, actual.dtype)
     with np.errstate(invalid="ignore", over="ignore"):
         distance = np.maximum(*ranks) - np.minimum(*ranks)
@@ -37,7 +45,7 @@ def same_bits(actual: Array, expected: Array) -> bool:
     actual, expected = download(actual), download(expected)
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return False
-    return not _differ(actual, expected).any()
+    return not _differ(_parts(actual), _parts(expected)).any()
 
 
 def assert_close(actual: Array, expected: Array, *, ulps: Ulps = 0, atol: ArrayLike = 0) -> None:
@@ -59,34 +67,43 @@ def mismatch(actual: Array, expected: Array, limit: Ulps = 0, atol: ArrayLike = 
     except AssertionError as error:
         return str(error)
     limit, atol = _limit_for(actual.dtype, limit), _absolute(atol, actual.shape)
+    if actual.dtype.kind == "c":
+        return mismatch(_parts(actual), _parts(expected), limit, atol[..., None])
     nearest = _round(expected, actual.dtype)
     if not (wrong := _differ(actual, nearest)).any():
         return None
-    distance = ulps(actual, expected)
+    given, wanted, allowed = actual[wrong], expected[wrong], atol[wrong]  # seldom many
+    distance = ulps(given, wanted)
+    near = (allowed > 0) & (abs(given.astype(np.float64) - wanted.astype(np.float64)) <= allowed)
     if limit:
-        wrong &= distance > limit
-    wrong &= ~((atol > 0) & (abs(actual.astype(np.float64) - expected.astype(np.float64)) <= atol))
-    if not wrong.any():
+        near |= distance <= limit
+    if near.all():
         return None
-    worst = np.unravel_index(np.argmax(np.where(wrong, distance, -1)), wrong.shape)
+    wrong[wrong.copy()], distance = ~near, distance[~near]
+    worst = np.unravel_index(np.flatnonzero(wrong)[np.argmax(distance)], wrong.shape)
     bound = f"are more than {limit:g} ulp off" if limit else "differ"
     lines = [
         f"{wrong.sum()} of {wrong.size} {actual.dtype} elements {bound}",
         f"worst: {listed(worst)} is {_number(actual[worst])}, expected {_number(expected[worst])} "
-        f"({distance[worst]:.6g} ulp)",
+        f"({distance.max():.6g} ulp)",
         f"where: {describe_places(wrong)}",
     ]
-    if values := describe_values(actual[wrong], nearest[wrong], distance[wrong]):
+    if values := describe_values(actual[wrong], nearest[wrong], distance):
         lines.append(f"what:  {values}")
     return "\n  ".join(lines)
 
 
 def _comparable(actual: Array, expected: Array) -> tuple[np.ndarray, np.ndarray]:
     a, b = download(actual), download(expected)
-    exact = a.dtype in FLOATS and b.dtype == np.float64
+    exact = a.dtype in _NARROW.get(b.dtype, ())
     if a.shape != b.shape or not (a.dtype == b.dtype or exact):
         raise AssertionError(f"expected {b.dtype}{b.shape}, got {a.dtype}{a.shape}")
     return a, b
+
+
+def _parts(array: np.ndarray) -> np.ndarray:
+    """Complex numbers as pairs, on a new last axis."""
+    return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
 
 
 def _limit_for(dtype: DType, limit: Ulps) -> float:
@@ -100,12 +117,13 @@ def _limit_for(dtype: DType, limit: Ulps) -> float:
 def _absolute(atol: ArrayLike, shape: tuple[int, ...]) -> np.ndarray:
     """A bound that is not finite, as from a row with an infinity, allows nothing."""
     try:
-        bounds = np.broadcast_to(np.asarray(atol, np.float64), shape)
+        bounds = np.asarray(atol, np.float64)
+        finite = np.broadcast_to(np.where(np.isfinite(bounds), bounds, 0), shape)
     except (TypeError, ValueError):
         raise wrong_value("atol", f"numbers that broadcast to {shape}", f"{atol!r:.80}") from None
     if (bounds < 0).any():
         raise wrong_value("atol", "no negative number", bounds.min())
-    return np.where(np.isfinite(bounds), bounds, 0)
+    return finite
 
 
 def _differ(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -132,11 +150,14 @@ def _rank(array: np.ndarray, dtype: DType) -> np.ndarray:
 
 
 def _round(array: np.ndarray, dtype: DType) -> np.ndarray:
-    """In one step: ml_dtypes takes float64 to bfloat16 through float32, which rounds twice."""
-    if array.dtype == dtype or dtype != BFLOAT16:
+    """In one step: ml_dtypes casts float64 through float32, which may round it onto a tie."""
+    if array.dtype == dtype or dtype in (np.float16, np.float32):
         return array.astype(dtype, copy=False)
-    shift = ml_dtypes.finfo(dtype).nmant - _exponent(array, dtype)
-    return np.asarray(np.ldexp(np.rint(np.ldexp(array, shift)), -shift).astype(dtype))
+    single = array.astype(np.float32)
+    may_tie = single.view(np.uint32) & 0x7FFF == 0
+    shift = ml_dtypes.finfo(dtype).nmant - _exponent(array[may_tie], dtype)
+    single[may_tie] = np.ldexp(np.rint(np.ldexp(array[may_tie], shift)), -shift)
+    return single.astype(dtype)
 
 
 def _exponent(array: np.ndarray, dtype: DType) -> np.ndarray:

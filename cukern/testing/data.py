@@ -28,6 +28,9 @@ def random_values(kind: str, shape: Shape, dtype: DType, seed: int, scale: float
     """`kind` is one of FLOAT_KINDS, which docs/testing.md describes."""
     if kind == "bits":
         return random_bits(shape, dtype, seed)
+    if dtype.kind == "c":
+        parts = random_values(kind, (*shape, 2), np.finfo(dtype).dtype, seed, scale)
+        return parts.view(dtype).reshape(shape)
     rng, size = np.random.default_rng(seed), product(*shape)
     wide = np.float64 if dtype == np.float64 else np.float32
     values: np.ndarray

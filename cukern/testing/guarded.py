@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from cukern.devices import download, upload
+from cukern.devices import allocatable, download, upload
 from cukern.errors import wrong_value
 from cukern.geometry import ceil_div, integer
 from cukern.runtime.layout import Layout
@@ -50,12 +50,13 @@ class Guarded:
         if layout not in WRITABLE and self.given.tobytes() != values.tobytes():
             raise wrong_value("values", f"ones that repeat, as {layout} needs", "different ones")
         self.buffer: Array = self.before.copy() if xp is np else upload(self.before, None)
-        memory: Any = self.buffer.data
-        self.array: Array = (
-            self._view(self.buffer)
-            if xp is np
-            else xp.ndarray(shape, dtype, memory + self._start, self._layout.strides)
-        )
+        self.array: Array
+        if xp is np:
+            self.array = self._view(self.buffer)
+        else:
+            start, plain = self.buffer.data + self._start, allocatable(dtype)  # type: ignore[operator]
+            array = xp.ndarray(shape, plain, start, self._layout.strides)
+            self.array = array if plain == dtype else array.view(dtype)
 
     @classmethod
     def poisoned(

@@ -38,9 +38,10 @@ class HostRuns:
 
     def plain(self, poison: Poison) -> Results:
         call = Call(self.case, np, self._guard, poison)
-        return self._collect(call, call())
+        return self.collect(call, call())
 
-    def _collect(self, call: Call, returned: Any) -> Results:
+    def collect(self, call: Call, returned: Any) -> Results:
+        """A call's results, if its inputs and the memory around its arrays are unchanged."""
         results = {} if self.case.written else flatten("result", returned)
         results = {name: download(array).copy() for name, array in results.items()}
         for name, buffer in call.buffers.items():
@@ -81,7 +82,7 @@ class EmulatedRuns(HostRuns):
         # NumPy takes another allocator only from C.
         with mock.patch.multiple(np, empty=poisoning(_EMPTY), empty_like=poisoning(_EMPTY_LIKE)):
             returned = context.run(call)
-        return self._collect(call, returned)
+        return self.collect(call, returned)
 
 
 class GpuRuns(HostRuns):
@@ -103,7 +104,7 @@ class GpuRuns(HostRuns):
             returned = self._enqueue(call, allocator, self._stream)
             self._host_seconds = time.perf_counter() - start
             gpu.synchronize()
-        return self._finish(call, returned, allocator)
+        return self.finish(call, returned, allocator)
 
     def behind_a_stall(self, poison: Poison, as_argument: bool) -> Results:
         """The arguments arrive on the stream, late: work on another one finds zeros, and is lost.
@@ -117,7 +118,7 @@ class GpuRuns(HostRuns):
             restore()
         with self._cupy.cuda.Stream.null if as_argument else self._stream:
             returned = self._enqueue(call, allocator, self._stream if as_argument else None)
-        return self._finish(call, returned, allocator)
+        return self.finish(call, returned, allocator)
 
     def replayed(self, poison: Poison) -> Iterator[Results]:
         """From a graph that was captured while the arguments were zeros."""
@@ -130,7 +131,7 @@ class GpuRuns(HostRuns):
             allocator.poison_again()
             restore()
             graph.launch(stream)
-            yield self._finish(call, returned, allocator)
+            yield self.finish(call, returned, allocator)
 
     def _prepare(self, poison: Poison) -> tuple[Call, gpu.GuardedAllocator]:
         call = Call(self.case, self._cupy, self._guard, poison)
@@ -153,11 +154,11 @@ class GpuRuns(HostRuns):
 
         return restore
 
-    def _finish(self, call: Call, returned: Any, allocator: gpu.GuardedAllocator) -> Results:
+    def finish(self, call: Call, returned: Any, allocator: gpu.GuardedAllocator) -> Results:
         """Reads on the stream, so that work which it does not wait for may be missed."""
         try:
             with self._stream:
-                results = self._collect(call, returned)
+                results = self.collect(call, returned)
         finally:
             gpu.synchronize()
         if stray := allocator.stray_writes():

@@ -12,15 +12,27 @@ from cukern.quantized import QuantizedArray, known_block_size
 from cukern.quantized.formats import ABSMAX, known_format
 from cukern.testing.data import FLOAT_KINDS, INTEGER_KINDS, random_quantized, random_values
 from cukern.testing.layouts import distinct_shape, known_layout
-from cukern.values import FLOATS, DType, Shape, dtype_or_none, finite, flag, float_dtype, one_of
+from cukern.values import (
+    FLOAT8S,
+    FLOATS,
+    DType,
+    Shape,
+    dtype_or_none,
+    finite,
+    flag,
+    float_dtype,
+    one_of,
+)
 
 MAX_SEED = 2**32 - 1
 
 
 def numeric_dtype(value: Any) -> DType:
     dtype = dtype_or_none(value)
-    if dtype is None or not (dtype.kind in "iu" or dtype in (*FLOATS, np.float64)):
-        raise wrong_type("dtype", "one of floats or integers", repr(value))
+    if dtype is None or not (
+        dtype.kind in "iuc" or dtype in (*FLOATS, *FLOAT8S.values(), np.float64)
+    ):
+        raise wrong_type("dtype", "one of floats, integers or complex numbers", repr(value))
     return dtype
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import math
 import random
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -15,9 +16,11 @@ from cukern.errors import CheckFailure, type_name, wrong_type, wrong_value
 from cukern.geometry import INT64_MAX, integer
 from cukern.testing import snippet
 from cukern.testing.case import parameters_of
-from cukern.testing.checks import SKIPPABLE, check_case, gpu_of, skipped_checks
+from cukern.testing.checks import SKIPPABLE, gpu_of, run_checks, skipped_checks
 from cukern.testing.compare import Ulps
+from cukern.testing.judge import warn_if_loose
 from cukern.testing.samples import Recipe
+from cukern.testing.sanitizer import Sanitizer, Tools
 
 Arguments: TypeAlias = Mapping[str, Any]
 _T = TypeVar("_T")
@@ -42,6 +45,7 @@ def check(
     skip: str | Collection[str] = (),
     device: str = "cuda",
     guard: int | None = None,
+    sanitizer: Tools = False,
     examples: int | None = None,
     seed: int | None = None,
 ) -> Passed:
@@ -52,20 +56,36 @@ def check(
     raised as a `CheckFailure` with the code that reproduces it. docs/testing.md has the details.
     """
     __tracebackhide__ = True
-    skipped, on_gpu = skipped_checks(skip), gpu_of(device) is not None
-    options = {"ulps": ulps, "atol": atol, "skip": skipped, "device": device, "guard": guard}
+    skipped, number = skipped_checks(skip), gpu_of(device)
+    watcher, on_gpu = Sanitizer(sanitizer, number), number is not None
+    options: dict[str, Any] = {
+        "ulps": ulps,
+        "atol": atol,
+        "skip": skipped,
+        "device": device,
+        "guard": guard,
+    }
     settings = hypothesis.settings()
     wanted = settings.max_examples if examples is None else integer("examples", examples, 1, 2**31)
     if seed is not None or settings.derandomize:
         seed = integer("seed", seed or 0, 0, INT64_MAX)
-    search = _Search(lambda case: check_case(function, reference, case, **options), on_gpu)
+    search = _Search(lambda case: run_checks(function, reference, case, **options), on_gpu)
     found = search.run(_cases(arguments), wanted, random.Random(seed))
+    if found and isinstance(found.error, CheckFailure):
+        watcher.explain(found.error, function, found.case)
+    elif not found and (seen := watcher.first_finding(function, sorted(search.cases, key=_size))):
+        found = _Found(*seen)
     if found is None:
+        warn_if_loose(search.verdicts)
         checks = [name for name in (SKIPPABLE if on_gpu else ["repeat"]) if name not in skipped]
-        return Passed(search.passed, ("values", "bounds", "input", "unwritten", *checks))
+        return Passed(
+            search.passed, ("values", "bounds", "input", "unwritten", *checks, *watcher.tools)
+        )
 
     (case, error), frame = found, inspect.currentframe()
-    code = snippet.write(frame and frame.f_back, function, reference, case, options)
+    code = snippet.write(
+        frame and frame.f_back, function, reference, case, options | {"sanitizer": sanitizer}
+    )
     if not isinstance(error, CheckFailure):
         error.add_note(f"In this case:\n\n{code}")
         raise error
@@ -89,11 +109,15 @@ class _Stop(BaseException):
 class _Search:
     """Runs no case twice: a race may not show again, and Hypothesis would call that an error."""
 
-    def __init__(self, check: Callable[[Arguments], None], on_gpu: bool) -> None:
+    def __init__(self, check: Callable[[Arguments], dict[str, bool]], on_gpu: bool) -> None:
         self._check, self._on_gpu = check, on_gpu
         self._passed: set[str] = set()
         self._failed: dict[str, CheckFailure] = {}
         self.first: _Found | None = None
+        self.cases: list[Arguments] = []
+        """Those that passed."""
+        self.verdicts: list[dict[str, bool]] = []
+        """Whether zeros would have passed in those."""
 
     @property
     def passed(self) -> int:
@@ -128,7 +152,8 @@ class _Search:
         key = snippet.spell(case)
         if key not in self._passed and key not in self._failed:
             try:
-                self._check(case)
+                self.verdicts.append(self._check(case))
+                self.cases.append(case)
                 self._passed.add(key)
             except UnsatisfiedAssumption:
                 raise
@@ -138,6 +163,10 @@ class _Search:
                 self._failed[key], self.first = error, self.first or _Found(case, error)
         faults = [each.fault for each in self._failed.values()]
         return key in self._failed and self._failed[key].fault == faults[0]
+
+
+def _size(case: Arguments) -> int:
+    return sum(math.prod(getattr(each, "shape", ())) for each in case.values())
 
 
 def _find(

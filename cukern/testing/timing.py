@@ -1,28 +1,22 @@
-"""Device time of a call, by the method of docs/performance.md."""
+"""`measure`: a case's time on the current GPU, with a check of the results that were timed."""
 
 import dataclasses
 import functools
-import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from cukern.devices import count_gpus
-from cukern.errors import import_extra, wrong_value
-from cukern.geometry import INT64_MAX, ceil_div, integer, product
-from cukern.ops.probes import COPY
-from cukern.runtime.driver import Launcher
-from cukern.runtime.layout import VECTOR_BYTES, Layout, per_vector
+from cukern.errors import import_extra
+from cukern.geometry import INT64_MAX, integer, product
 from cukern.testing import gpu
 from cukern.testing.case import Call, Case, Poison, flatten
-from cukern.values import FLOAT32
+from cukern.testing.compare import Ulps
+from cukern.testing.guarded import LEAST_GUARD
+from cukern.testing.judge import Judge
+from cukern.testing.runs import GpuRuns, Results, failure
+from cukern.testing.timer import buffer_sets, time_calls, time_copy
 
-_ROTATED_BYTES = 256 * 2**20  # five times an H100's L2
-_MOST_SETS = 64
-_FEWEST_CALLS = 16
-_WARM_UPS, _REPLAYS = 3, 15
-_THREADS = 256
+_POISON = Poison()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,99 +37,108 @@ class Speed:
 
 
 def measure(
-    function: Callable[..., Any], arguments: Mapping[str, Any], *, nbytes: int | None = None
+    function: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    *,
+    nbytes: int | None = None,
+    reference: Callable[..., Any] | None = None,
+    ulps: Ulps = 0,
+    atol: Any = 0,
 ) -> Speed:
-    """The time of a call on the current GPU, beside that of a copy. It checks no result.
+    """The time of a call on the current GPU, beside that of a copy.
 
     `arguments` are as for `check_case`. `nbytes` is what the call must move: by default, each input
-    read once and each result written once.
+    read once and each result written once. With a `reference`, a wrong one is a `CheckFailure`.
     """
+    __tracebackhide__ = True
     count_gpus()
-    cupy, case = import_extra("cupy"), Case(function, arguments)
-
-    first = Call(case, cupy, 0, Poison())
-    moved = _traffic(case, first)
-    sets = [first, *(Call(case, cupy, 0, Poison()) for _ in range(buffer_sets(moved) - 1))]
-    calls = [functools.partial(each, gpu.own_stream()) for each in sets]
-    nbytes = integer("nbytes", moved if nbytes is None else nbytes, 1, INT64_MAX)
-    return Speed(time_calls(calls), time_copy(nbytes), nbytes)
+    case = Case(function, arguments)
+    bench = Bench(case, None if reference is None else Judge(case, reference, ulps, atol))
+    microseconds = bench.time({})
+    nbytes = integer("nbytes", bench.nbytes if nbytes is None else nbytes, 1, INT64_MAX)
+    return Speed(microseconds, time_copy(nbytes), nbytes)
 
 
-def _traffic(case: Case, call: Call) -> int:
-    """The bytes of the inputs and of the results. An element that is broadcast counts once."""
+class Bench:
+    """A case's sets of buffers, which serve any number of timings."""
 
-    def distinct(array: Any) -> int:
-        axes = zip(array.shape, array.strides, strict=True)
-        return product(array.itemsize, *(n if stride else min(n, 1) for n, stride in axes))
+    def __init__(self, case: Case, judge: Judge | None) -> None:
+        self.case, self.judge, self._guard = case, judge, LEAST_GUARD if judge else 0
+        self._cupy, self._runs = import_extra("cupy"), GpuRuns(case, self._guard)
+        self.first = self._new_call()
+        self._others: list[Call] = []
+        self.nbytes = 0
+        """Of the inputs and the results, once it has been timed."""
 
-    returned = gpu.on_own_stream(call)
-    gpu.synchronize()
-    arrays = [buffer.array for buffer in call.buffers.values()]
-    arrays += [call.buffers[name].array for name in case.written if name in case.inputs]
-    arrays += [] if case.written else flatten("result", returned).values()
-    return sum(map(distinct, arrays))
+    def run(self, more: Mapping[str, Any]) -> Any:
+        """One checked call, with `more` arguments than the case's own. Gives what that returns."""
+        self._restore()
+        allocator = gpu.GuardedAllocator(self._guard, _POISON.outputs)
+        with self._cupy.cuda.using_allocator(allocator):
+            returned = gpu.on_own_stream(functools.partial(self.first, **more))
+        gpu.synchronize()
+        if self.judge:
+            results = self._runs.finish(self.first, returned, allocator)
+            self._require(results, "it disagrees with the reference")
+        return returned
 
+    def time(self, more: Mapping[str, Any]) -> float:
+        """In microseconds."""
+        returned = self.run(more)
+        if not self.nbytes:
+            self.nbytes = self._traffic(returned)
+            self._others = [self._new_call() for _ in range(buffer_sets(self.nbytes) - 1)]
+        calls = [
+            functools.partial(c, gpu.own_stream(), **more) for c in (self.first, *self._others)
+        ]
+        # A replay may update an array several times, which the reference does not describe.
+        in_place = any(name in self.case.inputs for name in self.case.written)
+        checks = self.judge and not in_place
+        return time_calls(
+            calls, functools.partial(self._check_replay, returned) if checks else None
+        )
 
-def buffer_sets(nbytes: int) -> int:
-    """How many sets of buffers to rotate over, for a call that reads and writes `nbytes`."""
-    return min(ceil_div(_ROTATED_BYTES, max(nbytes, 1)), _MOST_SETS)
+    def _check_replay(self, eager: Any, graph: Any, results: Sequence[Any]) -> None:
+        """The graph must write its results, and not find them there from an earlier call."""
 
+        def allocations(returned: Any) -> dict[int, Any]:
+            arrays = flatten("result", None if self.case.written else returned).values()
+            return {a.data.mem.ptr: a.data.mem for a in arrays if isinstance(a, self._cupy.ndarray)}
 
-def time_calls(calls: Sequence[Callable[[], object]]) -> float:
-    """Microseconds a call, from the median replay of a CUDA graph that goes round `calls`.
+        for address, memory in allocations(results[0]).items():
+            if memory.size and address not in allocations(
+                eager
+            ):  # or else it is not the call's own
+                self._cupy.cuda.MemoryPointer(memory, 0).memset(_POISON.outputs, memory.size)
+        self._restore()
+        graph.launch(gpu.own_stream())
+        gpu.synchronize()
+        self._require(
+            self._runs.collect(self.first, results[0]), "the graph that was timed is wrong"
+        )
 
-    Each call works on its own set of inputs, on CuPy's current stream. Its result is kept until its
-    next turn, so that the outputs rotate too.
-    """
-    cuda = import_extra("cupy").cuda
-    rounds = ceil_div(_FEWEST_CALLS, len(calls))
-    results: list[object] = []
+    def _require(self, results: Results, headline: str) -> None:
+        if self.judge and (wrong := self.judge.report(results)):
+            raise failure("values", f"{headline}\n{wrong}")
 
-    def go_round() -> None:
-        for turn, call in list(enumerate(calls)) * rounds:
-            results[turn] = None
-            results[turn] = call()
+    def _new_call(self) -> Call:
+        return Call(self.case, self._cupy, self._guard, _POISON)
 
-    def replay(stream: Any) -> list[Any]:
-        results.extend(call() for call in calls)  # compiles, and fills the memory pools
-        stream.synchronize()
-        graph, _ = gpu.capture(stream, go_round)
-        if not import_extra("cuda.bindings.driver").cuGraphGetNodes(graph.graph)[2]:
-            raise wrong_value("function", "one that works on the stream", "an empty graph")
-        marks = []
-        for _ in range(_WARM_UPS + _REPLAYS + 1):
-            graph.launch(stream)
-            marks.append(stream.record())
-        stream.synchronize()
-        return marks
+    def _restore(self) -> None:
+        gpu.synchronize()
+        for each in self.first.buffers.values():
+            each.buffer.set(each.before)
+        gpu.synchronize()
 
-    gpu.synchronize()
-    marks = gpu.on_own_stream(replay)
-    replays = map(cuda.get_elapsed_time, marks[_WARM_UPS:], marks[_WARM_UPS + 1 :])
-    return 1000 * float(statistics.median(replays)) / (rounds * len(calls))
+    def _traffic(self, returned: Any) -> int:
+        """An element that is broadcast counts once."""
 
+        def distinct(array: Any) -> int:
+            axes = zip(array.shape, array.strides, strict=True)
+            return product(array.itemsize, *(n if stride else min(n, 1) for n, stride in axes))
 
-def time_copy(nbytes: int) -> float:
-    """Microseconds for the copy kernel to move `nbytes`: half of them in, and half out."""
-    cupy = import_extra("cupy")
-    vectors = max(nbytes // 2 // VECTOR_BYTES, 1)
-    layout = Layout.dense((vectors * per_vector(FLOAT32),), FLOAT32)
-    launcher = Launcher(
-        COPY.variant().launch(
-            grid=ceil_div(vectors, _THREADS),
-            block=_THREADS,
-            source=layout.rows(0, slot=0),
-            target=layout.rows(0, slot=1),
-            size=layout.size,
-        ),
-        cupy.cuda.Device().id,
-    )
-
-    def copy(source: Any, target: Any) -> None:
-        launcher.enqueue([source.data.ptr, target.data.ptr], cupy.cuda.get_current_stream().ptr)
-
-    noise = np.resize(np.random.default_rng(0).random(2**20, np.float32), layout.size)
-    sets = [
-        (cupy.asarray(noise), cupy.empty(layout.size, FLOAT32)) for _ in range(buffer_sets(nbytes))
-    ]
-    return time_calls([functools.partial(copy, *each) for each in sets])
+        case, buffers = self.case, self.first.buffers
+        arrays = [buffer.array for buffer in buffers.values()]
+        arrays += [buffers[name].array for name in case.written if name in case.inputs]
+        arrays += [] if case.written else flatten("result", returned).values()
+        return sum(map(distinct, arrays))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cukern.errors import BuildError, type_name, wrong_type, wrong_value
 from cukern.geometry import integer
-from cukern.toolchain import discovery
+from cukern.toolchain import discovery, provided
 from cukern.toolchain.architectures import Arch, ArchList
 from cukern.toolchain.bundle import Bundle
 from cukern.toolchain.bundle_writer import BundleWriter, exclusive
@@ -164,9 +164,9 @@ def _units(
         source = dataclasses.replace(own, options=extend(own.options, extra))
         snapshot = source.read(scanner)
         searched = extend(source.options, discovery.include_options(tool.user_folders))
-        everything = dataclasses.replace(source, options=searched).read(
-            scanner, tool.include_folders
-        )
+        toolkit = provided.folders_for(snapshot.headers.names, isinstance(tool, Nvrtc))
+        toolkit += tool.include_folders
+        everything = dataclasses.replace(source, options=searched).read(scanner, toolkit)
         declared = [(each.expression, each.parameters, *each.structs) for each in source.instances]
         key = fingerprint(snapshot.digest, everything.cache_key(), declared, made_by, watched)
         units.append(Unit(name, snapshot, archs[name], own.read(scanner).digest, key))

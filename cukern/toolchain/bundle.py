@@ -122,12 +122,13 @@ class Bundle:
 
         return self._with_listing(name, load)
 
-    def name_of(self, snapshot: Snapshot) -> str:
+    def name_of(self, snapshot: Snapshot, any_types: bool = False) -> str:
         """The kernel file that was built from exactly this source, with these declarations."""
         source, kernels = snapshot.source, self.manifest().kernels
         same = {name: each for name, each in kernels.items() if each.digest == snapshot.digest}
         for name, listing in same.items():
-            if all(listing.declared.get(each) == types for each, types, _ in source.instances):
+            proved = ((listing.declared.get(e.expression), e.parameters) for e in source.instances)
+            if all(got == wanted or (any_types and got is not None) for got, wanted in proved):
                 return name
         if same:
             wanted = source.instances[0].expression.partition("<")[0]

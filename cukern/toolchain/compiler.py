@@ -100,15 +100,15 @@ def failure(what: str, log: str, status: int = 1, *, nvrtc: bool = False) -> Com
         cure = "The compiler was killed, most likely for lack of memory. Build with fewer jobs."
     elif nvrtc and _STANDARD_HEADER.search(log):
         cure = (
-            "NVRTC has no standard library and takes no host code. Include <cuda/std/...> instead, "
-            "or build with nvcc."
+            "NVRTC takes no host code, and has only the standard headers that device code can use. "
+            "Put the rest under #ifndef __CUDACC_RTC__, or build with nvcc."
         )
     elif not nvrtc and re.search(r"unsupported \w+ version|host compiler|cl\.exe", log):
         cure = (
             "Set NVCC_CCBIN to a host compiler that works, or build with NVRTC, which needs none."
         )
     elif "the Python declaration of" in log.partition("\n")[0]:
-        cure = "The name, parameters and template arguments must be those of the source."
+        cure = "The name, parameters, structs and template arguments must be those of the source."
     log = log or f"The compiler printed nothing, and ended with status {status}."
     return CompileError(f"{what} did not compile:\n{log}\n{cure}".rstrip())
 

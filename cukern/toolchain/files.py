@@ -53,6 +53,11 @@ def write_if_changed(path: Path, data: bytes, scratch: Path | None = None) -> No
         partial.unlink(missing_ok=True)
 
 
+def cache_folder() -> Path:
+    """CuPy's, found without importing it. It may not exist yet."""
+    return Path(os.environ.get("CUPY_CACHE_DIR") or "~/.cupy/kernel_cache").expanduser().absolute()
+
+
 def as_file(data: bytes, suffix: str) -> Path:
     """A file with this content that lasts as long as the process: CuPy loads only from a path."""
     path = Path(_private_folder(os.getpid()).name, f"{sha256(data)}.{suffix}")

@@ -31,6 +31,8 @@ class Headers(NamedTuple):
     """Everywhere that was looked, whether or not there is a file."""
     unresolved: tuple[str, ...]
     """The includes and options by which a compiler may read a header that the digest lacks."""
+    names: frozenset[str]
+    """All that is included, whether or not it was found."""
 
 
 class _File(NamedTuple):
@@ -75,6 +77,7 @@ class _Scan:
         self._digest, self._paths, self._seen = hashlib.sha256(), dict[str, None](), set[object]()
         self._pending: list[tuple[_File, list[str]]] = []
         """Files whose directives are yet to be followed, each with its folder."""
+        self._names: set[str] = set()
         self._macros, self._computed, self._includers = Macros(), dict[str, None](), list[str]()
 
     def run(self, root: _File) -> Headers:
@@ -93,7 +96,8 @@ class _Scan:
         unresolved += [
             f"-Xcompiler={each}" for each in for_host if _HOST_SEARCH_OPTION.search(each)
         ]
-        return Headers(self._digest.hexdigest(), tuple(self._paths), tuple(unresolved))
+        digest, names = self._digest.hexdigest(), frozenset(self._names)
+        return Headers(digest, tuple(self._paths), tuple(unresolved), names)
 
     def _follow_directives(self, file: _File, beside: list[str]) -> None:
         # The toolkit's macros name only its own headers.
@@ -135,6 +139,7 @@ class _Scan:
 
     def _follow(self, name: str, beside: Iterable[str]) -> bool:
         """Whether some folder has the file."""
+        self._names.add(name)
         folders = [*beside, *self._own, *map(str, self._toolkit)]
         searched = [""] if os.path.isabs(name) else folders
         found = False

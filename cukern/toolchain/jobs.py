@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cukern.errors import BuildError
 from cukern.toolchain.architectures import Arch
@@ -49,18 +49,23 @@ def physical_cores() -> int:
     return min(filter(None, (psutil.cpu_count(logical=False), allowed)), default=1)
 
 
+def progress_bar(total: int, title: str, unit: str, shown: bool | None) -> Any:
+    """By default it is shown in a terminal or a notebook."""
+    from tqdm import tqdm
+
+    if shown is None:
+        shown = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
+    return tqdm(total=total, desc=title, unit=unit, disable=not shown)
+
+
 def run_all(jobs: Sequence[Job], workers: int | None, progress: bool | None) -> list[str]:
     """The jobs' warnings. After a failure no more jobs start, but those running may finish."""
     if not jobs:
         return []
-    from tqdm import tqdm
-
-    if progress is None:
-        progress = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
     pool = ThreadPoolExecutor(workers or physical_cores())
     try:
         futures = {pool.submit(job.run): job for job in sorted(jobs, key=_effort, reverse=True)}
-        with tqdm(total=len(jobs), desc="compiling", unit="file", disable=not progress) as bar:
+        with progress_bar(len(jobs), "compiling", "file", progress) as bar:
             for future in as_completed(futures):
                 future.result()
                 bar.set_postfix_str(f"{futures[future].unit.name} {futures[future].target}", False)

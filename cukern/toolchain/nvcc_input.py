@@ -33,9 +33,10 @@ def prepare(snapshot: Snapshot, table: str) -> Iterator[Input]:
     """The source, its proofs, and an array declared as `table` of its kernels' addresses."""
     source = snapshot.source
     awkward = {re.split(r"\W", m)[0] for m in values_of("-D", source.options) if _AWKWARD.search(m)}
+    searched = [*snapshot.provided_options(), *(f"-I{each}" for each in cupy_headers())]
     with tempfile.TemporaryDirectory() as folder:
         unit, lines = Input(Path(folder, f"{plain_name(source.code.stem)}.cu"), [], []), []
-        for option in (*source.options, *(f"-I{each}" for each in cupy_headers())):
+        for option in (*source.options, *searched):
             if (macro := _MACRO_OPTION.fullmatch(option)) and macro[3] in awkward:
                 lines.append(f"#undef {macro[3]}")
                 if macro[1] == "D":

@@ -1,6 +1,7 @@
 """What is compiled: a file or a string, its options, and the kernels declared in it."""
 
 import os
+import re
 import secrets
 import time
 from collections.abc import Sequence
@@ -9,13 +10,33 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from cukern.errors import wrong_value
+from cukern.toolchain import provided
 from cukern.toolchain.architectures import Arch
 from cukern.toolchain.directives import normalize
 from cukern.toolchain.files import fingerprint
-from cukern.toolchain.headers import Scanner
+from cukern.toolchain.headers import Headers, Scanner
 from cukern.toolchain.options import NVCC_OPTIONS, for_nvrtc, without_paths
 
-_TYPE_HEADERS = {"__nv_bfloat16": "cuda_bf16.h", "__half": "cuda_fp16.h"}
+_TYPE_HEADERS = {
+    "__nv_bfloat16": "cuda_bf16.h",
+    "__half": "cuda_fp16.h",
+    "__nv_fp8": "cuda_fp8.h",
+    r"\W::complex<": "cupy/complex.cuh",
+}
+# int64_t is a long long for NVRTC, and a long for the host's compiler. cukern_plain takes either
+# for the first, in a kernel's parameters.
+_PLAIN = """template <class T> struct cukern_plain { using type = T; };
+template <class T> using cukern_plain_t = typename cukern_plain<T>::type;
+#ifdef __LP64__
+template <> struct cukern_plain<long> { using type = long long; };
+template <> struct cukern_plain<unsigned long> { using type = unsigned long long; };
+#endif
+template <class T> struct cukern_plain<T*> { using type = cukern_plain_t<T>*; };
+template <class T> struct cukern_plain<const T> { using type = const cukern_plain_t<T>; };
+template <class T> struct cukern_plain<volatile T> { using type = volatile cukern_plain_t<T>; };
+template <class T> struct cukern_plain<const volatile T> : cukern_plain<const T> {};
+template <class... A> struct cukern_plain<void(A...)> { using type = void(cukern_plain_t<A>...); };
+"""
 _COARSEST_CLOCK_NS = 2 * 10**9  # of a file system
 
 
@@ -26,6 +47,14 @@ class Instance(NamedTuple):
     parameters: str
     structs: tuple[str, ...] = ()
     """Code that compiles only if the structs among the parameters are as Python packs them."""
+    inferred: bool = False
+    """Whether NVRTC told the parameters. Another compiler may name their integers otherwise."""
+
+    @property
+    def address(self) -> str:
+        """In C++. With declared parameters, it compiles only if they are the kernel's."""
+        plain = f"&{self.expression}"
+        return plain if self.inferred else f"static_cast<void (*)({self.parameters})>({plain})"
 
 
 class Inline(NamedTuple):
@@ -96,7 +125,7 @@ class Source:
         settled = all(started - stamp[0] > _COARSEST_CLOCK_NS for stamp in stamps.values() if stamp)
         digest = fingerprint(headers.digest, without_paths(self.options))
         code = text.decode(errors="replace")
-        return Snapshot(self, code, digest, stamps if settled else None, headers.unresolved)
+        return Snapshot(self, code, digest, stamps if settled else None, headers)
 
 
 @runtime_checkable
@@ -130,12 +159,29 @@ class Snapshot:
     digest: str
     """Of the text, the headers and the options: the same wherever the files lie."""
     stamps: dict[str, tuple[int, ...] | None] | None
-    unresolved: tuple[str, ...]
-    """The includes and options by which a compiler may read a header that the digest lacks."""
+    headers: Headers
 
     def cache_key(self) -> str:
-        """The digest; or if that may lack a header, a key that no earlier build has."""
-        return secrets.token_hex(32) if self.unresolved else self.digest
+        """The digest, with any headers that cukern provides.
+
+        If the digest may lack a header, this is a key that no earlier build has.
+        """
+        if self.headers.unresolved:
+            return secrets.token_hex(32)
+        folders = provided.folders_for(self.headers.names, nvrtc=True)
+        return (
+            fingerprint(self.digest, *map(provided.digest_of, folders)) if folders else self.digest
+        )
+
+    def provided_options(self, nvrtc: bool = False) -> list[str]:
+        """They follow the source's own, so that its headers come first."""
+        return [f"-I{each}" for each in provided.folders_for(self.headers.names, nvrtc)]
+
+    def mentions(self, pattern: str) -> bool:
+        """Whether the text or one of its own headers has a match."""
+        files = (Path(each) for each in self.headers.paths if os.path.isfile(each))
+        texts = (self.text, *(each.read_text("latin-1") for each in files))
+        return any(re.search(pattern, each) for each in texts)
 
     def surely_current(self) -> bool:
         """A quick test, with no reading. If it fails, read the source again and compare digests."""
@@ -148,26 +194,41 @@ class Snapshot:
         file, line = (str(code), 1) if isinstance(code, Path) else (code.file, code.line)
         return f"#line {line} {_quote(file)}\n{self.text}\n"
 
-    def program(self, instances: Sequence[Instance]) -> Program:
+    def program(self, instances: Sequence[Instance], ending: str = "") -> Program:
         names = tuple(each.expression for each in instances)
         # CuPy's cache key covers the options but not the headers, so their digest goes in as one.
         digest = f"-DCUKERN_DIGEST=0x{self.cache_key()[:16]}"
-        options = (*for_nvrtc(self.source.search_options), digest)
-        return Program(str(self.source), self.placed_text() + proofs(instances), names, options)
+        options = (*for_nvrtc(self.source.search_options), *self.provided_options(True), digest)
+        code = self.placed_text() + proofs(instances) + ending
+        return Program(str(self.source), code, names, options)
 
 
 def proofs(instances: Sequence[Instance]) -> str:
     """Code to append to a source. Each cast compiles only if the declaration is right."""
-    lines = [
+    lines = type_includes([each.expression for each in instances])
+    lines += dict.fromkeys(proof for each in instances for proof in each.structs)
+    lines += [_PLAIN] * any(each.inferred for each in instances)
+    for each in instances:
+        cast = each.address
+        if each.inferred:
+            told, own = f"void (*)({each.parameters})", f"decltype({each.address})"
+            cast = f"static_cast<cukern_plain_t<{told}>>(cukern_plain_t<{own}>())"
+        lines += [blame(each.expression), f"static_assert(sizeof({cast}));"]
+    return "".join(f"\n{line}" for line in lines) + "\n"
+
+
+def type_includes(expressions: Sequence[str]) -> list[str]:
+    """The directives for the types among their template arguments, which a source may not know."""
+    return [
         f"#include <{header}>"
         for kind, header in _TYPE_HEADERS.items()
-        if any(kind in each.expression for each in instances)
+        if any(re.search(kind, each) for each in expressions)
     ]
-    lines += dict.fromkeys(proof for each in instances for proof in each.structs)
-    for expression, parameters, _ in instances:
-        lines.append(f"#line 1 {_quote(f'the Python declaration of {expression}')}")
-        lines.append(f"static_assert(sizeof(static_cast<void (*)({parameters})>(&{expression})));")
-    return "".join(f"\n{line}" for line in lines) + "\n"
+
+
+def blame(declared: str) -> str:
+    """A directive after which errors point at a declaration, and not into the source."""
+    return f"#line 1 {_quote(f'the Python declaration of {declared}')}"
 
 
 def _quote(text: str) -> str:

@@ -1,5 +1,6 @@
 """Many calls from many threads, and running out of memory. `--soak` makes both full size."""
 
+import contextlib
 import dataclasses
 import gc
 import random
@@ -17,6 +18,7 @@ from cukern.testing import Guarded, Sample, assert_close
 from cukern.testing.data import random_floats
 from cukern.values import FLOAT32, FLOATS
 from tests.support import KINDS, assert_same_array, assert_same_bits, get, put
+from tests.support.cases import CASES, Case
 from tests.support.images import QWEN2
 
 pytestmark = pytest.mark.gpu
@@ -57,8 +59,33 @@ def patches_of(image, **options):
     return cukern.patchify(image, **QWEN2, **options)[0]
 
 
+def appended(x, cos, sin, positions, stream=None):
+    """rotary_append, into new caches that it fills."""
+    with stream or contextlib.nullcontext():
+        caches = [np.empty_like(x) for _ in "kv"]  # CuPy's, if x is
+    return cukern.rotary_append(x, x, x, cos, sin, positions, *caches, stream=stream), *caches
+
+
+def appended_inputs(rows, seed):
+    rotary = next(each for each in CASES if each.name == "rotary").make(rows, seed)
+    return rotary | {"positions": np.tile([1, 0], (rows, 1))}
+
+
+EVERY_OP = [*CASES, Case("rotary_append", appended, appended_inputs)]
+
+
+def job_of(cupy, case, seed):
+    """A call on a random number of rows, with its result, checked against the reference."""
+    rows = random.Random(seed).randint(3, 150)
+    arguments = case.inputs(cupy, rows, seed % 64)
+    expected = case(**arguments)
+    for result, values in zip(expected, case(**case.inputs(np, rows, seed % 64)), strict=True):
+        assert_close(result, values, ulps=case.ulps if result.dtype.kind != "i" else 0)
+    return Job((case.name, rows), lambda stream: case(**arguments, stream=stream), expected)
+
+
 def new_job(cupy, seed):
-    """A call of a random op on a random shape, with its result, checked against the reference."""
+    """The same for a random op of a few, with any width, dtype and layout."""
     rng = random.Random(seed)
     shape, dtype = (rng.randint(1, 24), int(2 ** rng.uniform(3, 13))), rng.choice(FLOATS)
     format, nested = rng.choice(KINDS)
@@ -97,8 +124,12 @@ def new_job(cupy, seed):
 
 def test_many_calls_from_eight_threads(cupy, pytestconfig, capsys):
     full = pytestconfig.getoption("--soak")
-    calls, jobs = (1_000_000, 5500) if full else (24_000, 60)
-    jobs = [new_job(cupy, seed) for seed in range(jobs)]
+    calls, jobs = (1_000_000, 3000) if full else (24_000, len(EVERY_OP))
+    jobs = [
+        job
+        for seed in range(jobs)
+        for job in (new_job(cupy, seed), job_of(cupy, EVERY_OP[seed % len(EVERY_OP)], seed))
+    ]
     tally, pool = cupy.RawKernel(TALLY, "tally", ("-std=c++17",)), cupy.get_default_memory_pool()
     counts = put(cupy, np.zeros(2, np.uint64))
     streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(THREADS)]

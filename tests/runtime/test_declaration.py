@@ -11,7 +11,8 @@ from cukern.errors import CompileError, CukernError
 from cukern.runtime import cpp
 from cukern.runtime.declaration import Declaration, combinations
 from cukern.runtime.layout import Layout
-from cukern.runtime.structs import checked_scalar, encoder, scalar_encoder
+from cukern.runtime.scalars import checked_scalar, scalar_encoder
+from cukern.runtime.structs import OWN
 from cukern.toolchain.architectures import Arch
 from cukern.toolchain.nvrtc import compile_program
 from cukern.toolchain.source import Source
@@ -130,7 +131,7 @@ def test_the_quick_route_for_scalars_agrees_with_the_checked_one(kind, value):
 def test_a_divisor_divides(kind, fields, bits, data):
     most = 2 ** (bits - 1) - 1
     divisor = data.draw(st.integers(1, 5000) | st.integers(1, most))
-    value, magic, shift = struct.unpack(fields, encoder("d", kind)(divisor, 0, []))
+    value, magic, shift = struct.unpack(fields, OWN.encoder("d", kind)(divisor, 0, []))
     last = most // divisor * divisor
     assert value == divisor
     for dividend in (

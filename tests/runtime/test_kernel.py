@@ -62,7 +62,7 @@ def test_it_shows_its_declaration():
     [
         ({"source": "absent.cu"}, ValueError, "source: .*absent.cu"),
         ({"source": b"code"}, TypeError, "source: "),
-        ({"variants": {"T": [np.generic]}}, TypeError, "T: expected a real dtype"),
+        ({"variants": {"T": [np.generic]}}, TypeError, "T: expected a dtype of numbers"),
         ({"name": "scale<float>"}, ValueError, "name: "),
         ({"parameters": ["float"]}, TypeError, "parameters: "),
         ({"parameters": {"a": np.float32}}, TypeError, r"a: expected a C\+\+ type"),

@@ -252,6 +252,7 @@ CASES = [
     Case("segment_mean", cukern.segment_mean, _segment_inputs),
     Case("gated_activation", cukern.gated_activation, _gated_inputs, ulps=1),
     _attention("attention_decode", 1, BFLOAT16),
+    _attention("attention_prefill", 40, BFLOAT16),
     _attention("attention_general", 2, FLOAT32),
     Case("attention_paged", cukern.attention, _paged_inputs),
 ]

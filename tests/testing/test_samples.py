@@ -139,7 +139,7 @@ def test_a_kernel_that_ignores_the_layout_stays_in_the_buffer(layout):
     ("make", "argument"),
     [
         (lambda: Sample((-1,), "float32"), "shape"),
-        (lambda: Sample(4, "complex64"), "dtype"),
+        (lambda: Sample(4, "U1"), "dtype"),
         (lambda: Sample(4, None), "dtype"),
         (lambda: Sample(4, "int8", values="special"), "values"),
         (lambda: Sample(4, "float32", layout="sideways"), "layout"),

@@ -59,8 +59,8 @@ def test_a_message_that_is_not_utf8(project, compiler):
 
 
 def test_host_code_under_nvrtc_is_told_its_cure(project):
-    project.write("k.cu", "#include <cstdint>\n")
-    with pytest.raises(CompileError, match=r"(?s)cstdint.*build with nvcc"):
+    project.write("k.cu", "#include <vector>\n")
+    with pytest.raises(CompileError, match=r"(?s)vector.*build with nvcc"):
         project.build()
 
 

@@ -132,7 +132,7 @@ def test_a_header_that_a_plain_reading_would_miss(project, way):
     for value, source in edits(project, WAYS_TO_HIDE[way]):
         snapshot = source.read()
         assert f" {value};" in compile_program(snapshot.program([]), Arch(80)).ptx
-        assert not snapshot.unresolved
+        assert not snapshot.headers.unresolved
         digests.add(snapshot.digest)
     assert len(digests) == 2
 

@@ -10,6 +10,20 @@ namespace emulator {
 // not instrument a struct that goes straight from memory to a call, or from a call to memory.
 [[gnu::flatten]] void run_kernel(const char* arguments);
 
+// A parameter's value, from bytes that may not be aligned for it.
+template <class T>
+T argument(const char* bytes) {
+  alignas(T) char aligned[sizeof(T)];
+  __builtin_memcpy(aligned, bytes, sizeof(T));
+  return *reinterpret_cast<T*>(aligned);
+}
+
+// The first argument only tells the kernel's types. A call through it might not be inlined.
+template <auto kKernel, class... Parameters, class... Places>
+void call(void (*)(Parameters...), Places... places) {
+  kKernel(argument<Parameters>(places)...);
+}
+
 // Ends the launch. `what` is a printf format that says what the calling thread does wrong.
 [[noreturn]] void fault(const char* what, ...);
 

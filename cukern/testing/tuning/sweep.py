@@ -1,0 +1,213 @@
+"""Compiling, checking and timing every choice, with a cache on disk."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+from filelock import FileLock
+
+from cukern.errors import CACHE_CURE, CompileError, TuningError, import_extra
+from cukern.runtime import loader
+from cukern.runtime.declaration import Declaration, Launch, Variant
+from cukern.runtime.kernel import OBSERVER
+from cukern.runtime.op import Op, Runner
+from cukern.runtime.operands import placed_layout
+from cukern.testing import gpu, snippet
+from cukern.testing.case import Case
+from cukern.testing.compare import Ulps
+from cukern.testing.judge import Judge
+from cukern.testing.samples import Recipe
+from cukern.testing.timing import Bench
+from cukern.testing.tuning import report
+from cukern.testing.tuning.results import Choice, Result, Sizes, Trial, gpu_name, label
+from cukern.toolchain.files import cache_folder, fingerprint
+from cukern.toolchain.jobs import physical_cores, progress_bar
+from cukern.toolchain.store import Store
+from cukern.values import Array
+
+Arguments = Mapping[str, Any]
+
+
+class Sweep:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        choices: Mapping[str, Choice],
+        reference: Callable[..., Any],
+        ulps: Ulps,
+        atol: Any,
+        progress: bool | None,
+    ) -> None:
+        self._function, self._choices, self._progress = function, choices, progress
+        self._judge = functools.partial(Judge, reference=reference, ulps=ulps, atol=atol)
+        self._texts = [_text_of(each) for each in (function, reference, ulps, atol)]
+        self._written: dict[str, Recipe] = {}
+        """The samples' outputs, and their arrays that are updated in place."""
+
+    def run(
+        self, samples: Iterable[Arguments], sizes_of: Callable[[Arguments], Sizes]
+    ) -> list[Result]:
+        cuda = import_extra("cupy").cuda
+        _refuse_capture(cuda.get_current_stream())
+        gpu.synchronize()  # a sample's arrays may come from any stream
+        store, found = Store(cache_folder() / "cukern-tuning"), []
+        try:
+            store.folder.mkdir(parents=True, exist_ok=True)
+            # Two tunings on one GPU would spoil each other's times. The second finds the results.
+            with FileLock(store.folder / f"{fingerprint(cuda.Device().pci_bus_id)[:16]}.lock"):
+                for sample in samples:
+                    case = Case(self._function, sample)
+                    self._written |= {name: sample[name] for name in case.written}
+                    bench = Bench(case, self._judge(case))
+                    sizes = sizes_of(bench.first.arguments)
+                    found.append(Result(sizes, self._try_all(bench, label(sizes), store)))
+                    if all(each.problem for each in found[-1].trials.values()):
+                        raise TuningError(
+                            f"no choice works:\n{report.problems(found[-1:], whole=True)}"
+                        )
+        except OSError as error:
+            raise TuningError(f"tuning cannot be cached: {error}. {CACHE_CURE}") from error
+        if skipped := report.problems(found):
+            warnings.warn(f"tuning skipped some choices:\n{skipped}", stacklevel=3)
+        return found
+
+    def run_like(self, given: Arguments, sizes_of: Callable[[Arguments], Sizes]) -> list[Result]:
+        """For a call's own arguments. A case copies its inputs, and makes the other arrays anew."""
+        sample = {name: each for name, each in given.items() if name != "stream"}
+        for name, recipe in self._written.items():
+            if (array := sample.get(name)) is not None:
+                sample[name] = dataclasses.replace(recipe, shape=array.shape, dtype=array.dtype)
+        _refuse_capture(given.get("stream"))
+        return self.run([sample], sizes_of)
+
+    def _try_all(self, bench: Bench, title: str, store: Store) -> dict[str, Trial]:
+        arguments = {name: _outline(each) for name, each in bench.case.arguments.items()}
+        launches = {name: _launches_of(bench, choice) for name, choice in self._choices.items()}
+        keys = {
+            name: fingerprint(gpu_name(), self._texts, arguments, name, list(map(_identity, own)))
+            for name, own in launches.items()
+        }
+        cached = {name: Trial(*found[1]) for name, key in keys.items() if (found := store.get(key))}
+        new = [name for name in keys if name not in cached]
+        refusals = self._compile({each.variant for name in new for each in launches[name]})
+
+        trials = dict(cached)
+        with progress_bar(
+            len(new), f"timing {title}".strip(), "choice", self._progress if new else False
+        ) as bar:
+            for name in new:
+                refused = [
+                    refusals[each.variant] for each in launches[name] if each.variant in refusals
+                ]
+                trials[name] = (
+                    Trial(problem=refused[0])
+                    if refused
+                    else _attempt(bench.time, self._choices[name])
+                )
+                crashed = gpu.is_lost()
+                # Other failures may be the reference's, or may be mended where no digest shows it.
+                if not trials[name].problem or refused or (crashed and launches[name]):
+                    store.put(keys[name], b"", trials[name])
+                if crashed:
+                    cure = "This process can no longer use the GPU"
+                    cure += ". The next one will skip that choice" * bool(launches[name])
+                    raise TuningError(f"{name} crashed: {trials[name].problem}. {cure}")
+                bar.update()
+
+        # The key cannot cover all that the function depends on, so a cached winner is checked anew.
+        for name in sorted(trials, key=lambda name: trials[name].microseconds):
+            if name not in cached or trials[name].problem:
+                break
+            if not (again := _attempt(bench.run, self._choices[name])).problem:
+                break
+            trials[name] = again
+        return {name: trials[name] for name in self._choices}
+
+    def _compile(self, variants: set[Variant]) -> dict[Variant, str]:
+        """The compiler's message for those that fail. NVRTC does not hold Python's lock."""
+        if not variants:
+            return {}
+        device, refusals = import_extra("cupy").cuda.runtime.getDevice(), {}
+        pool = ThreadPoolExecutor(physical_cores(), initializer=loader.enter, initargs=(device,))
+        try:
+            futures = {pool.submit(loader.load, each, device): each for each in variants}
+            with progress_bar(len(futures), "compiling", "variant", self._progress) as bar:
+                for future in as_completed(futures):
+                    if isinstance(error := future.exception(), CompileError):
+                        refusals[futures[future]] = str(error)
+                    bar.update()
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return refusals
+
+
+class _Recorder(Runner):
+    """Plans a `Kernel`'s calls, and launches none."""
+
+    def __init__(self) -> None:
+        self.launches: list[Launch] = []
+
+    def run(
+        self, op: Op, arrays: list[Array], options: tuple[Any, ...], scalars: Sequence[bytes]
+    ) -> Sequence[Array]:
+        layouts = [None if each is None else placed_layout(each) for each in arrays]
+        plan = op.plan(import_extra("cupy").cuda.runtime.getDevice(), layouts, op.parse(*options))
+        self.launches += [each for each in plan.steps if isinstance(each, Launch)]
+        return arrays[op.first_output :]
+
+
+def _refuse_capture(stream: Any) -> None:
+    if hasattr(stream, "is_capturing") and stream.is_capturing():
+        raise TuningError("tuning cannot be captured in a graph. Make one such call beforehand")
+
+
+def _launches_of(bench: Bench, choice: Choice) -> list[Launch]:
+    """By a dry run. If that fails, the real one will say why."""
+    recorder, context = _Recorder(), contextvars.copy_context()
+    context.run(OBSERVER.set, lambda kernel, stream: recorder)
+    with contextlib.suppress(Exception):
+        context.run(gpu.on_own_stream, functools.partial(bench.first, **choice))
+    return recorder.launches
+
+
+def _attempt(work: Callable[[Choice], Any], choice: Choice) -> Trial:
+    sources, context = set[str](), contextvars.copy_context()
+
+    def observe(kernel: Declaration, stream: Any) -> Any:
+        sources.add(kernel.snapshot.digest)
+        return stream
+
+    context.run(OBSERVER.set, observe)
+    try:
+        return Trial(context.run(work, choice), sorted(sources))
+    except Exception as error:
+        return Trial(problem=str(error) or repr(error))
+
+
+def _identity(launch: Launch) -> object:
+    kernel = launch.variant.kernel
+    shape = launch.grid, launch.block, launch.cluster, launch.shared_bytes
+    return kernel.snapshot.cache_key(), launch.variant.instance, kernel.overlaps, shape
+
+
+def _outline(argument: Any) -> object:
+    """Without an array's values."""
+    if isinstance(argument, Recipe) or not hasattr(argument, "shape") or not argument.shape:
+        return snippet.spell(argument)
+    return argument.shape, argument.dtype, getattr(argument, "format", None)
+
+
+def _text_of(value: Any) -> str:
+    """A function's source, where Python has it."""
+    if not callable(value):
+        return snippet.spell(value)
+    try:
+        return inspect.getsource(value)
+    except (OSError, TypeError):
+        return getattr(value, "__qualname__", type(value).__qualname__)
