@@ -83,7 +83,7 @@ def _tuned_calls() -> dict[str, Call]:
 
     tuned = cukern.tune(
         norm,
-        {"eps": 1e-6},
+        {"eps": [1e-6]},
         reference=cukern.reference.rms_norm,
         by={"width": lambda x: x.shape[-1], "dtype": lambda x: x.dtype},
         ulps=1,

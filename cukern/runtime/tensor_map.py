@@ -18,7 +18,7 @@ _SWIZZLE_128_BYTES, _PROMOTE_128_BYTES = 3, 2
 _EVERY_ELEMENT = struct.pack("5I", *[1] * 5)  # the steps within a box, on up to five axes
 
 # A launch passes a Descriptor's bytes in place of these zeros.
-declare_struct("TensorMap", "u64 opaque[16]", lambda name, value: {"opaque": ()})
+declare_struct("TensorMap", "alignas(64) u64 opaque[16]", lambda name, value: {"opaque": ()})
 
 
 class TensorMap(NamedTuple):

@@ -1,6 +1,7 @@
 """The harness's tools on the current GPU: a stream, poison, a stall and graph capture."""
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -55,14 +56,19 @@ def is_lost() -> bool:
 
 def stall(seconds: float) -> None:
     """Keep the current stream busy."""
-    _STALL.run([int(seconds * _CYCLES_A_SECOND)], {}, (1, 1, 1, 0), None)
+    _probe(_STALL, [int(seconds * _CYCLES_A_SECOND)], (1, 1, 1, 0))
 
 
 def poison_shared_memory(byte: int) -> None:
     target = target_of(POISON, import_extra("cupy").cuda.runtime.getDevice())
     blocks, nbytes = target.processors, target.block_shared_bytes
     values = [byte * 0x01010101, nbytes // 4, int(_SHARED_STAY * _CYCLES_A_SECOND)]
-    _POISON_SHARED.run(values, {}, (blocks, 256, 1, nbytes), None)
+    _probe(_POISON_SHARED, values, (blocks, 256, 1, nbytes))
+
+
+def _probe(call: DirectCall, values: list[int], shape: tuple[int, ...]) -> None:
+    """In a context of its own: with no array to tell its place, `emulate` would take it."""
+    contextvars.Context().run(call.run, values, {}, shape, None)
 
 
 def capture(stream: Any, work: Callable[[], _T]) -> tuple[Any, _T]:

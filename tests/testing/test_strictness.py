@@ -50,7 +50,7 @@ __global__ void reverse(const float* x, float* out, int n) {
   __shared__ float staged[32];
   const int i = threadIdx.x;
   if (i < n + (kFault == 1 && n == 7)) staged[i] = x[i];  // the stray read
-  if (kFault == 2) staged[31] = 0;  // the race
+  if (kFault == 2 && i == 40 && staged[0] == 123) *out = 0;  // a race that does no harm
   __syncthreads();
   if (i < n) out[i] = staged[n - 1 - i];
 }"""

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
@@ -88,46 +88,49 @@ class Sweep:
 
     def _try_all(self, bench: Bench, title: str, store: Store) -> dict[str, Trial]:
         arguments = {name: _outline(each) for name, each in bench.case.arguments.items()}
-        launches = {name: _launches_of(bench, choice) for name, choice in self._choices.items()}
-        keys = {
-            name: fingerprint(gpu_name(), self._texts, arguments, name, list(map(_identity, own)))
-            for name, own in launches.items()
-        }
+        shared = gpu_name(), self._texts, arguments
+        dry = {name: _dry_run(bench, choice) for name, choice in self._choices.items()}
+        keys = {name: fingerprint(shared, name, each.identity) for name, each in dry.items()}
         cached = {name: Trial(*found[1]) for name, key in keys.items() if (found := store.get(key))}
-        new = [name for name in keys if name not in cached]
-        refusals = self._compile({each.variant for name in new for each in launches[name]})
+        new, trials = [name for name in keys if name not in cached], dict(cached)
+        refusals = self._compile({variant for name in new for variant in dry[name].variants})
 
-        trials = dict(cached)
-        with progress_bar(
-            len(new), f"timing {title}".strip(), "choice", self._progress if new else False
-        ) as bar:
+        shown = self._progress if new else False
+        with progress_bar(len(new), f"timing {title}".strip(), "choice", shown) as bar:
             for name in new:
-                refused = [
-                    refusals[each.variant] for each in launches[name] if each.variant in refusals
-                ]
-                trials[name] = (
-                    Trial(problem=refused[0])
-                    if refused
-                    else _attempt(bench.time, self._choices[name])
-                )
-                crashed = gpu.is_lost()
-                # Other failures may be the reference's, or may be mended where no digest shows it.
-                if not trials[name].problem or refused or (crashed and launches[name]):
-                    store.put(keys[name], b"", trials[name])
-                if crashed:
+                if refused := [refusals[each] for each in dry[name].variants if each in refusals]:
+                    trials[name] = Trial(problem=refused[0])
+                else:
+                    trials[name] = _attempt(bench.time, self._choices[name])
+                if gpu.is_lost():
                     cure = "This process can no longer use the GPU"
-                    cure += ". The next one will skip that choice" * bool(launches[name])
+                    if dry[name].variants:
+                        store.put(keys[name], b"", trials[name])
+                        cure += ". The next one will skip that choice"
                     raise TuningError(f"{name} crashed: {trials[name].problem}. {cure}")
+                if not trials[name].problem:
+                    store.put(keys[name], b"", trials[name])
                 bar.update()
 
-        # The key cannot cover all that the function depends on, so a cached winner is checked anew.
+        self._check_cached_winner(bench, trials, cached)
+        # A failure is kept only if a change in its kernels would change its key; and if another
+        # choice has passed, so that the reference is not to blame.
+        if not all(each.problem for each in trials.values()):
+            for name in new:
+                if dry[name].variants and trials[name].problem:
+                    store.put(keys[name], b"", trials[name])
+        return {name: trials[name] for name in self._choices}
+
+    def _check_cached_winner(
+        self, bench: Bench, trials: dict[str, Trial], cached: Container[str]
+    ) -> None:
+        """No key can cover all that the function depends on."""
         for name in sorted(trials, key=lambda name: trials[name].microseconds):
             if name not in cached or trials[name].problem:
-                break
+                return
             if not (again := _attempt(bench.run, self._choices[name])).problem:
-                break
+                return
             trials[name] = again
-        return {name: trials[name] for name in self._choices}
 
     def _compile(self, variants: set[Variant]) -> dict[Variant, str]:
         """The compiler's message for those that fail. NVRTC does not hold Python's lock."""
@@ -151,14 +154,26 @@ class _Recorder(Runner):
     """Plans a `Kernel`'s calls, and launches none."""
 
     def __init__(self) -> None:
-        self.launches: list[Launch] = []
+        self.variants: list[Variant] = []
+        self.identity: list[object] = []
+        """All that decides what the launches do, besides their arrays."""
 
     def run(
         self, op: Op, arrays: list[Array], options: tuple[Any, ...], scalars: Sequence[bytes]
     ) -> Sequence[Array]:
         layouts = [None if each is None else placed_layout(each) for each in arrays]
         plan = op.plan(import_extra("cupy").cuda.runtime.getDevice(), layouts, op.parse(*options))
-        self.launches += [each for each in plan.steps if isinstance(each, Launch)]
+        for launch in (each for each in plan.steps if isinstance(each, Launch)):
+            variant, kernel = launch.variant, launch.variant.kernel
+            shape = launch.grid, launch.block, launch.cluster, launch.shared_bytes, kernel.overlaps
+            self.variants.append(variant)
+            self.identity += (
+                kernel.snapshot.cache_key(),
+                variant.instance,
+                shape,
+                launch.arguments,
+                scalars,
+            )
         return arrays[op.first_output :]
 
 
@@ -167,13 +182,13 @@ def _refuse_capture(stream: Any) -> None:
         raise TuningError("tuning cannot be captured in a graph. Make one such call beforehand")
 
 
-def _launches_of(bench: Bench, choice: Choice) -> list[Launch]:
-    """By a dry run. If that fails, the real one will say why."""
+def _dry_run(bench: Bench, choice: Choice) -> _Recorder:
+    """If it fails, the real one will say why."""
     recorder, context = _Recorder(), contextvars.copy_context()
     context.run(OBSERVER.set, lambda kernel, stream: recorder)
     with contextlib.suppress(Exception):
         context.run(gpu.on_own_stream, functools.partial(bench.first, **choice))
-    return recorder.launches
+    return recorder
 
 
 def _attempt(work: Callable[[Choice], Any], choice: Choice) -> Trial:
@@ -186,14 +201,10 @@ def _attempt(work: Callable[[Choice], Any], choice: Choice) -> Trial:
     context.run(OBSERVER.set, observe)
     try:
         return Trial(context.run(work, choice), sorted(sources))
+    except MemoryError:  # it says nothing of the choice
+        raise
     except Exception as error:
         return Trial(problem=str(error) or repr(error))
-
-
-def _identity(launch: Launch) -> object:
-    kernel = launch.variant.kernel
-    shape = launch.grid, launch.block, launch.cluster, launch.shared_bytes
-    return kernel.snapshot.cache_key(), launch.variant.instance, kernel.overlaps, shape
 
 
 def _outline(argument: Any) -> object:

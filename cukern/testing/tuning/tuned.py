@@ -59,7 +59,7 @@ class Tuned:
             pass
         else:
             return ready(*arguments, **named)
-        return self._first_call(key, given, arguments, named)
+        return self._first_call(key, arguments, named)
 
     def __repr__(self) -> str:
         return report.text(self._name, self.gpu, self.results)
@@ -106,9 +106,8 @@ class Tuned:
     def _name(self) -> str:
         return getattr(self._function, "__name__", "function")
 
-    def _first_call(
-        self, key: tuple[Any, ...], given: dict[str, Any], arguments: Sequence[Any], named: Choice
-    ) -> Any:
+    def _first_call(self, key: tuple[Any, ...], arguments: Sequence[Any], named: Choice) -> Any:
+        given = dict(zip(self._positional, arguments, strict=False), **named)
         sizes = self.sizes_of(given)
         if self._sweep and self._unseen == "tune" and all(r.sizes != sizes for r in self.results):
             self.add(self._sweep.run_like(given, self.sizes_of))
