@@ -4,22 +4,22 @@ import argparse
 import os
 from collections.abc import Callable, Iterable
 
-from benchmarks import (
+from benchmarks import host, loading, overheads, page, report
+from benchmarks.attention import tables as attention
+from benchmarks.examples import encoder, families, flux, llama, tower
+from benchmarks.experts import tables as experts
+from benchmarks.measure import Result, Workload, measure
+from benchmarks.ops import (
     dequantize,
     formats,
     fusion,
     gated_activation,
-    host,
     join_rows,
     layer_norm,
     linear,
-    loading,
-    overheads,
-    page,
     patch_layout,
     patchify,
     quantize,
-    report,
     rms_norm,
     rotary,
     sampling,
@@ -27,10 +27,6 @@ from benchmarks import (
     segment_mean,
     softmax,
 )
-from benchmarks.attention import tables as attention
-from benchmarks.examples import encoder, families, flux, llama, tower
-from benchmarks.experts import tables as experts
-from benchmarks.measure import Result, Workload, measure
 from benchmarks.quantized_linear import formats as linear_formats
 from benchmarks.quantized_linear import report as linear_report
 from benchmarks.quantized_linear import suites as linear_suites

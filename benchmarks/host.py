@@ -17,7 +17,7 @@ import torch
 import cukern
 import cukern.torch
 from benchmarks.measure import Call, random
-from benchmarks.quantize import as_quantized_array, by_bitsandbytes
+from benchmarks.ops.quantize import as_quantized_array, by_bitsandbytes
 
 _BURST, _BURSTS = 200, 51
 _MOST_ROWS = 2000

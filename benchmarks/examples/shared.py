@@ -12,7 +12,7 @@ from models.device import captured
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.measure import PAUSE, Call, release_memory, time_by_events
-from benchmarks.quantize import as_quantized_array
+from benchmarks.ops.quantize import as_quantized_array
 
 
 def random_model(make: Callable[[], Any], dtype: Any = torch.bfloat16) -> Any:

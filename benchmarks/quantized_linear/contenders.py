@@ -14,7 +14,7 @@ from humming.tune.sm8x import Sm80Heuristics
 
 import cukern
 from benchmarks import vllm
-from benchmarks.quantize import BLOCK_SIZE, as_quantized_array, by_bitsandbytes
+from benchmarks.ops.quantize import BLOCK_SIZE, as_quantized_array, by_bitsandbytes
 from benchmarks.weights import usual_weight
 from cukern.quantized.formats.integers import INT4_GROUPED
 

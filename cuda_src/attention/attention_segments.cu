@@ -10,7 +10,7 @@
 
 constexpr int kThreads = 128;
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     attention_segments(Indexes starts, int slots, Segments segments) {
   const int thread = threadIdx.x, count = segments.count - 2, each = count / kThreads + 1;
   const auto run = [&](int n) { return Range{n * each, (n + 1) * each} & Range{0, count}; };

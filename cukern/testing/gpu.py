@@ -10,7 +10,7 @@ import numpy as np
 
 from cukern.errors import import_extra
 from cukern.ops.probes import POISON, STALL
-from cukern.runtime.direct import DirectCall
+from cukern.runtime.kernel.direct import DirectCall
 from cukern.runtime.loader import target_of
 from cukern.runtime.placement import run_on
 from cukern.testing.guarded import describe_stray, guard_bytes

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 import torch
 
 import cukern
-from benchmarks.layer_norm import LARGE
 from benchmarks.measure import Workload, compiled, near, on_tensors, random
+from benchmarks.ops.layer_norm import LARGE
 
 
 def workloads() -> Iterator[Workload]:

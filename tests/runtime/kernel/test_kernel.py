@@ -369,7 +369,7 @@ def test_from_a_bundle_with_no_compiler(cupy, project, compiler):
     printed = run_python(f"""
 import cupy, numpy
 from tests.support import forbid_compiling
-from tests.runtime.test_kernel import declare
+from tests.runtime.kernel.test_kernel import declare
 forbid_compiling()
 x, y = cupy.asarray(numpy.ones(1, "bfloat16")), cupy.empty(1, "bfloat16")
 declare(bundle={str(project.out)!r})(x, None, y, 3, 1, kNegate=True, grid=1, block=1)

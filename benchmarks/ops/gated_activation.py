@@ -7,8 +7,8 @@ from liger_kernel.ops.swiglu import swiglu_fused_gate_up_forward
 from torch.nn import functional
 
 import cukern
-from benchmarks.layer_norm import LARGE
 from benchmarks.measure import Call, Refused, Workload, compiled, near, on_tensors, random
+from benchmarks.ops.layer_norm import LARGE
 
 COLUMNS = 14336
 IN_TORCH: dict[str, Callable[[Any], Any]] = {

@@ -6,8 +6,8 @@ from liger_kernel.ops.fused_add_rms_norm import fused_add_rms_norm_forward
 from liger_kernel.ops.rms_norm import rms_norm_forward
 
 import cukern
-from benchmarks.layer_norm import NARROW
 from benchmarks.measure import Call, Refused, Workload, compiled, on_tensors, random
+from benchmarks.ops.layer_norm import NARROW
 
 EPS = 1e-6
 ONE_ULP = 2**-7

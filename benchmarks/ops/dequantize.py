@@ -6,7 +6,7 @@ import torch
 
 import cukern
 from benchmarks.measure import Call, Workload, random
-from benchmarks.quantize import KINDS, as_quantized_array, by_bitsandbytes, title
+from benchmarks.ops.quantize import KINDS, as_quantized_array, by_bitsandbytes, title
 
 
 def workloads() -> Iterator[Workload]:

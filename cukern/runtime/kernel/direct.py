@@ -12,8 +12,8 @@ from cukern.devices import count_gpus
 from cukern.errors import import_extra, type_name, wrong_type, wrong_value
 from cukern.runtime import cpp
 from cukern.runtime.declaration import Declaration, Launch, Variant
+from cukern.runtime.kernel.leaves import Leaves
 from cukern.runtime.layout import Layout, Rows
-from cukern.runtime.leaves import Leaves
 from cukern.runtime.op import Op, Outputs, types_of
 from cukern.runtime.operands import Operand
 from cukern.values import DType, require_dtype

@@ -101,7 +101,7 @@ def test_an_undeclared_kernel_takes_its_types_from_its_bundle(project, compiler)
 import os
 os.environ["CUPY_CACHE_DIR"] = {str(project.root / "empty")!r}
 from tests.support import forbid_compiling
-from tests.runtime.test_parameters import undeclared
+from tests.runtime.kernel.test_parameters import undeclared
 forbid_compiling()
 kernel = undeclared(bundle={str(project.out)!r})
 print(len(kernel.resources(80)), kernel.parameters["arg2"])""")

@@ -13,11 +13,12 @@ from cukern import display
 from cukern.devices import count_gpus
 from cukern.errors import CukernError, import_extra, wrong_type, wrong_value
 from cukern.geometry import integer
-from cukern.runtime import cpp, kernel_arguments, loader
+from cukern.runtime import cpp, loader
 from cukern.runtime.declaration import Declaration
-from cukern.runtime.direct import DirectCall, matching
-from cukern.runtime.kernel_arguments import Variants
-from cukern.runtime.occupancy import Occupancy, occupancy
+from cukern.runtime.kernel import settings
+from cukern.runtime.kernel.direct import DirectCall, matching
+from cukern.runtime.kernel.occupancy import Occupancy, occupancy
+from cukern.runtime.kernel.settings import Variants
 from cukern.runtime.target import LIMITS, Target
 from cukern.toolchain import architectures
 from cukern.toolchain.architectures import ArchLike, ArchList
@@ -85,20 +86,20 @@ class Kernel:
                 "name", "the name of a function, with no template arguments", repr(name)
             )
         self.name = name
-        self._variants = kernel_arguments.variants_of(variants)
+        self._variants = settings.variants_of(variants)
         self._parameters = None
         if parameters is not None:
-            self._parameters = kernel_arguments.parameters_of(parameters, self._variants[0])
-        kernel_arguments.structs_of(structs)
+            self._parameters = settings.parameters_of(parameters, self._variants[0])
+        settings.structs_of(structs)
         self._structs = dict(structs)
         self._optional, self._strided, self._in_place = map(
-            kernel_arguments.pointer_names, (optional, strided, in_place)
+            settings.pointer_names, (optional, strided, in_place)
         )
         self._dependent_launch = flag("dependent_launch", dependent_launch)
         self._cooperative = flag("cooperative", cooperative)
         self._source = Source(
-            kernel_arguments.code_of(source, name),
-            kernel_arguments.options_of(
+            settings.code_of(source, name),
+            settings.options_of(
                 extend(include_options(include), options), flag("fast_math", fast_math)
             ),
             archs=tuple(architectures.parse_list("arch", arch)),
@@ -230,7 +231,7 @@ class Kernel:
             for name in (each for each in names if each not in pointers):
                 raise wrong_value(trait, f"names of pointers among {pointers}", repr(name))
         if self._dependent_launch:
-            kernel_arguments.require_wait(kernel)
+            settings.require_wait(kernel)
         if self._reload and (unresolved := kernel.snapshot.headers.unresolved):
             problem = f"{self._source}: cannot tell which headers {unresolved[0]} brings in"
             cure = "Name them plainly, or pass reload=False and declare the Kernel anew after edits"
@@ -247,7 +248,7 @@ class Kernel:
             overlaps=self._dependent_launch,
             cooperative=self._cooperative,
             bundle=bundle,
-            structs=kernel_arguments.structs_of(self._structs),
+            structs=settings.structs_of(self._structs),
         )
         if self._parameters is not None:
             kernel = declare(self._parameters)
@@ -255,7 +256,7 @@ class Kernel:
             every = _signatures(declare({}))
             kinds = {n: dict.fromkeys(each.get(n, "") for each in every) for n in every[0]}
             kernel = declare({n: " or ".join(each) for n, each in kinds.items()}, signatures=every)
-        kernel_arguments.require_known_types(kernel)
+        settings.require_known_types(kernel)
         return kernel
 
     def _traits(self) -> list[tuple[str, tuple[str, ...]]]:
@@ -296,7 +297,7 @@ def _signatures(kernel: Declaration) -> list[dict[str, str]]:
     else:
         spelled = signatures(kernel.snapshot, expressions)
     return [
-        {kernel_arguments.unnamed(n): cpp.tidy(kind) for n, kind in enumerate(cpp.split_list(each))}
+        {settings.unnamed(n): cpp.tidy(kind) for n, kind in enumerate(cpp.split_list(each))}
         for each in spelled
     ]
 

@@ -9,7 +9,7 @@ from typing import Any
 from cukern.errors import type_name, wrong_type, wrong_value
 from cukern.runtime import cpp
 from cukern.runtime.declaration import Declaration, combinations
-from cukern.runtime.direct import LAUNCH_ARGUMENTS
+from cukern.runtime.kernel.direct import LAUNCH_ARGUMENTS
 from cukern.runtime.structs import Structs
 from cukern.toolchain.discovery import PathLike, as_list
 from cukern.toolchain.options import compose, values_of

@@ -1,0 +1,1 @@
+"""The workloads of the ops that have one table or two."""
