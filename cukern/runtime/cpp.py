@@ -92,16 +92,13 @@ def tidy(kind: str) -> str:
 def declarations(text: str) -> dict[str, str]:
     """Each name's type, in order, from C++ such as "const T* x; int first, steps[2]"."""
     types = {}
-    for statement in filter(
-        None, (" ".join(s.split()) for s in _COMMENT.sub(" ", text).split(";"))
-    ):
-        first, *others = split_list(statement)
-        start = _FIRST_DECLARATOR.fullmatch(first)
-        for declarator in (start[2] if start else "", *others):
+    for statement in " ".join(_COMMENT.sub(" ", text).split()).split(";"):
+        if not (declarators := split_list(statement)):
+            continue
+        start = _FIRST_DECLARATOR.fullmatch(declarators[0])
+        for declarator in (start[2] if start else "", *declarators[1:]):
             if not (start and (parts := _DECLARATOR.fullmatch(declarator))):
-                raise wrong_value(
-                    "structs", "members such as 'int first, steps[2]'", repr(statement)
-                )
+                raise wrong_value("structs", "members such as 'int n, at[2]'", repr(statement))
             types[parts[2]] = tidy(f"{start[1]} {parts[1]}") + (parts[3] or "").replace(" ", "")
     return types
 

@@ -43,9 +43,7 @@ def checked_scalar(name: str, dtype: DType, value: Any) -> bytes:
     try:
         with np.errstate(over="ignore", under="ignore"):
             rounded = np.array(float(number)).astype(dtype)
-        if math.isfinite(rounded) == math.isfinite(number) and math.isnan(rounded) == math.isnan(
-            number
-        ):
+        if all(is_a(rounded) == is_a(number) for is_a in (math.isinf, math.isnan)):
             return rounded.tobytes()
     except OverflowError:
         pass

@@ -61,7 +61,8 @@ class Block:
     def __call__(self, x: Array, cache: Cache, lengths: Array, **rotary: Any) -> Array:
         keys, values, cos, sin = cache
         heads = self.qkv(x, norm=self.first_norm).reshape(*x.shape[:2], -1, self.width)
-        self.mlp.prefetch()  # memory would be idle until attention ends
+        if len(x) == 1:  # for a batch, attention keeps memory busy
+            self.mlp.prefetch()
         q, k, v = self.xp.split(heads, [self.heads, self.heads + keys.shape[2]], axis=2)
         q = cukern.rotary_append(
             q, k, v, cos, sin, k_cache=keys, v_cache=values, **rotary, **self.head_norms
@@ -115,8 +116,11 @@ class Decoder:
         config, width = self.config, self.config["head_dim"]
         ropes = config["rope_parameters"]
         tables = functools.cache(lambda kind: scaled_tables(ropes[kind], width, slots, self.xp))
-        shape = 2, batch, slots, config["num_key_value_heads"], width
-        return [Cache(*self.xp.empty(shape, self.dtype), *tables(k)) for k in config["layer_types"]]
+        shape = 2, batch, config["num_key_value_heads"], slots, width  # a head's slots lie together
+        return [
+            Cache(*self.xp.empty(shape, self.dtype).swapaxes(2, 3), *tables(kind))
+            for kind in config["layer_types"]
+        ]
 
     def embed(self, ids: Array) -> Array:
         x = cukern.embedding(self.table, ids, dtype=self.dtype)

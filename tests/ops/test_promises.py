@@ -149,7 +149,10 @@ def test_only_the_output_is_allocated(cupy, case, layout):
         scratch = [6 * 4, host["x"].nbytes] * 2  # x in float16, after its tokens' factors
     if case.name == "linear_fused":  # the normed x, and its product with the adapter's first matrix
         scratch = [host["x"].nbytes, 6 * 4 * host["x"].itemsize] * 2
-    if case.name == "attention_decode" and layout in ("offset", "reversed_rows"):
+    if case.name in ("attention_decode", "attention_prefill") and layout in (
+        "offset",
+        "reversed_rows",
+    ):
         copied = ("q", "k", "v") if layout == "offset" else ("k", "v")
         scratch = [host[name].nbytes for name in copied] * 2  # for the tensor cores, in either call
         scratch += [expected[0].nbytes] * (layout == "offset")

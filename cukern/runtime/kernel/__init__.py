@@ -34,10 +34,10 @@ from cukern.values import as_path, flag
 Dims = int | tuple[int, ...]
 Pointers = str | int | Collection[str | int]
 
-OBSERVER = contextvars.ContextVar[Callable[[Declaration, Any], Any] | None](
-    "observer", default=None
-)
-"""For the tuner. It gets the declaration and the stream of each call, and gives the stream."""
+Observer = Callable[[Declaration, Any], Any]
+"""It gets the declaration and the stream of each call, and gives the stream to use."""
+OBSERVER = contextvars.ContextVar[Observer | None]("observer", default=None)
+"""The tuner's."""
 _LATER_SETTINGS = {"_structs": {}, "_dependent_launch": False, "_cooperative": False}
 """What the first release's pickles lack."""
 
@@ -97,11 +97,10 @@ class Kernel:
         )
         self._dependent_launch = flag("dependent_launch", dependent_launch)
         self._cooperative = flag("cooperative", cooperative)
+        extra = extend(include_options(include), options)
         self._source = Source(
             settings.code_of(source, name),
-            settings.options_of(
-                extend(include_options(include), options), flag("fast_math", fast_math)
-            ),
+            settings.options_of(extra, flag("fast_math", fast_math)),
             archs=tuple(architectures.parse_list("arch", arch)),
         )
         is_path = isinstance(bundle, str | os.PathLike)

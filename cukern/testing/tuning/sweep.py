@@ -32,6 +32,7 @@ from cukern.toolchain.store import Store
 from cukern.values import Array
 
 Arguments = Mapping[str, Any]
+SizesOf = Callable[[Arguments], Sizes]
 
 
 class Sweep:
@@ -50,34 +51,23 @@ class Sweep:
         self._written: dict[str, Recipe] = {}
         """The samples' outputs, and their arrays that are updated in place."""
 
-    def run(
-        self, samples: Iterable[Arguments], sizes_of: Callable[[Arguments], Sizes]
-    ) -> list[Result]:
+    def run(self, samples: Iterable[Arguments], sizes_of: SizesOf) -> list[Result]:
         cuda = import_extra("cupy").cuda
         _refuse_capture(cuda.get_current_stream())
         gpu.synchronize()  # a sample's arrays may come from any stream
-        store, found = Store(cache_folder() / "cukern-tuning"), []
+        store = Store(cache_folder() / "cukern-tuning")
         try:
             store.folder.mkdir(parents=True, exist_ok=True)
             # Two tunings on one GPU would spoil each other's times. The second finds the results.
             with FileLock(store.folder / f"{fingerprint(cuda.Device().pci_bus_id)[:16]}.lock"):
-                for sample in samples:
-                    case = Case(self._function, sample)
-                    self._written |= {name: sample[name] for name in case.written}
-                    bench = Bench(case, self._judge(case))
-                    sizes = sizes_of(bench.first.arguments)
-                    found.append(Result(sizes, self._try_all(bench, label(sizes), store)))
-                    if all(each.problem for each in found[-1].trials.values()):
-                        raise TuningError(
-                            f"no choice works:\n{report.problems(found[-1:], whole=True)}"
-                        )
+                found = [self._run_one(each, sizes_of, store) for each in samples]
         except OSError as error:
             raise TuningError(f"tuning cannot be cached: {error}. {CACHE_CURE}") from error
         if skipped := report.problems(found):
             warnings.warn(f"tuning skipped some choices:\n{skipped}", stacklevel=3)
         return found
 
-    def run_like(self, given: Arguments, sizes_of: Callable[[Arguments], Sizes]) -> list[Result]:
+    def run_like(self, given: Arguments, sizes_of: SizesOf) -> list[Result]:
         """For a call's own arguments. A case copies its inputs, and makes the other arrays anew."""
         sample = {name: each for name, each in given.items() if name != "stream"}
         for name, recipe in self._written.items():
@@ -85,6 +75,20 @@ class Sweep:
                 sample[name] = dataclasses.replace(recipe, shape=array.shape, dtype=array.dtype)
         _refuse_capture(given.get("stream"))
         return self.run([sample], sizes_of)
+
+    def _run_one(self, sample: Arguments, sizes_of: SizesOf, store: Store) -> Result:
+        case = Case(self._function, sample)
+        self._written |= {name: sample[name] for name in case.written}
+        bench = Bench(case, self._judge(case))
+        sizes = sizes_of(bench.first.arguments)
+        result = Result(sizes, self._try_all(bench, label(sizes), store))
+        if all(each.problem for each in result.trials.values()):
+            problems = report.problems([result], whole=True)
+            cure = (
+                "\nIf the function writes an argument, a sample must give a testing.Output for it"
+            )
+            raise TuningError(f"no choice works:\n{problems}{cure * (not case.written)}")
+        return result
 
     def _try_all(self, bench: Bench, title: str, store: Store) -> dict[str, Trial]:
         arguments = {name: _outline(each) for name, each in bench.case.arguments.items()}
@@ -167,13 +171,8 @@ class _Recorder(Runner):
             variant, kernel = launch.variant, launch.variant.kernel
             shape = launch.grid, launch.block, launch.cluster, launch.shared_bytes, kernel.overlaps
             self.variants.append(variant)
-            self.identity += (
-                kernel.snapshot.cache_key(),
-                variant.instance,
-                shape,
-                launch.arguments,
-                scalars,
-            )
+            self.identity += kernel.snapshot.cache_key(), variant.instance, shape
+            self.identity += launch.arguments, scalars
         return arrays[op.first_output :]
 
 
