@@ -220,7 +220,7 @@ def test_a_call_goes_by_its_sizes_however_it_is_written(load):
     assert load([64, 96])(x) == 64
     with pytest.raises(TuningError, match="not 'size=99, dtype=float32'"):
         tuned(x[1:])
-    with pytest.raises(TypeError, match="expected the argument 'x'"):
+    with pytest.raises(TypeError, match=r"block_of\(\) missing .*'x'"):
         tuned()
 
 

@@ -4,9 +4,8 @@ import contextvars
 import functools
 import inspect
 import math
-import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 from cukern.errors import TuningError, type_name, wrong_type, wrong_value
 from cukern.runtime.declaration import Declaration
@@ -39,27 +38,16 @@ class Tuned:
         chosen = {name for choice in choices.values() for name in choice}
         own = [p for n, p in inspect.signature(function).parameters.items() if n not in chosen]
         self._positional = [each.name for each in own if each.kind <= each.POSITIONAL_OR_KEYWORD]
-        self._defaults = {each.name: each.default for each in own if each.default is not each.empty}
-        self._by = {name: _of_arguments(name, size, own) for name, size in by.items()}
-        self._sizers = list(self._by.values())
-        self._ready: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self._names, self._key = list(by), _key_function(self._name, own, by)
+        self._known: dict[tuple[Any, ...], Choice] = {}
         self.gpu = results.gpu_name()
         self.results: list[Result] = []
         """For each sample: its `sizes`, and in `trials` each choice's time or its problem."""
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-        given = self._defaults | named
-        given.update(zip(self._positional, arguments))  # noqa: B905
-        key: tuple[Any, ...] = ()
-        try:
-            for size, needed in self._sizers:
-                key += (size(needed(given)),)
-            ready = self._ready[key]
-        except KeyError:
-            pass
-        else:
-            return ready(*arguments, **named)
-        return self._first_call(key, arguments, named)
+        if (choice := self._known.get(key := self._key(*arguments, **named))) is None:
+            return self._first_call(key, arguments, named)
+        return self._function(*arguments, **named, **choice)
 
     def __repr__(self) -> str:
         return report.text(self._name, self.gpu, self.results)
@@ -76,9 +64,9 @@ class Tuned:
 
     def choice(self, /, **sizes: Any) -> dict[str, Any]:
         """What a call at these sizes gets. This never tunes."""
-        if sizes.keys() != self._by.keys():
-            raise wrong_type("sizes", list(self._by), list(sizes))
-        return dict(self._choices[self._pick({n: results.as_size(sizes[n]) for n in self._by})[0]])
+        if sizes.keys() != set(self._names):
+            raise wrong_type("sizes", self._names, list(sizes))
+        return dict(self._choices[self._pick(self._as_sizes(map(sizes.get, self._names)))[0]])
 
     def save(self, path: PathLike) -> None:
         """Write the results to a JSON file, for `tune(..., saved=path)`."""
@@ -86,14 +74,7 @@ class Tuned:
 
     def sizes_of(self, given: Mapping[str, Any]) -> Sizes:
         """From a call's arguments, by name."""
-        given, sizes = {**self._defaults, **given}, {}
-        for name, (size, needed) in self._by.items():
-            try:
-                values = needed(given)
-            except KeyError as error:
-                raise wrong_type(self._name, f"the argument {error}", "none") from None
-            sizes[name] = results.as_size(size(values))
-        return sizes
+        return self._as_sizes(self._key(**given))
 
     def add(self, found: Sequence[Result]) -> None:
         """Results that were saved may have choices that are no longer offered."""
@@ -106,20 +87,19 @@ class Tuned:
     def _name(self) -> str:
         return getattr(self._function, "__name__", "function")
 
+    def _as_sizes(self, key: Iterable[Any]) -> Sizes:
+        return dict(zip(self._names, map(results.as_size, key), strict=True))
+
     def _first_call(self, key: tuple[Any, ...], arguments: Sequence[Any], named: Choice) -> Any:
-        given = dict(zip(self._positional, arguments, strict=False), **named)
-        sizes = self.sizes_of(given)
+        sizes = self._as_sizes(key)
         if self._sweep and self._unseen == "tune" and all(r.sizes != sizes for r in self.results):
+            given = dict(zip(self._positional, arguments, strict=False), **named)
             self.add(self._sweep.run_like(given, self.sizes_of))
-        chosen, sources = self._pick(sizes)
-        ready, context = (
-            functools.partial(self._function, **self._choices[chosen]),
-            contextvars.copy_context(),
-        )
+        (chosen, sources), context = self._pick(sizes), contextvars.copy_context()
         if not self._sweep and not OBSERVER.get():
             context.run(OBSERVER.set, functools.partial(_require_tuned, sources))
-        result = context.run(ready, *arguments, **named)
-        self._ready[key] = ready
+        result = context.run(self._function, *arguments, **named, **self._choices[chosen])
+        self._known[key] = self._choices[chosen]
         return result
 
     def _pick(self, sizes: Sizes) -> tuple[str, set[str]]:
@@ -138,24 +118,30 @@ class Tuned:
         return chosen, {s for each in self.results for t in each.trials.values() for s in t.sources}
 
 
-def _of_arguments(
-    name: str, size: Callable[..., Any], parameters: Sequence[inspect.Parameter]
-) -> tuple[Callable[[Any], Any], Callable[[Mapping[str, Any]], Any]]:
-    """`size` as a function of one value, and what takes that value from a call's arguments."""
-    needs = list(inspect.signature(size).parameters) if callable(size) else []
-    names = [each.name for each in parameters]
+def _key_function(
+    title: str, parameters: Sequence[inspect.Parameter], by: Mapping[str, Callable[..., Any]]
+) -> Callable[..., tuple[Any, ...]]:
+    """From a call's arguments to its sizes.
+
+    It runs before every launch. So it is generated with the function's own parameters, and the
+    interpreter binds them, in a third of the time that a loop would take.
+    """
+    positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    names = positional + [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
-    if not needs or not (takes_any or set(needs) <= set(names)):
-        raise wrong_value(
-            f"by[{name!r}]", f"a function of arguments among {names}", needs or repr(size)
-        )
-    return size if len(needs) == 1 else functools.partial(_spread, size), operator.itemgetter(
-        *needs
-    )
+    needs = {n: [*inspect.signature(s).parameters] if callable(s) else [] for n, s in by.items()}
+    for name, own in needs.items():
+        if not own or not (takes_any or set(own) <= set(names)):
+            raise wrong_value(f"by[{name!r}]", f"a function of arguments among {names}", own)
 
-
-def _spread(function: Callable[..., Any], values: Sequence[Any]) -> Any:
-    return function(*values)
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    by_name = {each for own in needs.values() for each in own} - set(positional)
+    listed = [*positional, "*_rest", *by_name, "**_named"]
+    head = ", ".join(f"{n}=_defaults[{n!r}]" if n in defaults else n for n in listed)
+    body = "".join(f"_sizes[{n}]({', '.join(own)}), " for n, own in enumerate(needs.values()))
+    key = eval(f"lambda {head}: ({body})", {"_defaults": defaults, "_sizes": [*by.values()]})
+    key.__qualname__ = title  # for the message about a missing argument
+    return cast(Callable[..., tuple[Any, ...]], key)
 
 
 def _require_tuned(sources: set[str], kernel: Declaration, stream: Any) -> Any:
