@@ -41,6 +41,13 @@ def count_gpus() -> int:
         raise DeviceError(f"no usable GPU ({error})") from error
 
 
+def gpu_name() -> str:
+    """That of the current GPU."""
+    count_gpus()
+    runtime = import_extra("cupy").cuda.runtime
+    return str(runtime.getDeviceProperties(runtime.getDevice())["name"].decode())
+
+
 def gpu_number(device: object) -> int | None:
     """Which GPU `device` names, or None for "cpu"."""
     place = isinstance(device, str) and re.fullmatch(r"cpu|cuda(?::([0-9]{1,9}))?", device)

@@ -12,14 +12,13 @@ import cukern
 from cukern import QuantizedArray, QuantizedLinear, testing
 from cukern.checkpoint.hub import local_path
 from cukern.checkpoint.load import Checkpoint
-from cukern.devices import count_gpus, download, upload
+from cukern.devices import count_gpus, download, gpu_name, upload
 from cukern.display import printable
 from cukern.errors import (
     BuildError,
     CheckpointError,
     DeviceError,
     MissingDependencyError,
-    import_extra,
 )
 from cukern.testing import timer
 from cukern.testing.data import random_bits, random_floats, random_quantized
@@ -168,8 +167,7 @@ def _decoder_examples(x: np.ndarray) -> Iterator[Example]:
 
 
 def _run_on_gpu(examples: Iterator[Example]) -> bool:
-    runtime = import_extra("cupy").cuda.runtime
-    print(f"On {runtime.getDeviceProperties(runtime.getDevice())['name'].decode()}:\n")
+    print(f"On {gpu_name()}:\n")
     print(f"{'op':<16} {'input':<44} {'vs reference':<13} {'time':>10}  of copy speed")
     return _conclude([*map(_check_and_time, examples), _check_and_time_linear()])
 

@@ -16,6 +16,7 @@ from cukern.geometry import integer
 from cukern.runtime import cpp, structs
 from cukern.runtime.tensor_map import TensorMap
 from cukern.toolchain.bundle import Bundle, BundlePath
+from cukern.toolchain.discovery import as_list
 from cukern.toolchain.files import fingerprint
 from cukern.toolchain.options import CUDA_SRC, NVCC_OPTIONS
 from cukern.toolchain.source import BUILT_IN, Instance, Program, Snapshot, Source
@@ -38,6 +39,13 @@ def mixed_precisions(**choices: Iterable[Any]) -> list[dict[str, Any]]:
 def combinations(**choices: Iterable[Any]) -> list[dict[str, Any]]:
     """Every combination of one choice for each template parameter."""
     return [dict(zip(choices, c, strict=True)) for c in itertools.product(*choices.values())]
+
+
+def listed_combinations(given: Mapping[str, Any] | Iterable[Mapping[str, Any]]) -> list[Any]:
+    """From a user's argument, which has each name's values, or else lists the combinations."""
+    if isinstance(given, Mapping):
+        return combinations(**{name: as_list(values) for name, values in given.items()})
+    return as_list(given)
 
 
 class Declaration:
@@ -143,16 +151,11 @@ class Variant:
     def instance(self) -> Instance:
         name, angle, arguments = str(self).partition("<")
         types = cpp.in_full(", ".join(self.types.values()))
-        proofs = dict.fromkeys(
-            p for kind in self.types.values() for p in self.kernel.structs.proofs(kind)
-        )
-        if (
-            proofs
-        ):  # a bundle records the types, and must tell one declaration of a struct from another
-            types += f" /* {fingerprint(*proofs)[:16]} */"
-        return Instance(
-            name + angle + cpp.in_full(arguments), types, tuple(proofs), self.kernel.inferred
-        )
+        prove = self.kernel.structs.proofs
+        proofs = tuple(dict.fromkeys(p for kind in self.types.values() for p in prove(kind)))
+        # A bundle records the types, and must tell one declaration of a struct from another.
+        types += f" /* {fingerprint(*proofs)[:16]} */" if proofs else ""
+        return Instance(name + angle + cpp.in_full(arguments), types, proofs, self.kernel.inferred)
 
     def program(self) -> Program:
         """From the source as it is now, or CuPy would cache new headers under an old digest."""

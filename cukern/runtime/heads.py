@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cukern.errors import wrong_value
+from cukern.geometry import INT64_MAX
 from cukern.runtime.layout import Layout, merge_axes, per_vector
 from cukern.runtime.structs import Pointer, declare_struct
 from cukern.values import DType, Shape, require_dtype
@@ -126,7 +127,7 @@ def require_indexes(name: str, layout: Layout, *shapes: Shape) -> None:
         raise wrong_value(name, "shape " + " or ".join(map(str, shapes)), layout.shape)
 
 
-def require_starts(starts: Layout, most: int = 2**63 - 1) -> None:
+def require_starts(starts: Layout, most: int = INT64_MAX) -> None:
     """For the starts of packed sequences, of which there may be up to `most`."""
     require_dtype("starts", starts.dtype, *INDEX_TYPES)
     if len(starts.shape) != 1 or not 0 < starts.shape[0] <= most:

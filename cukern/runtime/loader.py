@@ -3,8 +3,11 @@
 import dataclasses
 import functools
 import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any
 
+from cukern.devices import with_room
 from cukern.errors import CACHE_CURE, BundleError, CompileError, DeviceError, import_extra
 from cukern.runtime.declaration import Declaration, Variant
 from cukern.runtime.target import HOPPER, LIMITS, Target
@@ -48,6 +51,21 @@ def load(variant: Variant, device: int) -> Any:
         symbol = loaded.artifact.symbols[variant.instance.expression]
         return loaded.module.get_function(symbol.lowered)
     return _compile(variant, gpu_of(device))
+
+
+def load_all(variants: Iterable[Variant], device: int) -> Iterator[tuple[Variant, Future[Any]]]:
+    """Loads them on several threads, and gives each as it ends. NVRTC runs without the GIL."""
+
+    def load_one(variant: Variant) -> Any:
+        enter(device)
+        return with_room(functools.partial(load, variant, device))
+
+    pool = ThreadPoolExecutor()
+    try:
+        futures = {pool.submit(load_one, each): each for each in variants}
+        yield from ((futures[each], each) for each in as_completed(futures))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def enter(device: int) -> None:

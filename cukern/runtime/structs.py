@@ -17,7 +17,7 @@ from cukern.errors import type_name, wrong_type, wrong_value
 from cukern.geometry import integer
 from cukern.runtime import cpp
 from cukern.runtime.scalars import range_of, scalar_encoder
-from cukern.toolchain.source import blame
+from cukern.toolchain.source import declaration_marker
 from cukern.values import FLOAT32, FLOAT64, DType, require_dtype
 
 
@@ -147,7 +147,7 @@ class Structs:
             return
         (dtype, alignment, members), full = self._layout(kind), cpp.in_full(kind)
         lines = [
-            blame(kind),
+            declaration_marker(kind),
             f"inline void cukern_prove({full}& value) {{ using S = {full};",
             f"[[maybe_unused]] auto& [{', '.join(f'_{each.name}' for each in members)}] = value;",
             f"static_assert(sizeof(S) == {dtype.itemsize} && alignof(S) == {alignment});",
@@ -199,10 +199,8 @@ class Structs:
         return _Layout(np.dtype(fields), widest, members)
 
     def _struct_encoder(self, name: str, kind: str) -> Encoder:
-        size, declared = (
-            self._layout(kind).dtype.itemsize,
-            self._declared.get(cpp.split_template(kind)[0]),
-        )
+        size = self._layout(kind).dtype.itemsize
+        declared = self._declared.get(cpp.split_template(kind)[0])  # None for a vector type
         convert = declared and declared.convert
         members = [(n, at, self.encoder(f"{name}.{n}", each)) for n, each, at in self.members(kind)]
         names = dict.fromkeys(each.name for each in self.members(kind)).keys()

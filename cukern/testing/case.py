@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from cukern.quantized import QuantizedArray, parts_of
 from cukern.testing.guarded import HUGE, NAN, Guarded
 from cukern.testing.samples import Output, QuantizedSample, Recipe, Sample
 from cukern.values import Array
+
+Arguments: TypeAlias = Mapping[str, Any]
 
 
 class Poison(NamedTuple):

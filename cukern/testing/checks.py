@@ -24,7 +24,7 @@ from cukern.testing import gpu
 from cukern.testing.case import Case, Poison
 from cukern.testing.compare import Ulps
 from cukern.testing.guarded import HUGE, NAN, filled, guard_bytes
-from cukern.testing.judge import Judge, change, warn_if_loose
+from cukern.testing.judge import Judge, difference, warn_if_loose
 from cukern.testing.pattern import describe_places
 from cukern.testing.runs import EmulatedRuns, GpuRuns, HostRuns, Results, failure
 from cukern.testing.samples import Output
@@ -132,7 +132,7 @@ def _check_plain_runs(runs: HostRuns, judge: Judge) -> Results:
     _require_written(runs.case, first, other)
     if wrong := judge.report(first) or judge.report(other):
         fault, headline = "values", "it disagrees with the reference"
-        if change(first, other):
+        if difference(first, other):
             fault, headline = _why_runs_differ(run) or ("repeat", _RACE)
         raise failure(fault, f"{headline}\n{wrong}")
     for results in (other, run(_POISON)):
@@ -146,7 +146,7 @@ def _why_runs_differ(run: Callable[[Poison], Results]) -> tuple[str, str] | None
     for kind, diagnosis in _READS.items():
         changed = _POISON._replace(**{kind: getattr(_OTHER_POISON, kind)})
         trials = (
-            change(usual, run(changed)) and not change(usual, run(_POISON))
+            difference(usual, run(changed)) and not difference(usual, run(_POISON))
             for _ in range(_CONFIRMATIONS)
         )
         if all(trials):

@@ -42,7 +42,7 @@ class Judge:
         seen = [(name, each.dtype, each.shape, each.tobytes()) for name, each in results.items()]
         if seen == self._last_right:
             return None
-        if not (wrong := change(self._results, results, self._ulps, self._atol)):
+        if not (wrong := difference(self._results, results, self._ulps, self._atol)):
             self._last_right = seen
         return wrong
 
@@ -52,9 +52,9 @@ class Judge:
         for name, each in self._results.items():
             expected, dtype = download(each), right[name].dtype
             with np.errstate(all="ignore"):
-                telling = np.isfinite(expected) & (expected.astype(dtype) != 0)
-            if telling.any():
-                values, atol = expected[telling], np.broadcast_to(self._atol, each.shape)[telling]
+                nonzero = np.isfinite(expected) & (expected.astype(dtype) != 0)
+            if nonzero.any():
+                values, atol = expected[nonzero], np.broadcast_to(self._atol, each.shape)[nonzero]
                 verdicts[name] = not any(
                     mismatch(np.zeros_like(values[:n], dtype), values[:n], self._ulps, atol[:n])
                     for n in (_PROBED, None)
@@ -63,15 +63,15 @@ class Judge:
 
     def require(self, results: Results, first: Results, fault: str, headline: str) -> None:
         """Of a later run. If its results are right, then `headline` is not why they differ."""
-        if self.repeats and not change(first, results):
+        if self.repeats and not difference(first, results):
             return
         if wrong := self.report(results):
             raise failure(fault, f"{headline}\n{wrong}")
         if self.repeats:
-            raise failure("repeat", f"{_UNREPEATABLE}\n{change(first, results)}")
+            raise failure("repeat", f"{_UNREPEATABLE}\n{difference(first, results)}")
 
 
-def change(expected: Results, actual: Results, ulps: Ulps = 0, atol: Any = 0) -> str | None:
+def difference(expected: Results, actual: Results, ulps: Ulps = 0, atol: Any = 0) -> str | None:
     if list(actual) != list(expected):
         return f"expected {list(expected)}, got {list(actual) or 'no result, and no Output'}"
     for name, values in actual.items():

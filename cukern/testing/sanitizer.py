@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -21,15 +21,15 @@ from cukern.errors import (
 )
 from cukern.runtime.loader import LINE_INFO
 from cukern.testing import gpu
-from cukern.testing.case import Call, Case, Poison
+from cukern.testing.case import Arguments, Call, Case, Poison
 from cukern.testing.runs import failure
 from cukern.toolchain.discovery import as_list
 from cukern.values import one_of
 
 Tools: TypeAlias = bool | str | Collection[str]
-Arguments: TypeAlias = Mapping[str, Any]
 
-_TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
+_USUAL_TOOLS = ("memcheck", "racecheck")
+_TOOLS = (*_USUAL_TOOLS, "synccheck", "initcheck")
 _OPTIONS = (
     "--show-backtrace=device",
     "--report-api-errors=no",
@@ -45,7 +45,7 @@ class Sanitizer:
     """With no tools, it finds nothing."""
 
     def __init__(self, tools: Tools, device: int | None) -> None:
-        named = _TOOLS[: 2 * tools] if isinstance(tools, bool) else as_list(tools)
+        named = as_list(_USUAL_TOOLS if tools is True else () if tools is False else tools)
         self.tools = tuple(one_of("sanitizer", each, _TOOLS) for each in named)
         self._device, self._program = device, ""
         if not self.tools:

@@ -5,7 +5,7 @@ import inspect
 import math
 import random
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import hypothesis
 from hypothesis import Phase
@@ -15,14 +15,13 @@ from hypothesis.errors import NoSuchExample, UnsatisfiedAssumption
 from cukern.errors import CheckFailure, type_name, wrong_type, wrong_value
 from cukern.geometry import INT64_MAX, integer
 from cukern.testing import snippet
-from cukern.testing.case import parameters_of
+from cukern.testing.case import Arguments, parameters_of
 from cukern.testing.checks import SKIPPABLE, gpu_of, run_checks, skipped_checks
 from cukern.testing.compare import Ulps
 from cukern.testing.judge import warn_if_loose
 from cukern.testing.samples import Recipe
 from cukern.testing.sanitizer import Sanitizer, Tools
 
-Arguments: TypeAlias = Mapping[str, Any]
 _T = TypeVar("_T")
 
 

@@ -48,7 +48,7 @@ def measure(
     """The time of a call on the current GPU, beside that of a copy.
 
     `arguments` are as for `check_case`. `nbytes` is what the call must move: by default, each input
-    read once and each result written once. With a `reference`, a wrong one is a `CheckFailure`.
+    read once and each result written once. Results unlike a `reference`'s are a CheckFailure.
     """
     __tracebackhide__ = True
     count_gpus()
@@ -70,26 +70,26 @@ class Bench:
         self.nbytes = 0
         """Of the inputs and the results, once it has been timed."""
 
-    def run(self, more: Mapping[str, Any]) -> Any:
-        """One checked call, with `more` arguments than the case's own. Gives what that returns."""
+    def run(self, choice: Mapping[str, Any]) -> Any:
+        """One checked call, with a tuning choice's arguments too. Gives what the call returns."""
         self._restore()
         allocator = gpu.GuardedAllocator(self._guard, _POISON.outputs)
         with self._cupy.cuda.using_allocator(allocator):
-            returned = gpu.on_own_stream(functools.partial(self.first, **more))
+            returned = gpu.on_own_stream(functools.partial(self.first, **choice))
         gpu.synchronize()
         if self.judge:
             results = self._runs.finish(self.first, returned, allocator)
             self._require(results, "it disagrees with the reference")
         return returned
 
-    def time(self, more: Mapping[str, Any]) -> float:
+    def time(self, choice: Mapping[str, Any]) -> float:
         """In microseconds."""
-        returned = self.run(more)
+        returned = self.run(choice)
         if not self.nbytes:
             self.nbytes = self._traffic(returned)
             self._others = [self._new_call() for _ in range(buffer_sets(self.nbytes) - 1)]
         calls = [
-            functools.partial(c, gpu.own_stream(), **more) for c in (self.first, *self._others)
+            functools.partial(c, gpu.own_stream(), **choice) for c in (self.first, *self._others)
         ]
         # A replay may update an array several times, which the reference does not describe.
         in_place = any(name in self.case.inputs for name in self.case.written)
@@ -105,10 +105,9 @@ class Bench:
             arrays = flatten("result", None if self.case.written else returned).values()
             return {a.data.mem.ptr: a.data.mem for a in arrays if isinstance(a, self._cupy.ndarray)}
 
+        shared = allocations(eager)  # what both calls return is a constant or an input
         for address, memory in allocations(results[0]).items():
-            if memory.size and address not in allocations(
-                eager
-            ):  # or else it is not the call's own
+            if memory.size and address not in shared:
                 self._cupy.cuda.MemoryPointer(memory, 0).memset(_POISON.outputs, memory.size)
         self._restore()
         graph.launch(gpu.own_stream())

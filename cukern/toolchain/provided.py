@@ -18,7 +18,8 @@ _INDIRECT = {STANDARD: {"cuda.h"}}  # the toolkit's headers that need the folder
 
 
 def folders_for(included: Set[str], nvrtc: bool) -> list[Path]:
-    return [each for each in (PUBLIC, *[STANDARD] * nvrtc) if included & _names(each)]
+    offered = (PUBLIC, STANDARD) if nvrtc else (PUBLIC,)
+    return [each for each in offered if included & _names(each)]
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cukern.toolchain import nvrtc
 from cukern.toolchain.architectures import Arch
 from cukern.toolchain.files import cache_folder, fingerprint
-from cukern.toolchain.source import Snapshot, blame, type_includes
+from cukern.toolchain.source import Snapshot, declaration_marker, type_includes
 from cukern.toolchain.store import Store
 
 _USUAL_ARCH = Arch(90)
@@ -45,7 +45,10 @@ def _ask_the_compiler(snapshot: Snapshot, expressions: Sequence[str]) -> list[st
     lines = [*type_includes(expressions), _SPELL]
     lines.append("__global__ void cukern_signatures(const char** spelled) {")
     for n, each in enumerate(expressions):
-        lines += [blame(each), f"spelled[{n}] = cukern_spell<{n}, decltype(&{each})>();"]
+        lines += [
+            declaration_marker(each),
+            f"spelled[{n}] = cukern_spell<{n}, decltype(&{each})>();",
+        ]
     program = snapshot.program([], "\n".join([*lines, "}\n"]))
     cubin = nvrtc.compile_program(program, max(snapshot.source.archs, default=_USUAL_ARCH)).cubin
     found = {int(n): types.decode() for n, types in _SPELLED.findall(cubin)}

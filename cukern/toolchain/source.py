@@ -23,8 +23,8 @@ _TYPE_HEADERS = {
     "__nv_fp8": "cuda_fp8.h",
     r"\W::complex<": "cupy/complex.cuh",
 }
-# int64_t is a long long for NVRTC, and a long for the host's compiler. cukern_plain takes either
-# for the first, in a kernel's parameters.
+# int64_t is a long long for NVRTC, and a long for the host's compiler. cukern_plain rewrites a
+# kernel's parameters with long long for long, so that inferred types match under both.
 _PLAIN = """template <class T> struct cukern_plain { using type = T; };
 template <class T> using cukern_plain_t = typename cukern_plain<T>::type;
 #ifdef __LP64__
@@ -213,7 +213,7 @@ def proofs(instances: Sequence[Instance]) -> str:
         if each.inferred:
             told, own = f"void (*)({each.parameters})", f"decltype({each.address})"
             cast = f"static_cast<cukern_plain_t<{told}>>(cukern_plain_t<{own}>())"
-        lines += [blame(each.expression), f"static_assert(sizeof({cast}));"]
+        lines += [declaration_marker(each.expression), f"static_assert(sizeof({cast}));"]
     return "".join(f"\n{line}" for line in lines) + "\n"
 
 
@@ -226,8 +226,8 @@ def type_includes(expressions: Sequence[str]) -> list[str]:
     ]
 
 
-def blame(declared: str) -> str:
-    """A directive after which errors point at a declaration, and not into the source."""
+def declaration_marker(declared: str) -> str:
+    """A #line directive after which errors point at a declaration, and not into the source."""
     return f"#line 1 {_quote(f'the Python declaration of {declared}')}"
 
 

@@ -197,7 +197,7 @@ FOUND = [
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    monkeypatch.setattr(results, "gpu_name", lambda: "a GPU")
+    monkeypatch.setattr("cukern.testing.tuning.tuned.gpu_name", lambda: "a GPU")
     results.save(path := tmp_path / "tuned.json", "a GPU", FOUND)
     results.save(path, "another GPU", FOUND[:1])
 

@@ -25,7 +25,7 @@ _PANEL_COLUMNS = 64
 _SECTOR_COLUMNS = 16  # in 32 bytes
 _PAGE_BOX_KEYS, _PAIRED_WIDTH = 16, 96  # kPageBoxKeys, kMayPair
 _MOST_CLAIMED = 8  # kMostClaimed
-_CLAIMS = 4  # that a block makes of packed jobs at least, on average, to balance the load
+_LEAST_CLAIMS = 4  # times that an average block takes packed jobs; fewer would unbalance the load
 
 
 class Grid(NamedTuple):
@@ -73,6 +73,7 @@ def prefill_on_hopper(target: Target, call: Call) -> Grid:
     box_keys = keys // blocks  # that one copy by TMA takes
     if pages := call.pages:
         box_keys = _PAGE_BOX_KEYS if pages.count and pages.size % _PAGE_BOX_KEYS == 0 else 0
+    jobs_a_claim = problem.jobs // (_LEAST_CLAIMS * target.processors)
     launch = {
         "grid": (min(problem.jobs, target.processors // blocks) * blocks, problem.splits),
         "cluster": blocks,
@@ -81,7 +82,7 @@ def prefill_on_hopper(target: Target, call: Call) -> Grid:
         "k": _mapped(call.arrays.k, box_keys) if box_keys else None,
         "v": _mapped(call.arrays.v, box_keys) if box_keys else None,
         "has_maps": box_keys > 0,
-        "most_claimed": min(max(problem.jobs // (_CLAIMS * target.processors), 1), _MOST_CLAIMED),
+        "most_claimed": min(max(jobs_a_claim, 1), _MOST_CLAIMED),
     }
     return Grid(variant, problem, launch)
 

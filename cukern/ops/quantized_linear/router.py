@@ -3,10 +3,9 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from cukern.devices import on_device, with_room
+from cukern.devices import on_device
 from cukern.geometry import integer
 from cukern.ops.linear.fusion import UNFUSED, Arguments
 from cukern.ops.quantized_linear import crossover, general
@@ -69,13 +68,8 @@ class Router:
         inputs = [Layout.dense((n, *shape), float_dtype("dtype", dtype)) for n in _edges(most)]
         collector = _Collector(device)
         on_device(device, lambda: [self.run(held, bias, x, None, collector, fused) for x in inputs])
-
-        def load(variant: Variant) -> None:
-            loader.enter(device)
-            with_room(functools.partial(loader.load, variant, device))
-
-        with ThreadPoolExecutor() as pool:  # the compiler runs without the GIL
-            list(pool.map(load, collector.variants))
+        for _, loaded in loader.load_all(collector.variants, device):
+            loaded.result()
 
 
 class TiledRouter(Router):

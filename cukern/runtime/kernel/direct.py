@@ -20,7 +20,6 @@ from cukern.values import DType, require_dtype
 
 LAUNCH_ARGUMENTS = ("grid", "block", "cluster", "shared_bytes")
 _ROLES = ("input", "output", "scalar")
-_INEXACT = (float, complex, np.generic)
 # Options, named unlike any parameter. The last two are only for the cache of prepared calls, whose
 # keys would otherwise take 1.0 for 1, and -0.0 for 0.0.
 _TEMPLATE, _TYPES, _SIGNS = "<template>", "<types>", "<signs>"
@@ -89,7 +88,7 @@ class DirectCall:
             key[1] = types_of((*template.values(), *shape))
         if self._option_places:
             key += (options := [values[place] for place in self._option_places])
-            key[2] = tuple(str(each) for each in options if isinstance(each, _INEXACT))
+            key[2] = tuple(str(each) for each in options if _may_hide_a_sign(each))
         device = None
         no_array = self._needs_no_array and all(each is None for each in arrays)
         if no_array and not emulator.CURRENT.get():
@@ -108,10 +107,8 @@ class DirectCall:
         grid = given["grid"] if isinstance(given["grid"], tuple) else (given["grid"],)
         if empty := any(map(_is_zero, grid)):  # everything else is still checked
             given |= {"grid": tuple(1 if _is_zero(n) else n for n in grid), "cluster": 1}
-        variant, shape = (
-            self._variant(layouts, values[_TEMPLATE]),
-            {n: given[n] for n in LAUNCH_ARGUMENTS},
-        )
+        variant = self._variant(layouts, values[_TEMPLATE])
+        shape = {name: given[name] for name in LAUNCH_ARGUMENTS}
         launch = variant.launch(**shape, **self._leaves[variant].join(given))
         return [] if empty else [launch]
 
@@ -136,8 +133,7 @@ class DirectCall:
         """The one that has these template arguments, and the dtypes of the arrays."""
         left = matching(self.kernel, template)
         for name, layout in layouts.items():
-            takes = [self._dtypes(each, name) for each in left]
-            if layout and all(takes):
+            if layout and all(takes := [self._dtypes(each, name) for each in left]):
                 require_dtype(name, layout.dtype, *itertools.chain(*takes))
                 left = [each for each, own in zip(left, takes, strict=True) if layout.dtype in own]
         if len(left) > 1:
@@ -189,6 +185,12 @@ def _hashable(name: str, value: Any) -> Any:
         expected = "an integer or a tuple" if name in LAUNCH_ARGUMENTS else "a number"
         raise wrong_type(name, expected, type_name(value)) from None
     return value
+
+
+def _may_hide_a_sign(number: object) -> bool:
+    """-0.0 equals 0.0 as a key, and so it does as a part of a complex number."""
+    is_complex = isinstance(number, (complex, np.complexfloating))
+    return is_complex or (isinstance(number, (float, np.generic)) and not number)
 
 
 def _is_zero(size: object) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from cukern.errors import type_name, wrong_type, wrong_value
 from cukern.runtime import cpp
-from cukern.runtime.declaration import Declaration, combinations
+from cukern.runtime.declaration import Declaration, listed_combinations
 from cukern.runtime.kernel.direct import LAUNCH_ARGUMENTS
 from cukern.runtime.structs import Structs
 from cukern.toolchain.discovery import PathLike, as_list
@@ -46,9 +46,7 @@ def options_of(extra: Sequence[str], fast_math: bool) -> tuple[str, ...]:
 
 
 def variants_of(variants: Variants) -> list[dict[str, cpp.TemplateArgument]]:
-    if isinstance(variants, Mapping):
-        variants = combinations(**{name: as_list(values) for name, values in variants.items()})
-    listed = as_list(variants)
+    listed = listed_combinations(variants)
     if not all(isinstance(each, Mapping) for each in listed):
         raise wrong_type("variants", "a mapping, or a list of them", repr(variants))
     if not listed or any(each.keys() != listed[0].keys() for each in listed):

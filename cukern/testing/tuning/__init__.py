@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from cukern.errors import type_name, wrong_type, wrong_value
-from cukern.runtime.declaration import combinations
+from cukern.runtime.declaration import listed_combinations
 from cukern.testing.tuning import results
 from cukern.testing.tuning.results import Choice
 from cukern.testing.tuning.tuned import UNSEEN, Tuned
@@ -61,9 +61,7 @@ def tune(
 
 def _listed(choices: Mapping[str, Iterable[Any]] | Iterable[Choice]) -> dict[str, Choice]:
     """By their labels."""
-    if isinstance(choices, Mapping):
-        choices = combinations(**{name: as_list(values) for name, values in choices.items()})
-    listed = as_list(choices)
+    listed = listed_combinations(choices)
     if not listed or not all(isinstance(each, Mapping) for each in listed):
         raise wrong_value("choices", "a mapping, or a list of one or more", repr(choices))
     labelled: dict[str, Choice] = {results.label(each): dict(each) for each in listed}

@@ -1,6 +1,7 @@
 """Tuning results as text, as a table and as a plot."""
 
 import contextlib
+import functools
 import io
 import math
 from collections.abc import Sequence
@@ -30,14 +31,18 @@ def problems(results: Sequence[Result], whole: bool = False) -> str:
 
 
 def table(name: str, gpu: str, results: Sequence[Result]) -> str:
-    def cell(result: Result, choice: str) -> display.Html:
+    winners = [quickest([each], ()) for each in results]
+
+    def cell(choice: str, result: Result, winner: str | None) -> display.Html:
         if math.isinf(taken := _time(result, choice)):
             return display.escaped("skipped")
-        is_best = choice == quickest([result], ())
-        return display.Html(f"<strong>{taken:.2f}</strong>" if is_best else f"{taken:.2f}")
+        return display.Html(f"<strong>{taken:.2f}</strong>" if choice == winner else f"{taken:.2f}")
 
     rows = [["µs", *(display.code(_title(each)) for each in results)]]
-    rows += [[display.code(c), *(cell(each, c) for each in results)] for c in _choices(results)]
+    rows += [
+        [display.code(c), *map(functools.partial(cell, c), results, winners)]
+        for c in _choices(results)
+    ]
     sections = [display.table(rows, left=1)]
     if skipped := problems(results):
         sections.append(display.folded("Why choices were skipped", display.listing(skipped)))
@@ -46,12 +51,14 @@ def table(name: str, gpu: str, results: Sequence[Result]) -> str:
 
 def plot(results: Sequence[Result]) -> Any:
     """A panel for each sample, with a bar for each choice."""
-    choices, size = _choices(results), (2 + 2.2 * len(results), 1 + 0.2 * len(_choices(results)))
+    choices = _choices(results)
+    size = 2 + 2.2 * len(results), 1 + 0.2 * len(choices)
     figure = import_extra("matplotlib.figure").Figure(figsize=size, layout="constrained")
     panels = figure.subplots(1, max(len(results), 1), sharey=True, squeeze=False)[0]
     for panel, result in zip(panels, results, strict=False):
         times = [0 if math.isinf(t := _time(result, each)) else t for each in choices]
-        colors = ["C1" if each == quickest([result], ()) else "C0" for each in choices]
+        winner = quickest([result], ())
+        colors = ["C1" if each == winner else "C0" for each in choices]
         panel.barh(range(len(choices)), times, color=colors)
         panel.set_title(_title(result), size="medium", parse_math=False)
         panel.set_xlabel("µs")

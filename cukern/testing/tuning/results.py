@@ -9,8 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cukern.devices import count_gpus
-from cukern.errors import TuningError, import_extra
+from cukern.errors import TuningError
 from cukern.toolchain.bundle import BundlePath
 from cukern.toolchain.files import write_if_changed
 
@@ -47,12 +46,6 @@ def label(values: Mapping[str, Any]) -> str:
 def as_size(value: Any) -> int | str:
     is_integer = isinstance(value, int | np.integer) and type(value) is not bool
     return int(value) if is_integer else str(value)
-
-
-def gpu_name() -> str:
-    count_gpus()
-    runtime = import_extra("cupy").cuda.runtime
-    return str(runtime.getDeviceProperties(runtime.getDevice())["name"].decode())
 
 
 def quickest(timed: Sequence[Result], right: Sequence[Result]) -> str | None:

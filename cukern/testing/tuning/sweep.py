@@ -7,11 +7,11 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 from filelock import FileLock
 
+from cukern.devices import gpu_name
 from cukern.errors import CACHE_CURE, CompileError, TuningError, import_extra
 from cukern.runtime import loader
 from cukern.runtime.declaration import Declaration, Launch, Variant
@@ -19,19 +19,18 @@ from cukern.runtime.kernel import OBSERVER
 from cukern.runtime.op import Op, Runner
 from cukern.runtime.operands import placed_layout
 from cukern.testing import gpu, snippet
-from cukern.testing.case import Case
+from cukern.testing.case import Arguments, Case
 from cukern.testing.compare import Ulps
 from cukern.testing.judge import Judge
 from cukern.testing.samples import Recipe
 from cukern.testing.timing import Bench
 from cukern.testing.tuning import report
-from cukern.testing.tuning.results import Choice, Result, Sizes, Trial, gpu_name, label
+from cukern.testing.tuning.results import Choice, Result, Sizes, Trial, label
 from cukern.toolchain.files import cache_folder, fingerprint
-from cukern.toolchain.jobs import physical_cores, progress_bar
+from cukern.toolchain.jobs import progress_bar
 from cukern.toolchain.store import Store
 from cukern.values import Array
 
-Arguments = Mapping[str, Any]
 SizesOf = Callable[[Arguments], Sizes]
 
 
@@ -137,20 +136,15 @@ class Sweep:
             trials[name] = again
 
     def _compile(self, variants: set[Variant]) -> dict[Variant, str]:
-        """The compiler's message for those that fail. NVRTC does not hold Python's lock."""
+        """Gives the compiler's message for each variant that fails."""
         if not variants:
             return {}
         device, refusals = import_extra("cupy").cuda.runtime.getDevice(), {}
-        pool = ThreadPoolExecutor(physical_cores(), initializer=loader.enter, initargs=(device,))
-        try:
-            futures = {pool.submit(loader.load, each, device): each for each in variants}
-            with progress_bar(len(futures), "compiling", "variant", self._progress) as bar:
-                for future in as_completed(futures):
-                    if isinstance(error := future.exception(), CompileError):
-                        refusals[futures[future]] = str(error)
-                    bar.update()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        with progress_bar(len(variants), "compiling", "variant", self._progress) as bar:
+            for variant, loaded in loader.load_all(variants, device):
+                if isinstance(error := loaded.exception(), CompileError):
+                    refusals[variant] = str(error)
+                bar.update()
         return refusals
 
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+from cukern.devices import gpu_name
 from cukern.errors import TuningError, type_name, wrong_type, wrong_value
 from cukern.runtime.declaration import Declaration
 from cukern.runtime.kernel import OBSERVER
@@ -40,7 +41,7 @@ class Tuned:
         self._positional = [each.name for each in own if each.kind <= each.POSITIONAL_OR_KEYWORD]
         self._names, self._key = list(by), _key_function(self._name, own, by)
         self._known: dict[tuple[Any, ...], Choice] = {}
-        self.gpu = results.gpu_name()
+        self.gpu = gpu_name()
         self.results: list[Result] = []
         """For each sample: its `sizes`, and in `trials` each choice's time or its problem."""
 

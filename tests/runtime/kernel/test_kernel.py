@@ -145,23 +145,6 @@ def test_pointers_need_their_alignment(cupy):
         kernel(Guarded(cupy, values).array, Guarded(cupy, values, "odd_byte").array, **ONE)
 
 
-def test_resources():
-    code = """template <int N> __global__ void __launch_bounds__(1024, 2) k(float* x) {
-      __shared__ float shared[100];
-      float held[N];
-      for (int i = 0; i < N; ++i) held[i] = x[i];
-      shared[threadIdx.x] = held[0];
-      __syncthreads();
-      for (int i = 0; i < N; ++i) x[i] = held[N - 1 - i] * shared[i];
-    }"""
-    kernel = Kernel(code, "k", {"x": "float*"}, variants={"N": [2, 64]})
-    small, large = kernel.resources("sm_90").values()
-    assert (small.shared_bytes, small.stack_bytes, small.spill_bytes) == (400, 0, 0)
-    assert 0 < small.registers < large.registers == 32
-    assert large.stack_bytes >= large.spill_bytes > 0
-    assert kernel.resources("sm_90", N=2) == {"k<2>": small}
-
-
 def compile_on(xp, kernel):
     return kernel.resources("sm_90") if xp is np else read(xp, kernel)
 

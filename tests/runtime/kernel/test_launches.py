@@ -1,4 +1,4 @@
-"""A `Kernel`'s dependent launch, cooperative launch and occupancy."""
+"""A `Kernel`'s dependent launch, cooperative launch, resources and occupancy."""
 
 import os
 
@@ -100,6 +100,16 @@ HELD = """template <int N> __global__ void k(float* x) {
   for (int i = 0; i < N; ++i) x[i] = held[N - 1 - i] * shared[i];
 }"""
 held = Kernel(HELD, "k", {"x": "float*"}, variants={"N": [2, 40, 100]})
+
+
+def test_resources():
+    code = HELD.replace("25 * N", "100").replace("void", "void __launch_bounds__(1024, 2)")
+    kernel = Kernel(code, "k", {"x": "float*"}, variants={"N": [2, 64]})
+    small, large = kernel.resources("sm_90").values()
+    assert (small.shared_bytes, small.stack_bytes, small.spill_bytes) == (400, 0, 0)
+    assert 0 < small.registers < large.registers == 32
+    assert large.stack_bytes >= large.spill_bytes > 0
+    assert kernel.resources("sm_90", N=2) == {"k<2>": small}
 
 
 @pytest.mark.parametrize(
