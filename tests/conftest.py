@@ -152,15 +152,20 @@ def bundled_variants(pytestconfig):
 
 
 @pytest.fixture(scope="session")
-def ptx_only(tmp_path_factory, bundled_variants):
+def shared_folder(tmp_path_factory):
+    """A temporary folder that is the same for all of pytest-xdist's workers."""
+    folder = tmp_path_factory.getbasetemp()
+    return folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+
+
+@pytest.fixture(scope="session")
+def ptx_only(shared_folder, bundled_variants):
     """A bundle of cukern's kernels, for compute_75. pytest-xdist's workers share one build."""
     declared = [
         SimpleNamespace(source=replace(each.kernel.source, instances=(each.instance,)))
         for each in bundled_variants
     ]
-    folder = tmp_path_factory.getbasetemp()
-    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
-    built = build(declared, out=folder / "ptx_only", arch="none", ptx="compute_75")
+    built = build(declared, out=shared_folder / "ptx_only", arch="none", ptx="compute_75")
     assert not built.warnings
     return built.bundle
 

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from filelock import FileLock
 
 import cukern
 from cukern import QuantizedArray, reference
@@ -24,12 +25,14 @@ HUGE = 2**32 + 64
 
 
 @pytest.fixture(autouse=True)
-def room(cupy):
+def room(cupy, shared_folder):
+    """pytest-xdist's workers take turns, since a test may fill most of the GPU."""
     cupy.get_default_memory_pool().free_all_blocks()
     if cupy.cuda.Device().mem_info[1] < 30 * 2**30:
         pytest.skip("needs a GPU with 32 GB")
-    yield
-    cupy.get_default_memory_pool().free_all_blocks()
+    with FileLock(shared_folder / "large.lock"):
+        yield
+        cupy.get_default_memory_pool().free_all_blocks()
 
 
 def ending_in(cupy, shape, tail):
